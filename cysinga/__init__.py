@@ -1,0 +1,28 @@
+"""cysinga: Apache SINGA's tensor core and model layer, rebuilt for today's Python."""
+
+try:
+    from cysinga import _core  # noqa: F401
+except ImportError as error:
+    if error.name not in ("cysinga", "cysinga._core"):
+        raise
+    raise ImportError(
+        f"cysinga's compiled core is not in {__path__[0]}. If that is a source checkout, start "
+        "Python from another folder, or build it there with `make env`."
+    ) from error
+
+from cysinga import _cpu, autograd, device, functional, tensor  # noqa: F401
+from cysinga._ops.random import seed
+from cysinga._settings import get_num_threads, set_num_threads, set_winograd
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "autograd",
+    "device",
+    "functional",
+    "get_num_threads",
+    "seed",
+    "set_num_threads",
+    "set_winograd",
+    "tensor",
+]

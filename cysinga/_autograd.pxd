@@ -1,0 +1,20 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from cysinga._core cimport Tensor
+
+
+@cython.final
+cdef class Context:
+    cdef object function  # has a __name__ and a backward(context, *gradients)
+    cdef tuple edges  # where each argument's gradient goes; None where none is wanted
+    cdef tuple saved, versions
+    cdef tuple results  # shape, dtype and device of each output, when there are several
+    cdef uint64_t sequence
+    cdef readonly tuple needs_input_grad
+    cdef dict __dict__
+
+
+cpdef bint is_grad_enabled() noexcept
+cdef Context open_record(object function, tuple arguments)
+cdef int close_record(Context context, Tensor result, tuple saved) except -1

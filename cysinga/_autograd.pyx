@@ -1,0 +1,499 @@
+"""Reverse-mode differentiation: recording steps, and walking them back. It knows no operations."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from cysinga._core cimport (
+    Device,
+    Tensor,
+    alias,
+    base_of,
+    copy_of,
+    is_stale_view,
+    is_tracked,
+    launch,
+)
+from cysinga._launch cimport CS_FLOAT16
+from cysinga._layout cimport extent, is_dense, repeats_elements, same_layout
+
+from heapq import heappop, heappush
+
+from cysinga._core import empty, empty_like
+
+
+cdef extern from *:
+    "static _Thread_local int cs_paused;"
+    bint paused "cs_paused"
+
+cdef uint64_t steps_recorded = 0
+
+
+class GradientError(ValueError, RuntimeError):
+    """A gradient was asked for that cannot be computed correctly."""
+
+
+GradientError.__module__ = "cysinga.autograd"
+
+
+cpdef bint is_grad_enabled() noexcept:
+    """Whether this thread records operations: False inside ``no_grad``."""
+    return not paused
+
+
+def set_grad_enabled(bint enabled):
+    """Returns the previous setting."""
+    global paused
+    cdef bint previous = not paused
+    paused = not enabled
+    return previous
+
+
+@cython.final
+@cython.trashcan(True)
+cdef class Edge:
+    """Where a gradient goes: to an output of an earlier step, or to a leaf tensor."""
+
+    cdef Context node
+    cdef int output
+    cdef Tensor leaf
+    cdef tuple shape
+    cdef object dtype
+    cdef Device device
+    cdef uint64_t version
+
+
+@cython.final
+@cython.trashcan(True)  # a chain of a million steps must not be freed by recursion
+cdef class Context:
+    """One recorded call: what ``forward`` leaves for ``backward``. It takes any attribute."""
+
+    def __init__(self):
+        raise TypeError("a context is made by Function.apply")
+
+    def save_for_backward(self, *tensors):
+        """Keep tensors until backward has used them, and watch them for changes in place."""
+        if self.edges is not None:
+            self.saved = tensors
+
+    @property
+    def saved_tensors(self):
+        if self.saved is None:
+            raise GradientError(
+                f"backward: what {self.function.__name__} saved was freed by an earlier backward; "
+                "pass retain_graph=True to that one"
+            )
+        for tensor, version in zip(self.saved, self.versions or ()):
+            if version is not None and (<Tensor>tensor).memory.version != version:
+                raise GradientError(
+                    f"backward: {self.function.__name__} needs a tensor of shape {tensor.shape} "
+                    "that has since been changed in place"
+                )
+        return self.saved
+
+
+cdef Edge edge_to(Tensor tensor):
+    cdef Edge edge = Edge.__new__(Edge)
+    if is_stale_view(tensor):
+        follow_base(tensor)
+    if tensor.node is None:
+        edge.leaf = tensor
+    else:
+        edge.node, edge.output = <Context>tensor.node, tensor.output
+    edge.shape, edge.dtype, edge.device = tensor.shape, tensor.dtype, tensor.memory.device
+    edge.version = tensor.memory.version
+    return edge
+
+
+cdef Context open_record(object function, tuple arguments):
+    """A context for a call. Its edges are None if there is nothing to record."""
+    global steps_recorded
+    cdef Context context = Context.__new__(Context)
+    context.function, context.saved = function, ()
+    context.needs_input_grad = tuple(
+        [not paused and isinstance(x, Tensor) and is_tracked(<Tensor>x) for x in arguments]
+    )
+    if True in context.needs_input_grad:
+        context.edges = tuple([
+            edge_to(<Tensor>arguments[place]) if context.needs_input_grad[place] else None
+            for place in range(len(arguments))
+        ])
+        # Edges always lead to a lower number, so that is an order in which to walk back.
+        steps_recorded += 1
+        context.sequence = steps_recorded
+    return context
+
+
+cdef int close_record(Context context, Tensor result, tuple saved) except -1:
+    # Aliases, because a saved output would otherwise hold its own history in a cycle.
+    if saved:
+        context.saved = tuple([alias(<Tensor>x) if isinstance(x, Tensor) else x for x in saved])
+        context.versions = tuple(
+            [(<Tensor>x).memory.version if isinstance(x, Tensor) else None for x in saved]
+        )
+    set_history(result, context, 0)
+    return 0
+
+
+cdef void set_history(Tensor tensor, Context context, int output) noexcept:
+    if tensor is not None and tensor.view.dtype >= CS_FLOAT16:
+        tensor.node, tensor.output, tensor.wants_grad = context, output, True
+
+
+cdef object own_output(object value, list others):
+    """`value` with memory of its own, so that a write to it can change no other history."""
+    if not isinstance(value, Tensor):
+        return value
+    cdef Tensor tensor = <Tensor>value
+    cdef bint shared = repeats_elements(&tensor.view)
+    for other in others:
+        shared |= isinstance(other, Tensor) and (<Tensor>other).memory is tensor.memory
+    others.append(tensor)
+    return copy_of(tensor) if shared else alias(tensor)
+
+
+def apply(function, *arguments):
+    """Call ``forward`` with these arguments, and record the call if any of them wants gradients."""
+    global paused
+    cdef Context context = open_record(function, arguments)
+    cdef bint was_paused = paused
+    cdef list others
+    paused = True
+    try:
+        result = function.forward(context, *arguments)
+    finally:
+        paused = was_paused
+    if function._makes_view:
+        link_view(<Tensor?>result, <Tensor?>arguments[0])
+        if context.edges is not None:
+            close_record(context, <Tensor>result, context.saved)
+        return result
+    if context.edges is None:
+        return result
+
+    for edge, argument in zip(context.edges, arguments):
+        if edge is not None and (<Edge>edge).version != (<Tensor>argument).memory.version:
+            raise GradientError(f"{function.__name__}: forward changed an input in place")
+    others = list(arguments)
+    if isinstance(result, Tensor):
+        result = own_output(result, others)
+        close_record(context, <Tensor>result, context.saved)
+        return result
+    if not isinstance(result, tuple):
+        raise TypeError(
+            f"{function.__name__}: forward must return a Tensor or a tuple, "
+            f"not {type(result).__name__}"
+        )
+    result = tuple([own_output(value, others) for value in result])
+    close_record(context, None, context.saved)
+    context.results = tuple(
+        [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in result]
+    )
+    for output, value in enumerate(result):
+        if isinstance(value, Tensor):
+            set_history(<Tensor>value, context, output)
+    return result
+
+
+# Views and writes in place. A write through any view becomes a step in the history of the base.
+# The base's other views notice when they are next used, and take their history from it afresh.
+
+cdef void link_view(Tensor view, Tensor source) noexcept:
+    cdef Tensor base = base_of(source)
+    if paused and is_tracked(source):
+        return  # under no_grad, a view is detached
+    view.base = source if base is None else base
+    view.writes = view.base.writes
+
+
+@cython.final
+cdef class Window:
+    """Where a view lies in its base. It can find the same place in a gradient."""
+
+    cdef tuple base_shape, base_steps, shape, steps
+    cdef int64_t span, base_start, shift
+
+    def __init__(self, Tensor view, Tensor base):
+        cdef int64_t low, high
+        extent(&base.view, &low, &high)
+        self.span, self.base_start, self.shift = high - low, -low, view._offset - base._offset
+        self.base_shape, self.base_steps = base.shape, base._steps
+        self.shape, self.steps = view.shape, view._steps
+
+    cdef Tensor like_base(self, Tensor gradient):
+        flat = empty(self.span, gradient.dtype, gradient.device)
+        return flat._view(self.base_shape, self.base_steps, self.base_start)
+
+
+class ReadWindow:
+    @staticmethod
+    def backward(context, Tensor gradient):
+        cdef Window window = context.window
+        cdef Tensor whole = window.like_base(gradient)
+        shape = tuple([n if step else min(n, 1) for n, step in zip(window.shape, window.steps)])
+        launch("copy", (whole,), (0,))
+        launch(
+            "copy", (whole._view(shape, window.steps, window.shift),), (sum_to(gradient, shape),)
+        )
+        return whole
+
+
+class WriteWindow:
+    @staticmethod
+    def backward(context, Tensor gradient):
+        cdef Window window = context.window
+        if window is None:
+            return None, gradient
+        cdef Tensor whole = window.like_base(gradient)
+        launch("copy", (whole,), (gradient,))
+        part = whole._view(window.shape, window.steps, window.shift)
+        written = copy_of(part) if context.needs_input_grad[1] else None
+        launch("copy", (part,), (0,))
+        return whole, written
+
+
+cdef int follow_base(Tensor view) except -1:
+    global paused
+    cdef bint was_paused = paused
+    paused = False
+    try:
+        context = open_record(ReadWindow, (view.base,))
+    finally:
+        paused = was_paused
+    context.window = Window(view, view.base)
+    view.writes = view.base.writes
+    set_history(view, context, 0)
+    return 0
+
+
+def check_writable(str name, Tensor target not None, *, bint initialising=False):
+    """Raise unless `target` may be changed in place.
+
+    With `initialising`, a parameter may be overwritten, as if under no_grad.
+    """
+    cdef Tensor base = target if base_of(target) is None else target.base
+    if target.memory.read_only:
+        raise ValueError(f"{name}: the tensor's memory is read-only")
+    if repeats_elements(&target.view):
+        raise ValueError(f"{name}: cannot write to a broadcast view, whose elements repeat")
+    if base.wants_grad and base.node is None and not (paused or initialising):
+        raise GradientError(
+            f"{name}: cannot change a tensor with requires_grad=True in place while recording; "
+            "use `with autograd.no_grad():`"
+        )
+
+
+def record_write(Tensor target not None, source):
+    """Note that the elements of `target` are now those of `source`, a tensor or a constant."""
+    cdef Tensor base = target if base_of(target) is None else target.base
+    if base.view.dtype < CS_FLOAT16 or (base.wants_grad and base.node is None):
+        return  # a parameter that is being initialised stays a leaf
+    cdef Context context = open_record(WriteWindow, (base, source))
+    if context.edges is not None:
+        if repeats_elements(&base.view):
+            raise GradientError("cannot record a write to a tensor whose elements repeat")
+        context.window = None if base is target else Window(target, base)
+        set_history(base, context, 0)
+        base.writes += 1
+
+
+# Walking back.
+
+cdef Tensor sum_to(Tensor gradient, tuple shape):
+    """Undo broadcasting. None if `shape` does not broadcast to the gradient's."""
+    cdef tuple full = gradient.shape
+    if full == shape:
+        return gradient
+    cdef tuple padded = (1,) * (len(full) - len(shape)) + shape
+    if len(padded) != len(full):
+        return None
+    for n, m in zip(padded, full):
+        if n != 1 and n != m:
+            return None
+    total = empty(padded, gradient.dtype, gradient.device)
+    launch("sum", (total,), (gradient, None), (), (1.0,))
+    return total._view(shape, total._steps[len(full) - len(shape):])
+
+
+cdef Tensor fit_to_edge(object gradient, Edge edge, Context context):
+    if not isinstance(gradient, Tensor):
+        raise TypeError(
+            f"{context.function.__name__}: backward must return Tensors or None, "
+            f"not {type(gradient).__name__}"
+        )
+    cdef Tensor fitted = sum_to(<Tensor>gradient, edge.shape)
+    if fitted is None:
+        raise GradientError(
+            f"{context.function.__name__}: backward returned a gradient of shape "
+            f"{gradient.shape} for an input of shape {edge.shape}"
+        )
+    if fitted.dtype is not edge.dtype or fitted.memory.device is not edge.device:
+        return copy_of(fitted, edge.dtype, edge.device)
+    return alias(fitted)
+
+
+cdef bint is_ours(Tensor gradient) noexcept:
+    """Whether nobody else can see this memory. The walk only holds aliases that it made itself."""
+    return (
+        gradient.memory.references == 1
+        and gradient.memory.owner is None
+        and is_dense(&gradient.view)
+    )
+
+
+cdef Tensor added(Tensor total, Tensor more):
+    if total is None:
+        return more
+    if not is_ours(total):
+        total, more = more, total
+    result = total if is_ours(total) else empty_like(total)
+    launch("add", (result,), (total, more), (total.view.dtype,))
+    return result
+
+
+@cython.final
+cdef class Walk:
+    """One pass from some outputs back to the leaves."""
+
+    cdef list queue  # a heap of the steps that have a gradient waiting, latest first
+    cdef dict waiting  # step -> {output: gradient}
+    cdef dict leaves  # tensor -> gradient
+    cdef dict tapped  # (step, output) -> gradient, for intermediate values that were asked for
+    cdef set useful  # if not None, the only steps worth running
+
+    def __cinit__(self):
+        self.queue, self.waiting, self.leaves, self.tapped = [], {}, {}, {}
+
+    cdef int send(self, Edge edge, Tensor gradient) except -1:
+        if edge.leaf is not None:
+            self.leaves[edge.leaf] = added(self.leaves.get(edge.leaf), gradient)
+            return 0
+        cdef dict slots = self.waiting.get(edge.node)
+        if slots is None:
+            slots = self.waiting[edge.node] = {}
+            heappush(self.queue, (-<int64_t>edge.node.sequence, edge.node))
+        slots[edge.output] = added(slots.get(edge.output), gradient)
+        return 0
+
+    cdef int run(self, outputs, gradients, bint retain_graph) except -1:
+        global paused
+        cdef bint was_paused = paused
+        paused = True
+        try:
+            for output, gradient in zip(outputs, gradients):
+                self.send(edge_to(<Tensor?>output), alias(<Tensor?>gradient))
+            while self.queue:
+                self.step(heappop(self.queue)[1], retain_graph)
+        finally:
+            paused = was_paused
+        return 0
+
+    cdef int step(self, Context context, bint retain_graph) except -1:
+        cdef dict slots = self.waiting.pop(context)
+        cdef list fitted
+        if self.useful is not None:
+            for output in slots:
+                if (context, output) in self.tapped:
+                    self.tapped[context, output] = alias(slots[output])
+            if context not in self.useful:
+                return 0
+        returned = context.function.backward(context, *incoming(context, slots))
+        if context.saved and not retain_graph:
+            context.saved = None
+        fitted = outgoing(context, returned if isinstance(returned, tuple) else (returned,))
+        slots = returned = None  # so that a gradient passed straight through counts as ours
+        for edge, gradient in zip(context.edges, fitted):
+            if gradient is not None:
+                self.send(edge, gradient)
+        return 0
+
+    cdef int keep_to(self, outputs, list targets) except -1:
+        """Mark the steps that lie between `outputs` and the `targets` edges."""
+        cdef Edge edge
+        cdef Context context
+        cdef set leaves = {edge.leaf for edge in targets if edge.leaf is not None}
+        cdef list stack = [edge_to(<Tensor?>output).node for output in outputs]
+        cdef dict seen = {}
+        self.tapped = {(edge.node, edge.output): None for edge in targets if edge.leaf is None}
+        while stack:
+            context = stack.pop()
+            if context is not None and context.sequence not in seen:
+                seen[context.sequence] = context
+                stack.extend([edge.node for edge in context.edges if edge is not None])
+        self.useful = set()
+        for sequence in sorted(seen):
+            context = seen[sequence]
+            for edge in context.edges:
+                if edge is not None and (
+                    edge.leaf in leaves
+                    or edge.node in self.useful
+                    or (edge.node, edge.output) in self.tapped
+                ):
+                    self.useful.add(context)
+        return 0
+
+
+cdef list incoming(Context context, dict slots):
+    if context.results is None:
+        return [slots[0]]
+    gradients = []
+    for output, result in enumerate(context.results):
+        if output not in slots and result is not None:
+            slots[output] = empty(*result)
+            launch("copy", (slots[output],), (0,))
+        gradients.append(slots.get(output))
+    return gradients
+
+
+cdef list outgoing(Context context, tuple returned):
+    if len(returned) > len(context.edges) or any(context.needs_input_grad[len(returned):]):
+        raise GradientError(
+            f"{context.function.__name__}: backward returned {len(returned)} gradients "
+            f"for {len(context.edges)} arguments"
+        )
+    return [
+        None if edge is None or gradient is None else fit_to_edge(gradient, edge, context)
+        for edge, gradient in zip(context.edges, returned)
+    ]
+
+
+cdef Tensor laid_out_like(Tensor gradient, Tensor tensor):
+    """The gradient in memory of its own, in the tensor's order, as the optimizers want it."""
+    if is_ours(gradient) and same_layout(&gradient.view, &tensor.view):
+        return gradient
+    result = empty_like(tensor)
+    launch("copy", (result,), (gradient,))
+    return result
+
+
+def accumulate_gradients(outputs, gradients, bint retain_graph):
+    """Add to each leaf's ``grad``. If the walk fails, no ``grad`` has changed."""
+    cdef Walk walk = Walk()
+    cdef Tensor leaf, gradient
+    walk.run(outputs, gradients, retain_graph)
+    for leaf, gradient in walk.leaves.items():
+        if (leaf.shape, leaf.dtype, leaf.device) != (gradient.shape, gradient.dtype, gradient.device):
+            raise GradientError("backward: a tensor was reset or moved after it had been used")
+    while walk.leaves:
+        leaf, gradient = walk.leaves.popitem()
+        if not leaf.wants_grad:
+            continue
+        if leaf.gradient is None:
+            leaf.gradient = laid_out_like(gradient, leaf)
+        elif leaf.gradient.memory.owner is None and is_dense(&leaf.gradient.view):
+            launch("add", (leaf.gradient,), (leaf.gradient, gradient), (leaf.view.dtype,))
+        else:
+            leaf.gradient = laid_out_like(added(gradient, alias(leaf.gradient)), leaf)
+
+
+def compute_gradients(outputs, gradients, inputs, bint retain_graph):
+    """The gradient for each of `inputs`, or None where the outputs do not depend on it."""
+    cdef Walk walk = Walk()
+    cdef Edge edge
+    cdef list targets = [edge_to(<Tensor?>tensor) for tensor in inputs]
+    walk.keep_to(outputs, targets)
+    walk.run(outputs, gradients, retain_graph)
+    found = [
+        walk.tapped[edge.node, edge.output] if edge.leaf is None else walk.leaves.get(edge.leaf)
+        for edge in targets
+    ]
+    return [None if x is None else laid_out_like(x, tensor) for x, tensor in zip(found, inputs)]

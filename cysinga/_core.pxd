@@ -1,0 +1,72 @@
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from cysinga._launch cimport cs_launch, cs_view
+
+
+cdef class Device:
+    cdef readonly str name
+    cdef public object _random_state
+
+    cdef char* allocate(self, int64_t nbytes) except NULL
+    cdef void free(self, char* data, int64_t nbytes) noexcept
+    cdef int run(self, str kernel, cs_launch* launch) except -1
+
+
+@cython.final
+cdef class Block:
+    cdef readonly Device device
+    cdef readonly int64_t size, offset
+    cdef char* data
+    cdef Block parent  # of a sub-block
+    cdef object owner  # keeps another library's memory alive
+    cdef int64_t references
+    cdef uint64_t version  # counts the launches that wrote here
+    cdef bint read_only
+
+
+cdef class Tensor:
+    cdef Block memory
+    cdef cs_view view
+
+    # Autograd's fields. The core only stores them.
+    cdef bint wants_grad
+    cdef Tensor gradient
+    cdef object node  # the recorded step that made this value, and which of its outputs it is
+    cdef int output
+    cdef Tensor base  # the tensor that this is a view of
+    cdef uint64_t writes  # recorded in-place writes; on a view, those of its base that it has seen
+    cdef object __weakref__
+
+
+cdef int dtype_code(object dtype) except -1
+cdef Device resolve_device(object device)
+cdef int read_shape(object shape, cs_view* view) except -1
+cdef Tensor allocate(Device device, const cs_view* shape, int dtype, bint keep_order)
+cdef Tensor wrap(const cs_view* view, object owner, bint read_only)
+cdef int attach(Tensor tensor, Block block, const cs_view* view) except -1
+cpdef Tensor alias(Tensor tensor)
+cpdef Tensor copy_of(Tensor source, object dtype=*, object device=*)
+cpdef object launch(
+    str kernel, tuple outputs, tuple inputs=*, tuple ints=*, tuple reals=*, object fault=*
+)
+
+
+cdef inline Tensor base_of(Tensor tensor):
+    """The tensor that this one is a view of, unless either has since been given other memory."""
+    if tensor.base is not None and tensor.base.memory is tensor.memory:
+        return tensor.base
+    return None
+
+
+cdef inline bint is_stale_view(Tensor tensor) noexcept:
+    """Whether a recorded write has changed the base since this view got its history."""
+    return (
+        tensor.base is not None
+        and tensor.base.memory is tensor.memory
+        and tensor.base.writes != tensor.writes
+    )
+
+
+cdef inline bint is_tracked(Tensor tensor) noexcept:
+    return tensor.wants_grad or is_stale_view(tensor)

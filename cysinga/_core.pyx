@@ -1,0 +1,624 @@
+"""Block, Device, Tensor, and the one point through which every kernel is launched."""
+
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_ANY_CONTIGUOUS,
+    PyBUF_C_CONTIGUOUS,
+    PyBUF_F_CONTIGUOUS,
+    PyBUF_FORMAT,
+    PyBUF_ND,
+    PyBUF_STRIDES,
+    PyBUF_WRITABLE,
+    PyBuffer_IsContiguous,
+)
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.type cimport PyType_Modified
+from libc.stdint cimport int64_t
+
+from cysinga._launch cimport (
+    CS_ABSENT,
+    CS_FLOAT16,
+    CS_FLOAT64,
+    CS_INT64,
+    CS_MAX_DIMS,
+    CS_MAX_INTS,
+    CS_MAX_OPERANDS,
+    CS_MAX_REALS,
+    cs_itemsize,
+    cs_launch,
+    cs_size,
+    cs_view,
+)
+from cysinga._layout cimport (
+    extent,
+    is_contiguous,
+    is_dense,
+    may_overlap,
+    memory_order,
+    repeats_elements,
+    same_layout,
+)
+
+import numpy as np
+
+MAX_DIMS = CS_MAX_DIMS
+DTYPES = tuple(map(np.dtype, "bool uint8 int32 int64 float16 float32 float64".split()))
+
+cdef tuple dtypes = DTYPES
+cdef dict dtype_codes = {dtype: code for code, dtype in enumerate(DTYPES)}
+cdef tuple buffer_formats = tuple(dtype.char.encode() for dtype in DTYPES)
+cdef int64_t MAX_ELEMENTS = 1 << 59  # so that no count of bytes can overflow
+cdef Device host = None
+cdef dict operators = {}
+
+
+@cython.auto_pickle(False)
+cdef class Device:
+    """A place where tensors live and kernels run."""
+
+    def __init__(self):
+        raise TypeError("Device: get one from cysinga.device")
+
+    cdef char* allocate(self, int64_t nbytes) except NULL:
+        raise NotImplementedError
+
+    cdef void free(self, char* data, int64_t nbytes) noexcept:
+        pass
+
+    cdef int run(self, str kernel, cs_launch* launch) except -1:
+        raise NotImplementedError
+
+    def empty_cache(self):
+        """Give the freed blocks that the device's pool is holding back to the system."""
+        raise NotImplementedError
+
+    def memory_stats(self):
+        """Bytes ``in_use``, their ``peak`` since `empty_cache`, ``cached``, and ``cache_limit``."""
+        raise NotImplementedError
+
+    def __reduce__(self):
+        return host_device, ()
+
+    def __repr__(self):
+        return f"Device({self.name!r})"
+
+
+def set_host(Device device not None):
+    global host
+    host = device
+
+
+def host_device():
+    return host
+
+
+@cython.final
+@cython.no_gc
+@cython.auto_pickle(False)
+cdef class Block:
+    """A run of device memory: ``size`` bytes, starting ``offset`` bytes into an allocation."""
+
+    def __init__(self):
+        raise TypeError("Block: get one from Tensor.block")
+
+    def __dealloc__(self):
+        if self.data != NULL and self.owner is None:
+            self.device.free(self.data, self.size)
+
+    @property
+    def ref_count(self):
+        """How many tensors share the allocation. Its sub-blocks all show the same count."""
+        return (self.parent or self).references
+
+    def __repr__(self):
+        return f"Block(size={self.size}, offset={self.offset}, ref_count={self.ref_count})"
+
+
+@cython.no_gc_clear  # __dealloc__ needs the Block
+@cython.auto_pickle(False)
+cdef class Tensor:
+    """Tensor(shape, device=None, dtype=float32, requires_grad=False)
+
+    A typed, strided array on a device. The constructor fills it with zeros.
+    """
+
+    __array_priority__ = 1000  # `array + tensor` is ours to answer
+
+    def __init__(self, shape=(), device=None, dtype=None, requires_grad=False):
+        cdef Tensor fresh = empty(shape, "float32" if dtype is None else dtype, device)
+        launch("copy", (fresh,), (0,))
+        self._take_memory(fresh)
+        self.requires_grad = requires_grad
+
+    def __cinit__(self):
+        # Whatever a subclass's __init__ forgets, the tensor is a valid, empty one.
+        self.view.ndim = 1
+        self.view.data = <char*>&self.view
+        self.memory = no_memory
+
+    def __dealloc__(self):
+        self.memory.references -= 1
+
+    @property
+    def shape(self):
+        """The length of each axis."""
+        return tuple([self.view.shape[axis] for axis in range(self.view.ndim)])
+
+    @property
+    def strides(self):
+        """The bytes from one element to the next, along each axis."""
+        return tuple([stride * cs_itemsize(self.view.dtype) for stride in self._steps])
+
+    @property
+    def ndim(self):
+        """The number of axes."""
+        return self.view.ndim
+
+    @property
+    def size(self):
+        """The number of elements."""
+        return cs_size(&self.view)
+
+    @property
+    def dtype(self):
+        """The element type, as a NumPy dtype."""
+        return dtypes[self.view.dtype]
+
+    @property
+    def device(self):
+        """The device that holds the elements."""
+        return self.memory.device
+
+    @property
+    def block(self):
+        """The part of its allocation that this tensor spans."""
+        cdef int64_t low, high, itemsize = cs_itemsize(self.view.dtype)
+        cdef Block part = Block.__new__(Block)
+        extent(&self.view, &low, &high)
+        part.parent = self.memory
+        part.device = self.memory.device
+        part.size = (high - low) * itemsize
+        part.offset = self.view.data - self.memory.data + low * itemsize
+        return part
+
+    @property
+    def requires_grad(self):
+        """Whether operations on this tensor are recorded for ``backward``."""
+        return is_tracked(self)
+
+    @requires_grad.setter
+    def requires_grad(self, bint wanted):
+        if wanted == is_tracked(self):
+            return
+        if self._has_history:
+            raise ValueError("requires_grad: this tensor has a recorded history; use detach()")
+        if self.view.dtype < CS_FLOAT16:
+            raise TypeError(f"requires_grad: only float tensors have gradients, not {self.dtype}")
+        self.wants_grad = wanted
+        self.base = None
+
+    @property
+    def grad(self):
+        """The sum of the gradients that ``backward`` has left here, or None."""
+        return self.gradient
+
+    @grad.setter
+    def grad(self, Tensor gradient):
+        if gradient is not None:
+            if gradient.shape != self.shape:
+                raise ValueError(f"grad: shape {gradient.shape} is not the tensor's {self.shape}")
+            if gradient.view.dtype != self.view.dtype:
+                raise TypeError(f"grad: dtype {gradient.dtype} is not the tensor's {self.dtype}")
+            if gradient.device is not self.device:
+                raise ValueError(f"grad: it is on {gradient.device}, the tensor on {self.device}")
+            if is_tracked(gradient) or gradient.gradient is not None or gradient is self:
+                gradient = alias(gradient)
+        self.gradient = gradient
+
+    def is_contiguous(self):
+        """Whether the elements lie in row-major order, with no gaps."""
+        return is_contiguous(&self.view)
+
+    @property
+    def _steps(self):
+        """The strides, in elements."""
+        return tuple([self.view.strides[axis] for axis in range(self.view.ndim)])
+
+    @property
+    def _offset(self):
+        return (self.view.data - self.memory.data) // cs_itemsize(self.view.dtype)
+
+    @property
+    def _is_float(self):
+        return self.view.dtype >= CS_FLOAT16
+
+    @property
+    def _is_dense(self):
+        return is_dense(&self.view)
+
+    @property
+    def _is_channels_last(self):
+        """Dense, in row-major order but for axis 1, which is innermost."""
+        cdef int64_t expected = 1
+        cdef int place, axis, ndim = self.view.ndim
+        for place in range(ndim):
+            axis = 1 if place == 0 else 0 if place == ndim - 1 else ndim - place
+            if self.view.shape[axis] != 1 and self.view.strides[axis] != expected:
+                return False
+            expected *= self.view.shape[axis]
+        return True
+
+    @property
+    def _has_history(self):
+        return self.node is not None or is_stale_view(self)
+
+    def _same_layout(self, Tensor other not None):
+        return same_layout(&self.view, &other.view)
+
+    def _shares_block(self, Tensor other not None):
+        return self.memory is other.memory
+
+    def _overlaps(self, Tensor other not None):
+        return self.device is other.device and may_overlap(&self.view, &other.view)
+
+    def _view(self, shape, steps, int64_t shift=0):
+        """Another window on the same Block, `shift` elements along, with no history."""
+        cdef Tensor result = Tensor.__new__(Tensor)
+        cdef cs_view view = self.view
+        cdef int64_t low, high, itemsize = cs_itemsize(view.dtype)
+        read_shape(shape, &view)
+        for axis in range(view.ndim):
+            view.strides[axis] = steps[axis]
+        extent(&view, &low, &high)
+        if high:
+            view.data += shift * itemsize
+            low = view.data - self.memory.data + low * itemsize
+            high = view.data - self.memory.data + high * itemsize
+            if low < 0 or high > self.memory.size:
+                raise IndexError("view: it would reach outside the tensor's memory")
+        attach(result, self.memory, &view)
+        return result
+
+    def _take_memory(self, Tensor source not None):
+        """Become a window on `source`'s elements, with no history and no gradient."""
+        attach(self, source.memory, &source.view)
+        self.node = self.base = self.gradient = None
+        self.wants_grad = self.wants_grad and self.view.dtype >= CS_FLOAT16
+
+    def __len__(self):
+        if self.view.ndim == 0:
+            raise TypeError("len: a 0-d tensor has no length")
+        return self.view.shape[0]
+
+    def __hash__(self):
+        return <Py_ssize_t><PyObject*>self >> 4
+
+    def __getbuffer__(self, Py_buffer* buffer, int flags):
+        cdef int axis, ndim = self.view.ndim
+        cdef bint read_only = (
+            self.memory.read_only or is_tracked(self) or repeats_elements(&self.view)
+        )
+        if self.memory.device is not host:
+            raise BufferError(f"the tensor is on {self.device}; use to_numpy")
+        if read_only and flags & PyBUF_WRITABLE:
+            raise BufferError("the tensor is read-only or requires gradients")
+        cdef Py_ssize_t* sizes = <Py_ssize_t*>PyMem_Malloc((2 * ndim + 1) * sizeof(Py_ssize_t))
+        if sizes == NULL:
+            raise MemoryError
+        buffer.buf = self.view.data
+        buffer.itemsize = cs_itemsize(self.view.dtype)
+        buffer.len = cs_size(&self.view) * buffer.itemsize
+        buffer.readonly = read_only
+        buffer.ndim = ndim
+        buffer.format = NULL
+        if flags & PyBUF_FORMAT:
+            buffer.format = <bytes>buffer_formats[self.view.dtype]
+        buffer.shape, buffer.strides, buffer.suboffsets = sizes + 1, sizes + 1 + ndim, NULL
+        for axis in range(ndim):
+            buffer.shape[axis] = self.view.shape[axis]
+            buffer.strides[axis] = self.view.strides[axis] * buffer.itemsize
+        if not has_requested_order(buffer, flags):
+            PyMem_Free(sizes)
+            raise BufferError("the tensor is not contiguous")
+        if flags & PyBUF_STRIDES != PyBUF_STRIDES:
+            buffer.strides = NULL
+        if not flags & PyBUF_ND:
+            buffer.shape, buffer.ndim = NULL, 1
+        # The buffer holds the Block itself, since the tensor may be given another one.
+        Py_INCREF(self.memory)
+        self.memory.references += 1
+        sizes[0] = <Py_ssize_t><PyObject*>self.memory
+        buffer.internal = sizes
+        buffer.obj = self
+
+    def __releasebuffer__(self, Py_buffer* buffer):
+        cdef PyObject* block = <PyObject*>(<Py_ssize_t*>buffer.internal)[0]
+        (<Block>block).references -= 1
+        Py_XDECREF(block)
+        PyMem_Free(buffer.internal)
+
+    # Python finds operators in the type's C slots, so each needs a line here. The operations,
+    # which sit above the core, supply the meanings through `bind`.
+    def __add__(self, other): return operators["__add__"](self, other)
+    def __radd__(self, other): return operators["__add__"](other, self)
+    def __iadd__(self, other): return operators["__iadd__"](self, other)
+    def __sub__(self, other): return operators["__sub__"](self, other)
+    def __rsub__(self, other): return operators["__sub__"](other, self)
+    def __isub__(self, other): return operators["__isub__"](self, other)
+    def __mul__(self, other): return operators["__mul__"](self, other)
+    def __rmul__(self, other): return operators["__mul__"](other, self)
+    def __imul__(self, other): return operators["__imul__"](self, other)
+    def __truediv__(self, other): return operators["__truediv__"](self, other)
+    def __rtruediv__(self, other): return operators["__truediv__"](other, self)
+    def __itruediv__(self, other): return operators["__itruediv__"](self, other)
+    def __floordiv__(self, other): return operators["__floordiv__"](self, other)
+    def __rfloordiv__(self, other): return operators["__floordiv__"](other, self)
+    def __ifloordiv__(self, other): return operators["__ifloordiv__"](self, other)
+    def __mod__(self, other): return operators["__mod__"](self, other)
+    def __rmod__(self, other): return operators["__mod__"](other, self)
+    def __imod__(self, other): return operators["__imod__"](self, other)
+    def __divmod__(self, other): return self // other, self % other
+    def __rdivmod__(self, other): return other // self, other % self
+    def __pow__(self, other): return operators["__pow__"](self, other)
+    def __rpow__(self, other): return operators["__pow__"](other, self)
+    def __ipow__(self, other): return operators["__ipow__"](self, other)
+    def __matmul__(self, other): return operators["__matmul__"](self, other)
+    def __rmatmul__(self, other): return operators["__matmul__"](other, self)
+    def __imatmul__(self, other): return operators["__imatmul__"](self, other)
+    def __and__(self, other): return operators["__and__"](self, other)
+    def __rand__(self, other): return operators["__and__"](other, self)
+    def __iand__(self, other): return operators["__iand__"](self, other)
+    def __or__(self, other): return operators["__or__"](self, other)
+    def __ror__(self, other): return operators["__or__"](other, self)
+    def __ior__(self, other): return operators["__ior__"](self, other)
+    def __xor__(self, other): return operators["__xor__"](self, other)
+    def __rxor__(self, other): return operators["__xor__"](other, self)
+    def __ixor__(self, other): return operators["__ixor__"](self, other)
+    def __lshift__(self, other): return operators["__lshift__"](self, other)
+    def __rlshift__(self, other): return operators["__lshift__"](other, self)
+    def __ilshift__(self, other): return operators["__ilshift__"](self, other)
+    def __rshift__(self, other): return operators["__rshift__"](self, other)
+    def __rrshift__(self, other): return operators["__rshift__"](other, self)
+    def __irshift__(self, other): return operators["__irshift__"](self, other)
+    def __eq__(self, other): return operators["__eq__"](self, other)
+    def __ne__(self, other): return operators["__ne__"](self, other)
+    def __lt__(self, other): return operators["__lt__"](self, other)
+    def __le__(self, other): return operators["__le__"](self, other)
+    def __gt__(self, other): return operators["__gt__"](self, other)
+    def __ge__(self, other): return operators["__ge__"](self, other)
+    def __neg__(self): return operators["__neg__"](self)
+    def __pos__(self): return operators["__pos__"](self)
+    def __abs__(self): return operators["__abs__"](self)
+    def __invert__(self): return operators["__invert__"](self)
+    def __getitem__(self, key): return operators["__getitem__"](self, key)
+    def __setitem__(self, key, value): operators["__setitem__"](self, key, value)
+    def __contains__(self, value): return operators["__contains__"](self, value)
+    def __iter__(self): return operators["__iter__"](self)
+    def __bool__(self): return operators["__bool__"](self)
+    def __int__(self): return operators["__int__"](self)
+    def __float__(self): return operators["__float__"](self)
+    def __index__(self): return operators["__index__"](self)
+    def __repr__(self): return operators["__repr__"](self)
+
+
+cdef Block no_memory = Block.__new__(Block)
+
+
+def bind(str name, value):
+    """Give Tensor a method, a property, or the meaning of an operator."""
+    cdef dict attributes = <dict>(<PyTypeObject*>Tensor).tp_dict
+    operators[name] = value
+    if name not in attributes:
+        attributes[name] = value
+        PyType_Modified(Tensor)
+
+
+cdef bint has_requested_order(Py_buffer* buffer, int flags) noexcept:
+    if flags & PyBUF_STRIDES != PyBUF_STRIDES or flags & PyBUF_C_CONTIGUOUS == PyBUF_C_CONTIGUOUS:
+        return PyBuffer_IsContiguous(buffer, b"C")
+    if flags & PyBUF_F_CONTIGUOUS == PyBUF_F_CONTIGUOUS:
+        return PyBuffer_IsContiguous(buffer, b"F")
+    if flags & PyBUF_ANY_CONTIGUOUS == PyBUF_ANY_CONTIGUOUS:
+        return PyBuffer_IsContiguous(buffer, b"A")
+    return True
+
+
+cdef int dtype_code(object dtype) except -1:
+    code = dtype_codes.get(dtype) if isinstance(dtype, np.dtype) else None
+    if code is None and dtype is not None:
+        code = dtype_codes.get(np.dtype(dtype))
+    if code is None:
+        raise TypeError(
+            f"dtype {dtype and np.dtype(dtype)} is not one of {', '.join(map(str, dtypes))}"
+        )
+    return code
+
+
+def as_dtype(dtype):
+    """The dtype that a NumPy type or a name stands for."""
+    return dtypes[dtype_code(dtype)]
+
+
+cdef Device resolve_device(object device):
+    if device is None:
+        return host
+    if not isinstance(device, Device):
+        raise TypeError(f"device: expected one from cysinga.device, got {device!r}")
+    return <Device>device
+
+
+cdef int read_shape(object shape, cs_view* view) except -1:
+    cdef int axis
+    if type(shape) is not tuple:
+        shape = (shape,) if PyIndex_Check(shape) and not getattr(shape, "ndim", 0) else tuple(shape)
+    if len(<tuple>shape) > CS_MAX_DIMS:
+        raise ValueError(f"a tensor has at most {CS_MAX_DIMS} dimensions, not {len(shape)}")
+    view.ndim = len(<tuple>shape)
+    for axis in range(view.ndim):
+        try:
+            view.shape[axis] = PyNumber_Index((<tuple>shape)[axis])
+        except OverflowError:
+            raise ValueError(f"shape {shape} is too large for any memory") from None
+        except TypeError:
+            raise TypeError(f"a shape is made of integers, unlike {shape}") from None
+        if view.shape[axis] < 0:
+            raise ValueError(f"shape {shape} has a negative length")
+    return check_size(view)
+
+
+cdef int check_size(const cs_view* view) except -1:
+    cdef double elements = 1
+    cdef int axis
+    for axis in range(view.ndim):
+        elements *= view.shape[axis] or 1
+    if elements > MAX_ELEMENTS:
+        shape = tuple([view.shape[axis] for axis in range(view.ndim)])
+        raise ValueError(f"shape {shape} is too large for any memory")
+    return 0
+
+
+cdef int attach(Tensor tensor, Block block, const cs_view* view) except -1:
+    block.references += 1
+    tensor.memory.references -= 1
+    tensor.view = view[0]
+    tensor.memory = block
+    return 0
+
+
+cdef Tensor allocate(Device device, const cs_view* shape, int dtype, bint keep_order):
+    """Uninitialised and dense: row-major, or with its axes in the memory order of `shape`."""
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    cdef Block block = Block.__new__(Block)
+    cdef int order[CS_MAX_DIMS]
+    cdef int64_t step = 1
+    cdef int place, axis
+    check_size(shape)
+    keep_order = keep_order and not is_contiguous(shape) and not repeats_elements(shape)
+    if keep_order:
+        memory_order(shape, order)
+    block.device = device
+    block.size = cs_size(shape) * cs_itemsize(dtype)
+    block.data = device.allocate(block.size)
+    block.references = 1
+    tensor.memory = block
+    tensor.view.data, tensor.view.dtype, tensor.view.ndim = block.data, dtype, shape.ndim
+    for place in range(shape.ndim - 1, -1, -1):
+        axis = order[place] if keep_order else place
+        tensor.view.shape[axis] = shape.shape[axis]
+        tensor.view.strides[axis] = step
+        step *= shape.shape[axis] or 1
+    return tensor
+
+
+cdef Tensor wrap(const cs_view* view, object owner, bint read_only):
+    """A tensor over host memory that `owner` keeps alive."""
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    cdef Block block = Block.__new__(Block)
+    cdef int64_t low, high
+    extent(view, &low, &high)
+    block.device, block.owner, block.read_only = host, owner, read_only
+    block.data = view.data + low * cs_itemsize(view.dtype)
+    block.size = (high - low) * cs_itemsize(view.dtype)
+    attach(tensor, block, view)
+    return tensor
+
+
+def empty(shape, dtype, device=None, *, bint channels_last=False):
+    """An uninitialised tensor. With `channels_last`, axis 1 has the shortest stride."""
+    cdef cs_view view
+    cdef int axis
+    read_shape(shape, &view)
+    for axis in range(view.ndim):
+        view.strides[axis] = 2 if axis == 1 else 2 + view.ndim - axis
+    return allocate(resolve_device(device), &view, dtype_code(dtype), channels_last)
+
+
+def empty_like(Tensor like not None, dtype=None):
+    """An uninitialised tensor with the same shape, device and order in memory."""
+    cdef int code = like.view.dtype if dtype is None else dtype_code(dtype)
+    return allocate(like.memory.device, &like.view, code, True)
+
+
+cpdef Tensor alias(Tensor tensor):
+    """The same elements, with no history."""
+    cdef Tensor result = Tensor.__new__(Tensor)
+    attach(result, tensor.memory, &tensor.view)
+    return result
+
+
+cpdef Tensor copy_of(Tensor source, object dtype=None, object device=None):
+    """A copy with the same order in memory, and no history."""
+    cdef Tensor result = allocate(
+        source.memory.device if device is None else resolve_device(device),
+        &source.view,
+        source.view.dtype if dtype is None else dtype_code(dtype),
+        True,
+    )
+    launch("copy", (result,), (source,))
+    return result
+
+
+cpdef object launch(
+    str kernel, tuple outputs, tuple inputs=(), tuple ints=(), tuple reals=(), object fault=None
+):
+    """Run a kernel on the device of its outputs.
+
+    The caller has checked shapes and dtypes, and that no output overlaps an input that it would
+    spoil. An input is a Tensor, a Python number or None. If the kernel meets a value that it
+    cannot use, the exception `fault(value)` is raised.
+    """
+    cdef cs_launch call
+    cdef PyObject* held[CS_MAX_OPERANDS]
+    cdef cs_view* view
+    cdef Tensor tensor = <Tensor?>outputs[0]
+    cdef Device device = resolve_device(tensor.memory.device)
+    cdef int index, count = 0
+    call.outputs = len(outputs)
+    call.operands = call.outputs + len(inputs)
+    call.faulted = False
+    if call.operands > CS_MAX_OPERANDS or len(ints) > CS_MAX_INTS or len(reals) > CS_MAX_REALS:
+        raise ValueError(f"{kernel}: too many arguments for one launch")
+    for index in range(len(ints)):
+        call.ints[index] = ints[index]
+    for index in range(len(reals)):
+        call.reals[index] = reals[index]
+    try:
+        for index in range(call.operands):
+            operand = outputs[index] if index < call.outputs else inputs[index - call.outputs]
+            view = &call.views[index]
+            if not isinstance(operand, Tensor):
+                describe_number(operand, view)
+                continue
+            tensor = <Tensor>operand
+            if tensor.memory.device is not device:
+                raise ValueError(
+                    f"{kernel}: the tensors are on both {device} and {tensor.device}; "
+                    "move them to one device"
+                )
+            view[0] = tensor.view
+            # Another thread may give the tensor a new Block while the kernel runs.
+            Py_INCREF(tensor.memory)
+            held[count] = <PyObject*>tensor.memory
+            count += 1
+            if index < call.outputs:
+                tensor.memory.version += 1
+        device.run(kernel, &call)
+    finally:
+        for index in range(count):
+            Py_XDECREF(held[index])
+    if call.faulted:
+        raise fault(call.fault_value)
+
+
+cdef int describe_number(object number, cs_view* view) except -1:
+    view.data = NULL
+    view.ndim = CS_ABSENT if number is None else 0
+    view.dtype = CS_FLOAT64 if isinstance(number, float) else CS_INT64
+    if view.dtype == CS_FLOAT64:
+        view.real = number
+    elif number is not None:
+        view.integer = number
+    return 0

@@ -1,0 +1,40 @@
+"""The CPU back end. Importing it registers the kernels and makes the CPU the host device."""
+
+import importlib
+import os
+
+from cysinga import _core
+from cysinga._cpu import runtime
+from cysinga._cpu.cores import usable_cores
+from cysinga._cpu.device import CpuDevice
+
+_KERNEL_MODULES = ("im2col", "loops", "matmul", "reduce", "select", "sequences", "strided")
+
+# A variant is only chosen unasked once it has been tested on real hardware.
+_PROVEN_VARIANTS = ("avx2", "baseline")
+
+
+def _chosen_variant() -> str:
+    runnable = runtime.runnable_variants()
+    wanted = os.environ.get("CYSINGA_SIMD", "").lower()
+    if not wanted:
+        return next(name for name in _PROVEN_VARIANTS if name in runnable)
+    if wanted not in runnable:
+        raise ImportError(f"CYSINGA_SIMD={wanted}: this machine can run {', '.join(runnable)}")
+    return wanted
+
+
+def _chosen_threads() -> int:
+    wanted = os.environ.get("CYSINGA_NUM_THREADS", "")
+    if not wanted:
+        return usable_cores()
+    if not wanted.isdecimal() or int(wanted) < 1:
+        raise ImportError(f"CYSINGA_NUM_THREADS={wanted}: expected a whole number from 1 up")
+    return int(wanted)
+
+
+for _name in _KERNEL_MODULES:
+    importlib.import_module(f"{__name__}.{_name}")
+runtime.use_variant(_chosen_variant())
+runtime.set_threads(min(_chosen_threads(), runtime.MAX_THREADS))
+_core.set_host(CpuDevice())

@@ -1,0 +1,3 @@
+from cysinga._core import Device
+
+class CpuDevice(Device): ...

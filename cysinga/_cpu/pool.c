@@ -1,0 +1,185 @@
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <time.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define FLUSH_BITS 0x8040u /* flush-to-zero and denormals-are-zero */
+static uint64_t float_mode(void) { return _mm_getcsr(); }
+void cs_set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
+static void relax(void) { _mm_pause(); }
+#elif defined(__aarch64__)
+#define FLUSH_BITS (1u << 24)
+static uint64_t float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+void cs_set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+static void relax(void) { __asm__ volatile("yield"); }
+#else
+#define FLUSH_BITS 0u
+static uint64_t float_mode(void) { return 0; }
+void cs_set_float_mode(uint64_t mode) { (void)mode; }
+static void relax(void) {}
+#endif
+
+uint64_t cs_flush_denormals(void) {
+    uint64_t mode = float_mode();
+    cs_set_float_mode(mode | FLUSH_BITS);
+    return mode;
+}
+
+/* Long enough to span the Python between two kernels, short enough to leave an idle core idle. */
+enum { SPIN_NANOSECONDS = 500000, SPINS_PER_YIELD = 256, STACK_BYTES = 2 << 20 };
+
+/* `entry` holds OPEN while workers may join the job, plus the number that are inside it. The
+ * caller never waits for a worker that has not joined, so a sleeping or descheduled one costs
+ * nothing. */
+enum { OPEN = 1 << 30 };
+
+/* Each thread starts on its own share, which keeps the same data on the same core from one kernel
+ * to the next, and then helps with the others. */
+typedef struct {
+    _Alignas(64) atomic_llong next;
+    int64_t end;
+} share;
+
+static struct {
+    _Alignas(64) atomic_uint generation;
+    _Alignas(64) atomic_int entry;
+    _Alignas(64) atomic_int busy;
+    atomic_int sleepers;
+    int workers;
+
+    int threads;
+    cs_task task;
+    void *job;
+    uint64_t float_mode;
+    share shares[CS_MAX_THREADS];
+} pool;
+
+static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake_up = PTHREAD_COND_INITIALIZER;
+
+static void run_shares(int thread) {
+    for (int turn = 0; turn < pool.threads; turn++) {
+        share *part = &pool.shares[(thread + turn) % pool.threads];
+        int64_t index;
+        while ((index = atomic_fetch_add_explicit(&part->next, 1, memory_order_relaxed)) < part->end)
+            pool.task(pool.job, index, thread);
+    }
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
+}
+
+static void await_next_job(unsigned seen) {
+    int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+    do {
+        for (int spin = 0; spin < SPINS_PER_YIELD; spin++) {
+            if (atomic_load(&pool.generation) != seen) return;
+            relax();
+        }
+        sched_yield();
+    } while (nanoseconds() < deadline);
+
+    pthread_mutex_lock(&sleep_lock);
+    atomic_fetch_add(&pool.sleepers, 1);
+    while (atomic_load(&pool.generation) == seen) pthread_cond_wait(&wake_up, &sleep_lock);
+    atomic_fetch_sub(&pool.sleepers, 1);
+    pthread_mutex_unlock(&sleep_lock);
+}
+
+static int join_job(void) {
+    int entry = atomic_load(&pool.entry);
+    while (entry & OPEN)
+        if (atomic_compare_exchange_weak(&pool.entry, &entry, entry + 1)) return 1;
+    return 0;
+}
+
+static void *work(void *number) {
+    int thread = (int)(intptr_t)number;
+    for (;;) {
+        unsigned seen = atomic_load(&pool.generation);
+        if (join_job()) {
+            if (thread < pool.threads) {
+                cs_set_float_mode(pool.float_mode);
+                run_shares(thread);
+            }
+            atomic_fetch_sub(&pool.entry, 1);
+        }
+        await_next_job(seen);
+    }
+    return NULL;
+}
+
+/* A forked child has none of the workers, and may have copied the pool in the middle of a job. */
+static void forget_workers(void) {
+    memset(&pool, 0, sizeof pool);
+    pthread_mutex_init(&sleep_lock, NULL);
+    pthread_cond_init(&wake_up, NULL);
+}
+
+__attribute__((constructor)) static void watch_for_forks(void) {
+    pthread_atfork(NULL, NULL, forget_workers);
+}
+
+/* If the system refuses a thread, the others take its share. */
+static void hire_workers(int count) {
+    sigset_t all, previous;
+    pthread_attr_t attributes;
+    sigfillset(&all); /* signals belong to the interpreter's threads */
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    for (pthread_t worker; pool.workers < count; pool.workers++)
+        if (pthread_create(&worker, &attributes, work, (void *)(intptr_t)(pool.workers + 1))) break;
+    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+void cs_parallel(int threads, int64_t count, cs_task task, void *job) {
+    if (threads > count) threads = (int)count;
+    if (threads <= 1 || atomic_exchange(&pool.busy, 1)) {
+        for (int64_t index = 0; index < count; index++) task(job, index, 0);
+        return;
+    }
+    if (pool.workers < threads - 1) hire_workers(threads - 1);
+
+    pool.threads = threads;
+    pool.task = task;
+    pool.job = job;
+    pool.float_mode = float_mode();
+    for (int thread = 0; thread < threads; thread++) {
+        atomic_store_explicit(&pool.shares[thread].next, count * thread / threads,
+                              memory_order_relaxed);
+        pool.shares[thread].end = count * (thread + 1) / threads;
+    }
+    atomic_store(&pool.entry, OPEN);
+    atomic_fetch_add(&pool.generation, 1);
+    if (atomic_load(&pool.sleepers)) {
+        pthread_mutex_lock(&sleep_lock);
+        pthread_cond_broadcast(&wake_up);
+        pthread_mutex_unlock(&sleep_lock);
+    }
+
+    run_shares(0);
+
+    atomic_fetch_and(&pool.entry, ~OPEN);
+    for (int spin = 1; atomic_load(&pool.entry); spin++) {
+        relax();
+        if (spin % SPINS_PER_YIELD == 0) sched_yield();
+    }
+    atomic_store(&pool.busy, 0);
+}

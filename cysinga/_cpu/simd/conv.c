@@ -1,0 +1,125 @@
+/* The fast convolution kernels: turning a launch into problems, and choosing their method.
+ * The choice depends on the shapes alone. */
+#include "conv.h"
+
+enum { FORWARD, INPUT_GRADIENT, FILTER_GRADIENT };
+
+static conv_method *choose(const conv *problem, int algorithms, int direction) {
+    int filters = direction == FILTER_GRADIENT;
+    if (problem->depthwise) return filters ? depthwise_filter_gradient : depthwise_forward;
+    if (algorithms & CS_WINOGRAD && winograd_pays(problem))
+        return filters ? winograd_filter_gradient : winograd_forward;
+    return filters ? direct_filter_gradient : direct_forward;
+}
+
+static int64_t solve(const conv *problem, int algorithms, int direction, char *memory) {
+    cs_arena arena = {memory, 0};
+    choose(problem, algorithms, direction)(problem, &arena);
+    return arena.used;
+}
+
+/* Along one axis, the inputs at phase, phase + stride, ... get their gradient from a subset of the
+ * taps, as a convolution of dy with stride 1. */
+typedef struct {
+    int64_t inputs, taps, last_tap, tap_step, pad, dilation;
+} phase;
+
+static phase phase_of(int64_t first, int64_t inputs, int64_t taps, int64_t stride, int64_t pad,
+                      int64_t dilation) {
+    phase part = {.inputs = cs_ceil_div(inputs - first, stride), .tap_step = 1, .dilation = 1};
+    for (int64_t tap = 0; tap < taps; tap++) {
+        if ((first + pad - tap * dilation) % stride) continue;
+        if (part.taps++) {
+            part.tap_step = tap - part.last_tap;
+            part.dilation = part.tap_step * dilation / stride;
+        }
+        part.last_tap = tap;
+        part.pad = (tap * dilation - first - pad) / stride;
+    }
+    return part;
+}
+
+static conv gradient_problem(const conv *forward, int64_t top, int64_t left) {
+    const grid *x = &forward->x, *w = &forward->w;
+    phase rows = phase_of(top, x->h, w->h, forward->stride_h, forward->pad_h, forward->dilation_h);
+    phase columns = phase_of(left, x->w, w->w, forward->stride_w, forward->pad_w, forward->dilation_w);
+    int64_t start = pixel_offset(x, 0, top, left);
+    conv problem = *forward;
+    problem.x = forward->y;
+    problem.y = (grid){x->data + start, x->n, x->c, rows.inputs, columns.inputs, x->n_step, 1,
+                       x->h_step * forward->stride_h, x->w_step * forward->stride_w};
+    problem.w = (grid){w->data + pixel_offset(w, 0, rows.last_tap, columns.last_tap),
+                       w->n, w->c, rows.taps, columns.taps, w->n_step, w->c_step,
+                       -w->h_step * rows.tap_step, -w->w_step * columns.tap_step};
+    if (!forward->depthwise) {
+        problem.w.n = w->c, problem.w.n_step = w->c_step;
+        problem.w.c = w->n, problem.w.c_step = w->n_step;
+    }
+    problem.stride_h = problem.stride_w = 1;
+    problem.pad_h = rows.pad, problem.dilation_h = rows.dilation;
+    problem.pad_w = columns.pad, problem.dilation_w = columns.dilation;
+    if (problem.after.addend) problem.after.addend += start;
+    if (problem.after.gate) problem.after.gate += start;
+    return problem;
+}
+
+static void zero_row(void *data, int64_t row, int thread) {
+    const conv *problem = data;
+    const grid *y = &problem->y;
+    for (int64_t w = 0, start = pixel_offset(y, row / y->h, row % y->h, 0); w < y->w; w++)
+        for (int64_t c = 0; c < y->c; c += LANES)
+            finish(&problem->after, y->data, start + w * y->w_step + c, splat(0), y->c - c);
+}
+
+static int64_t solve_input_gradient(const conv *forward, int algorithms, char *memory) {
+    int64_t most = 0;
+    for (int64_t top = 0; top < cs_min(forward->stride_h, forward->x.h); top++)
+        for (int64_t left = 0; left < cs_min(forward->stride_w, forward->x.w); left++) {
+            conv problem = gradient_problem(forward, top, left);
+            if (problem.w.h && problem.w.w)
+                most = cs_max(most, solve(&problem, algorithms, INPUT_GRADIENT, memory));
+            else if (memory)
+                cs_parallel(problem.threads, problem.y.n * problem.y.h, zero_row, &problem);
+        }
+    return most;
+}
+
+/* Returns the workspace needed. Without `memory`, that is all it does. */
+static int64_t convolve(const cs_launch *launch, char *memory) {
+    static const int places[3][3] = {{1, 2, 0}, {0, 2, 1}, {1, 0, 2}}; /* of x, w and y */
+    const int64_t *ints = launch->ints;
+    int direction = *(const int *)launch->table, algorithms = (int)ints[CS_ALGORITHMS];
+    conv problem = {
+        grid_of(&launch->views[places[direction][0]]),
+        grid_of(&launch->views[places[direction][1]]),
+        grid_of(&launch->views[places[direction][2]]),
+        ints[CS_STRIDE_H], ints[CS_STRIDE_W], ints[CS_PAD_H], ints[CS_PAD_W],
+        ints[CS_DILATION_H], ints[CS_DILATION_W],
+        .depthwise = ints[CS_GROUPS] > 1,
+        .bias = direction == FORWARD ? (const float *)launch->views[3].data : NULL,
+        .after = epilogue_of(launch, direction == FORWARD ? 4 : 3),
+        .threads = launch->threads,
+    };
+    if (!(algorithms & CS_DIRECT)) return CS_DECLINE;
+    if (problem.depthwise && (problem.w.c != 1 || problem.y.c != problem.x.c)) return CS_DECLINE;
+    if (direction == INPUT_GRADIENT) return solve_input_gradient(&problem, algorithms, memory);
+    return solve(&problem, algorithms, direction, memory);
+}
+
+/* Never 0, because a NULL workspace means "only measure". */
+static int64_t plan(const cs_launch *launch) {
+    int64_t bytes = convolve(launch, NULL);
+    return bytes ? bytes : 1;
+}
+
+static void run(cs_launch *launch) { convolve(launch, launch->workspace); }
+
+const cs_kernel OF_VARIANT(convolution)[] = {
+    /* y <- x, w, bias (or None) */
+    {"conv2d", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){FORWARD}},
+    /* dx <- dy, w */
+    {"conv2d_input_gradient", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){INPUT_GRADIENT}},
+    /* dw <- x, dy */
+    {"conv2d_filter_gradient", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){FILTER_GRADIENT}},
+    {0},
+};

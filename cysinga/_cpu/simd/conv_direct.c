@@ -1,0 +1,195 @@
+/* Direct convolution: a matrix product that reads the windows where they lie in the image. */
+#include "conv.h"
+
+enum { PIXEL_BLOCK = 192, ENOUGH_TASKS = 32, TASK_PRODUCTS = 1 << 18 };
+
+/* Where `count` consecutive output pixels have their windows in x, and their results in y. */
+static void locate_pixels(const conv *p, int64_t first, int64_t count, int64_t *in_x, int64_t *in_y) {
+    position at = position_of(first, p->y.h, p->y.w);
+    for (int64_t i = 0; i < count; i++, advance(&at, p->y.h, p->y.w)) {
+        in_x[i] = pixel_offset(&p->x, at.n, at.h * p->stride_h, at.w * p->stride_w);
+        in_y[i] = pixel_offset(&p->y, at.n, at.h, at.w);
+    }
+}
+
+typedef struct {
+    conv p;
+    float *packed; /* [panel][r][s][c][PANEL] */
+    int64_t pixels, depth, panels;
+    int64_t run, runs_per_row; /* a window's row is read as runs of adjacent elements */
+    int64_t block, blocks, panels_per_task;
+} forward;
+
+static void pack_panel(void *data, int64_t panel, int thread) {
+    const forward *job = data;
+    const grid *w = &job->p.w;
+    float *to = job->packed + panel * job->depth * PANEL;
+    for (int64_t c = 0; c < w->c; c++) gather_filters(w, panel * PANEL, c, to + c * PANEL, w->c * PANEL);
+}
+
+INLINE void forward_tile(const forward *job, int rows, int vectors, int64_t panel, const int64_t *in_x,
+                         const int64_t *in_y, int64_t count) {
+    const conv *p = &job->p;
+    const float *a[TILE_ROWS], *b = job->packed + panel * job->depth * PANEL;
+    int64_t k = panel * PANEL, lanes = p->y.c - k;
+    tile sums;
+    UNROLL for (int i = 0; i < rows; i++) a[i] = p->x.data + in_x[i];
+    UNROLL for (int v = 0; v < vectors; v++) {
+        vec bias = p->bias ? load_first(p->bias + k + v * LANES, lanes - v * LANES) : splat(0);
+        UNROLL for (int i = 0; i < rows; i++) sums[i][v] = bias;
+    }
+    for (int64_t r = 0; r < p->w.h; r++)
+        for (int64_t s = 0; s < job->runs_per_row; s++) {
+            int64_t at = pixel_offset(&p->x, 0, r * p->dilation_h, s * p->dilation_w);
+            for (int64_t end = at + job->run; at < end; at++, b += PANEL)
+                add_outer_product(sums, rows, vectors, a, at, b);
+        }
+    float *y = p->y.data;
+    const epilogue after = p->after;
+    if (count >= rows && lanes >= vectors * LANES) {
+        UNROLL for (int i = 0; i < rows; i++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                finish(&after, y, in_y[i] + k + v * LANES, sums[i][v], LANES);
+        return;
+    }
+    float edge[TILE_ROWS * PANEL];
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int v = 0; v < vectors; v++) store(edge + i * PANEL + v * LANES, sums[i][v]);
+    for (int i = 0; i < cs_min(rows, count); i++)
+        for (int c = 0; c < vectors * LANES; c += LANES)
+            finish(&after, y, in_y[i] + k + c, load(edge + i * PANEL + c), lanes - c);
+}
+
+static void forward_task(void *data, int64_t task, int thread) {
+    const forward *job = data;
+    int64_t in_x[PIXEL_BLOCK + TILE_ROWS], in_y[PIXEL_BLOCK + TILE_ROWS];
+    int64_t first = task % job->blocks * job->block, count = cs_min(job->block, job->pixels - first);
+    int64_t panel = task / job->blocks * job->panels_per_task;
+    locate_pixels(&job->p, first, count, in_x, in_y);
+    for (int i = 0; i < TILE_ROWS; i++) in_x[count + i] = in_x[0]; /* spare rows, never stored */
+    for (int64_t end = cs_min(panel + job->panels_per_task, job->panels); panel < end; panel++)
+        for (int64_t i = 0, rows; i < count; i += rows) {
+            rows = rows_to_take(count - i);
+            if (job->p.y.c - panel * PANEL <= LANES)
+                forward_tile(job, rows = TILE_ROWS, 1, panel, in_x + i, in_y + i, count - i);
+            else if (rows == TILE_ROWS)
+                forward_tile(job, TILE_ROWS, TILE_VECTORS, panel, in_x + i, in_y + i, count - i);
+            else
+                forward_tile(job, FEWER_ROWS, TILE_VECTORS, panel, in_x + i, in_y + i, count - i);
+        }
+}
+
+void direct_forward(const conv *problem, cs_arena *arena) {
+    forward job = {.p = stage_input(problem, 1, arena)};
+    const conv *p = &job.p;
+    int adjacent = p->dilation_w * p->x.w_step == p->w.c;
+    job.run = adjacent ? p->w.w * p->w.c : p->w.c;
+    job.runs_per_row = adjacent ? 1 : p->w.w;
+    job.pixels = p->y.n * p->y.h * p->y.w;
+    job.depth = p->w.c * p->w.h * p->w.w;
+    job.panels = cs_ceil_div(p->y.c, PANEL);
+    job.block = even_piece(job.pixels, PIXEL_BLOCK, TILE_ROWS);
+    job.blocks = cs_ceil_div(job.pixels, job.block);
+    job.panels_per_task = even_piece(job.panels, job.panels * job.blocks / ENOUGH_TASKS, 1);
+    job.packed = cs_take(arena, job.panels * job.depth * PANEL * sizeof(float));
+    if (!arena->memory) return;
+    int threads = job.pixels * job.depth * p->y.c > TASK_PRODUCTS ? p->threads : 1;
+    cs_parallel(threads, job.panels, pack_panel, &job);
+    cs_parallel(threads, job.blocks * cs_ceil_div(job.panels, job.panels_per_task), forward_task, &job);
+}
+
+/* dw[(r, s, c), k] is the sum over the pixels of x[window + (r, s, c)] * dy[k]. A task has some rows
+ * and panels of dw, over one part of the pixels; the parts are fixed by the shape. */
+enum { ROW_BLOCK = 384, PANEL_BLOCK = 128 / PANEL, PARTS_ELEMENTS = 1 << 21 };
+
+typedef struct {
+    conv p;
+    int64_t pixels, depth, padded_depth, panels;
+    int64_t parts, row_block, row_blocks, panel_block, panel_blocks;
+    int64_t *taps; /* the offset in a window of each row of dw */
+    float *sums;   /* [part][panel][padded_depth][PANEL] */
+    float *dy;     /* [thread][PIXEL_BLOCK][PANEL] */
+} backward;
+
+INLINE void backward_tile(const backward *job, int rows, int vectors, int64_t row, const int64_t *in_x,
+                          const float *dy, int64_t count, float *out, int accumulate) {
+    const float *a[TILE_ROWS];
+    tile sums;
+    clear_tile(sums, rows);
+    UNROLL for (int i = 0; i < rows; i++) a[i] = job->p.x.data + job->taps[row + i];
+    for (int64_t i = 0; i < count; i++) add_outer_product(sums, rows, vectors, a, in_x[i], dy + i * PANEL);
+    store_tile(out + row * PANEL, sums, rows, accumulate);
+}
+
+static void pack_gradient(float *to, const grid *y, int64_t k, const int64_t *in_y, int64_t count) {
+    const float *from = y->data + k;
+    int64_t lanes = y->c - k;
+    for (int64_t i = 0; i < count; i++)
+        UNROLL for (int c = 0; c < PANEL; c += LANES)
+            store(to + i * PANEL + c, c < lanes ? load_first(from + in_y[i] + c, lanes - c) : splat(0));
+}
+
+static void backward_task(void *data, int64_t task, int thread) {
+    const backward *job = data;
+    int64_t in_x[PIXEL_BLOCK], in_y[PIXEL_BLOCK];
+    int64_t part = task / (job->row_blocks * job->panel_blocks);
+    int64_t first_row = task / job->panel_blocks % job->row_blocks * job->row_block;
+    int64_t end_row = cs_min(first_row + job->row_block, job->depth);
+    int64_t first_panel = task % job->panel_blocks * job->panel_block;
+    int64_t end_panel = cs_min(first_panel + job->panel_block, job->panels);
+    int64_t start = job->pixels * part / job->parts, end = job->pixels * (part + 1) / job->parts;
+    int64_t block = even_piece(end - start, PIXEL_BLOCK, 1);
+    float *dy = job->dy + thread * PIXEL_BLOCK * PANEL;
+    for (int64_t first = start; first < end; first += block) {
+        int64_t count = cs_min(block, end - first);
+        locate_pixels(&job->p, first, count, in_x, in_y);
+        for (int64_t panel = first_panel; panel < end_panel; panel++) {
+            float *out = job->sums + (part * job->panels + panel) * job->padded_depth * PANEL;
+            pack_gradient(dy, &job->p.y, panel * PANEL, in_y, count);
+            for (int64_t row = first_row, rows; row < end_row; row += rows) {
+                rows = rows_to_take(end_row - row);
+                if (job->p.y.c - panel * PANEL <= LANES)
+                    backward_tile(job, rows = TILE_ROWS, 1, row, in_x, dy, count, out, first > start);
+                else if (rows == TILE_ROWS)
+                    backward_tile(job, TILE_ROWS, TILE_VECTORS, row, in_x, dy, count, out, first > start);
+                else
+                    backward_tile(job, FEWER_ROWS, TILE_VECTORS, row, in_x, dy, count, out, first > start);
+            }
+        }
+    }
+}
+
+static void collect_panel(void *data, int64_t panel, int thread) {
+    const backward *job = data;
+    const grid *w = &job->p.w;
+    int64_t size = job->padded_depth * PANEL;
+    float *sums = job->sums + panel * size;
+    add_parts(sums, job->depth * PANEL, job->parts, job->panels * size);
+    for (int64_t c = 0; c < w->c; c++) scatter_filters(w, panel * PANEL, c, sums + c * PANEL, w->c * PANEL);
+}
+
+void direct_filter_gradient(const conv *problem, cs_arena *arena) {
+    backward job = {.p = stage_input(problem, 1, arena)};
+    const conv *p = &job.p;
+    job.pixels = p->y.n * p->y.h * p->y.w;
+    job.depth = p->w.c * p->w.h * p->w.w;
+    job.padded_depth = job.depth + TILE_ROWS;
+    job.panels = cs_ceil_div(p->y.c, PANEL);
+    job.row_block = even_piece(job.depth, ROW_BLOCK, TILE_ROWS);
+    job.row_blocks = cs_ceil_div(job.depth, job.row_block);
+    job.panel_block = even_piece(job.panels, PANEL_BLOCK, 1);
+    job.panel_blocks = cs_ceil_div(job.panels, job.panel_block);
+    int64_t size = job.panels * job.padded_depth * PANEL, blocks = job.row_blocks * job.panel_blocks;
+    job.parts = cs_min(cs_ceil_div(ENOUGH_TASKS, blocks), job.pixels / PIXEL_BLOCK);
+    job.parts = cs_max(1, cs_min(job.parts, PARTS_ELEMENTS / size));
+    job.taps = cs_take(arena, job.padded_depth * sizeof(int64_t));
+    job.sums = cs_take(arena, job.parts * size * sizeof(float));
+    job.dy = cs_take(arena, p->threads * PIXEL_BLOCK * PANEL * sizeof(float));
+    if (!arena->memory) return;
+    position at = {0, 0, 0}; /* counts through (r, s, c) */
+    for (int64_t row = 0; row < job.padded_depth; row++, advance(&at, p->w.w, p->w.c))
+        job.taps[row] =
+            row < job.depth ? pixel_offset(&p->x, 0, at.n * p->dilation_h, at.h * p->dilation_w) + at.w : 0;
+    cs_parallel(p->threads, job.parts * blocks, backward_task, &job);
+    cs_parallel(job.parts * size > TASK_ELEMENTS ? p->threads : 1, job.panels, collect_panel, &job);
+}

@@ -1,0 +1,94 @@
+/* Putting inputs and filters into the layouts that the convolution methods read. */
+#include "conv.h"
+
+typedef struct {
+    grid from, to;
+    int64_t top, left, rows_per_task;
+} staging;
+
+static void copy_pixels(float *to, const float *from, const grid *x, int64_t count) {
+    if (x->c_step == 1 && x->w_step == x->c) {
+        memcpy(to, from, count * x->c * sizeof(float));
+    } else if (x->w_step == 1) {
+        OF_VARIANT(transpose)(to, x->c, from, x->c_step, count, x->c);
+    } else {
+        for (int64_t w = 0; w < count; w++)
+            for (int64_t c = 0; c < x->c; c++) to[w * x->c + c] = from[w * x->w_step + c * x->c_step];
+    }
+}
+
+static void stage_rows(void *data, int64_t task, int thread) {
+    const staging job = *(const staging *)data;
+    const grid *to = &job.to, *from = &job.from;
+    int64_t first = cs_min(cs_max(job.left, 0), to->w);
+    int64_t end = cs_max(first, cs_min(job.left + from->w, to->w));
+    int64_t last_row = cs_min((task + 1) * job.rows_per_task, to->n * to->h);
+    for (int64_t row = task * job.rows_per_task; row < last_row; row++) {
+        float *out = to->data + row * to->h_step;
+        int64_t h = row % to->h - job.top;
+        if (h < 0 || h >= from->h || first == end) {
+            memset(out, 0, to->h_step * sizeof(float));
+            continue;
+        }
+        memset(out, 0, first * to->c * sizeof(float));
+        copy_pixels(out + first * to->c,
+                    from->data + pixel_offset(from, row / to->h, h, first - job.left), from, end - first);
+        memset(out + end * to->c, 0, (to->w - end) * to->c * sizeof(float));
+    }
+}
+
+conv stage_input(const conv *problem, int padded, cs_arena *arena) {
+    const grid *x = &problem->x;
+    conv staged = *problem;
+    staging job = {.from = *x, .to = *x};
+    if (padded) {
+        job.top = problem->pad_h, job.left = problem->pad_w;
+        job.to.h = (problem->y.h - 1) * problem->stride_h + (problem->w.h - 1) * problem->dilation_h + 1;
+        job.to.w = (problem->y.w - 1) * problem->stride_w + (problem->w.w - 1) * problem->dilation_w + 1;
+        staged.pad_h = staged.pad_w = 0;
+    }
+    int inside = job.top == 0 && job.left == 0 && job.to.h <= x->h && job.to.w <= x->w;
+    if (inside && (x->c_step == 1 || x->c == 1)) return staged;
+
+    job.to.c_step = 1, job.to.w_step = x->c, job.to.h_step = job.to.w * x->c;
+    job.to.n_step = job.to.h * job.to.h_step;
+    job.to.data = cs_take(arena, x->n * job.to.n_step * sizeof(float));
+    job.rows_per_task = cs_ceil_div(TASK_ELEMENTS, job.to.h_step);
+    if (arena->memory)
+        cs_parallel(problem->threads, cs_ceil_div(x->n * job.to.h, job.rows_per_task), stage_rows, &job);
+    staged.x = job.to;
+    return staged;
+}
+
+/* 1 if each filter's taps are adjacent and in order, -1 if in reverse, and otherwise 0. */
+INLINE int64_t tap_direction(const grid *w) {
+    return cs_abs(w->w_step) == 1 && w->h_step == w->w * w->w_step ? w->w_step : 0;
+}
+
+void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t tap_step) {
+    const float *from = w->data + k * w->n_step + c * w->c_step;
+    int64_t filters = cs_min(PANEL, w->n - k), count = w->h * w->w, direction = tap_direction(w);
+    if (filters < PANEL)
+        for (int64_t tap = 0; tap < count; tap++) memset(taps + tap * tap_step, 0, PANEL * sizeof(float));
+    if (direction) {
+        int64_t first = direction < 0 ? count - 1 : 0;
+        OF_VARIANT(transpose)(taps + first * tap_step, direction * tap_step, from - first, w->n_step,
+                              count, filters);
+        return;
+    }
+    for (int64_t r = 0; r < w->h; r++)
+        for (int64_t s = 0; s < w->w; s++, taps += tap_step)
+            for (int64_t i = 0; i < filters; i++) taps[i] = from[pixel_offset(w, i, r, s)];
+}
+
+void scatter_filters(const grid *w, int64_t k, int64_t c, const float *taps, int64_t tap_step) {
+    float *to = w->data + k * w->n_step + c * w->c_step;
+    int64_t filters = cs_min(PANEL, w->n - k);
+    if (tap_direction(w) == 1) {
+        OF_VARIANT(transpose)(to, w->n_step, taps, tap_step, filters, w->h * w->w);
+        return;
+    }
+    for (int64_t r = 0; r < w->h; r++)
+        for (int64_t s = 0; s < w->w; s++, taps += tap_step)
+            for (int64_t i = 0; i < filters; i++) to[pixel_offset(w, i, r, s)] = taps[i];
+}

@@ -1,0 +1,106 @@
+/* The inner loops of the reductions, for one element type.
+ *
+ * The including file defines T, the PART type in which a few terms are combined, the TOTAL field of
+ * cs_total that they then join, TYPED(name), and ROW, which is PLAIN_ROW or its like. */
+
+#ifndef CS_REDUCERS_H
+#define CS_REDUCERS_H
+
+#define ADD(a, b) ((a) + (b))
+#define MULTIPLY(a, b) ((a) * (b))
+#define SMALLER(a, b) ((b) < (a) || (b) != (b) ? (b) : (a))
+#define LARGER(a, b) ((b) > (a) || (b) != (b) ? (b) : (a))
+
+#define ITSELF(x, centre) (x)
+#define MAGNITUDE(x, centre) ((x) < 0 ? -(x) : (x))
+#define SQUARED(x, centre) (((x) - (centre)) * ((x) - (centre)))
+
+enum { ROWS_AT_ONCE = 8, SEARCH_BLOCK = 64 };
+
+#define COLUMNS(name, Part, TERM, COMBINE)                                                         \
+    static void TYPED(name##_columns)(cs_total * totals, const void *data, int64_t rows,           \
+                                      int64_t step, int64_t columns, const void *centre_data,      \
+                                      int64_t first) {                                             \
+        const T *x = data, *centres = centre_data;                                                 \
+        __typeof__(totals->TOTAL) *out = &totals->TOTAL;                                           \
+        (void)centres, (void)first;                                                                \
+        for (; rows >= ROWS_AT_ONCE; rows -= ROWS_AT_ONCE, x += ROWS_AT_ONCE * step)               \
+            INDEPENDENT for (int64_t c = 0; c < columns; c++) {                                    \
+                Part part = TERM((Part)x[c], centres[c]);                                          \
+                UNROLL for (int r = 1; r < ROWS_AT_ONCE; r++) {                                    \
+                    Part term = TERM((Part)x[r * step + c], centres[c]);                           \
+                    part = COMBINE(part, term);                                                    \
+                }                                                                                  \
+                out[c] = COMBINE(out[c], part);                                                    \
+            }                                                                                      \
+        for (; rows > 0; rows--, x += step)                                                        \
+            INDEPENDENT for (int64_t c = 0; c < columns; c++) {                                    \
+                Part term = TERM((Part)x[c], centres[c]);                                          \
+                out[c] = COMBINE(out[c], term);                                                    \
+            }                                                                                      \
+    }
+
+/* One term after another. The compiler vectorises this for integers, where order cannot matter. */
+#define PLAIN_ROW(name, Part, TERM, COMBINE)                                                       \
+    static void TYPED(name##_row)(cs_total * total, const void *data, int64_t count,               \
+                                  const void *centre_data, int64_t first) {                        \
+        const T *x = data, centre = *(const T *)centre_data;                                       \
+        (void)centre, (void)first;                                                                 \
+        if (count <= 0) return;                                                                    \
+        Part part = TERM((Part)x[0], centre);                                                      \
+        for (int64_t i = 1; i < count; i++) {                                                      \
+            Part term = TERM((Part)x[i], centre);                                                  \
+            part = COMBINE(part, term);                                                            \
+        }                                                                                          \
+        total->TOTAL = COMBINE(total->TOTAL, part);                                                \
+    }
+
+#define REDUCER(name) {TYPED(name##_row), TYPED(name##_columns)}
+#endif
+
+ROW(sum, PART, ITSELF, ADD)
+ROW(min, T, ITSELF, SMALLER)
+ROW(max, T, ITSELF, LARGER)
+ROW(sum_abs, PART, MAGNITUDE, ADD)
+ROW(sum_squares, PART, SQUARED, ADD)
+PLAIN_ROW(prod, __typeof__((cs_total){0}.TOTAL), ITSELF, MULTIPLY)
+
+COLUMNS(sum, PART, ITSELF, ADD)
+COLUMNS(min, T, ITSELF, SMALLER)
+COLUMNS(max, T, ITSELF, LARGER)
+COLUMNS(sum_abs, PART, MAGNITUDE, ADD)
+COLUMNS(sum_squares, PART, SQUARED, ADD)
+COLUMNS(prod, __typeof__((cs_total){0}.TOTAL), ITSELF, MULTIPLY)
+
+static void TYPED(find_row)(cs_total *total, const void *data, int64_t count, const void *centre,
+                            int64_t first) {
+    const T *x = data, wanted = *(const T *)centre;
+    int64_t i = 0;
+    if (total->integer < first) return;
+    for (; i + SEARCH_BLOCK <= count; i += SEARCH_BLOCK) {
+        int found = 0;
+        for (int j = 0; j < SEARCH_BLOCK; j++) found |= (x[i + j] == wanted) | (x[i + j] != x[i + j]);
+        if (found) break;
+    }
+    while (i < count && x[i] != wanted && x[i] == x[i]) i++;
+    if (i < count) total->integer = first + i;
+}
+
+static void TYPED(find_columns)(cs_total *totals, const void *data, int64_t rows, int64_t step,
+                                int64_t columns, const void *centres, int64_t first) {
+    const T *x = data, *wanted = centres;
+    int64_t *out = &totals->integer;
+    for (int64_t position = first; position < first + rows; position++, x += step)
+        INDEPENDENT for (int64_t c = 0; c < columns; c++)
+            out[c] = ((x[c] == wanted[c]) | (x[c] != x[c])) & (position < out[c]) ? position : out[c];
+}
+
+const cs_reducer TYPED(reducers)[CS_REDUCTIONS] = {
+    [CS_SUM] = REDUCER(sum),         [CS_PROD] = REDUCER(prod),
+    [CS_MIN] = REDUCER(min),         [CS_MAX] = REDUCER(max),
+    [CS_SUM_ABS] = REDUCER(sum_abs), [CS_SUM_SQUARES] = REDUCER(sum_squares),
+    [CS_FIND] = REDUCER(find),
+};
+
+#undef T
+#undef TYPED

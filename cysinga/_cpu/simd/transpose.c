@@ -1,0 +1,46 @@
+/* Transposing four-byte elements in registers. */
+#include "vector.h"
+
+#if defined(__AVX2__)
+enum { SIDE = 8 };
+
+INLINE void transpose_square(float *to, int64_t to_step, const float *from, int64_t from_step) {
+    UNROLL for (int half = 0; half < SIDE; half += 4) {
+        __m256 rows[4]; /* the loads have already swapped the off-diagonal quarters */
+        UNROLL for (int i = 0; i < 4; i++)
+            rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_step + half, from + i * from_step + half);
+        __m256 a = _mm256_unpacklo_ps(rows[0], rows[1]), b = _mm256_unpacklo_ps(rows[2], rows[3]);
+        __m256 c = _mm256_unpackhi_ps(rows[0], rows[1]), d = _mm256_unpackhi_ps(rows[2], rows[3]);
+        _mm256_storeu_ps(to + (half + 0) * to_step, _mm256_shuffle_ps(a, b, 0x44));
+        _mm256_storeu_ps(to + (half + 1) * to_step, _mm256_shuffle_ps(a, b, 0xEE));
+        _mm256_storeu_ps(to + (half + 2) * to_step, _mm256_shuffle_ps(c, d, 0x44));
+        _mm256_storeu_ps(to + (half + 3) * to_step, _mm256_shuffle_ps(c, d, 0xEE));
+    }
+}
+#else
+enum { SIDE = 4 };
+typedef float line __attribute__((vector_size(16), aligned(4), may_alias));
+
+INLINE void transpose_square(float *to, int64_t to_step, const float *from, int64_t from_step) {
+    line rows[SIDE];
+    UNROLL for (int i = 0; i < SIDE; i++) rows[i] = *(const line *)(from + i * from_step);
+    UNROLL for (int i = 0; i < SIDE; i++)
+        *(line *)(to + i * to_step) = (line){rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+}
+#endif
+
+void OF_VARIANT(transpose)(void *to_data, int64_t to_step, const void *from_data, int64_t from_step,
+                           int64_t rows, int64_t columns) {
+    float *to = to_data;
+    const float *from = from_data;
+    int64_t whole_rows = rows - rows % SIDE, whole_columns = columns - columns % SIDE;
+    for (int64_t c = 0; c < whole_columns; c += SIDE)
+        for (int64_t r = 0; r < whole_rows; r += SIDE)
+            transpose_square(to + r * to_step + c, to_step, from + c * from_step + r, from_step);
+    for (int64_t r = whole_rows; r < rows; r++)
+        for (int64_t c = 0; c < whole_columns; c++)
+            memcpy(to + r * to_step + c, from + c * from_step + r, sizeof(float));
+    for (int64_t c = whole_columns; c < columns; c++)
+        for (int64_t r = 0; r < rows; r++)
+            memcpy(to + r * to_step + c, from + c * from_step + r, sizeof(float));
+}

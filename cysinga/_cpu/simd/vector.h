@@ -1,0 +1,132 @@
+/* Vectors of `real`, as wide as the variant being compiled.
+ *
+ * Every file here is compiled once for each variant, with CS_VARIANT and CS_VECTOR_BYTES set, and
+ * those written in terms of `real` once more with CS_DOUBLE. */
+#ifndef CS_VECTOR_H
+#define CS_VECTOR_H
+
+#include <string.h>
+
+#include "../kernel.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#if defined(__clang__)
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+#define JOIN_(a, b) a##_##b
+#define JOIN(a, b) JOIN_(a, b)
+#define OF_VARIANT(name) JOIN(name, CS_VARIANT)
+
+#ifdef CS_DOUBLE
+typedef double real;
+typedef int64_t integer; /* as wide as real */
+#define REAL_DTYPE CS_FLOAT64
+#define OF_REAL(name) OF_VARIANT(JOIN(name, double))
+#else
+typedef float real;
+typedef int32_t integer;
+#define REAL_DTYPE CS_FLOAT32
+#define OF_REAL(name) OF_VARIANT(JOIN(name, float))
+#endif
+
+enum { LANES = CS_VECTOR_BYTES / sizeof(real) };
+
+/* Elements worth handing to another thread. */
+enum { TASK_ELEMENTS = 16384 };
+
+typedef real vec __attribute__((vector_size(CS_VECTOR_BYTES)));
+typedef integer ivec __attribute__((vector_size(CS_VECTOR_BYTES)));
+typedef real unaligned_vec __attribute__((vector_size(CS_VECTOR_BYTES), aligned(4), may_alias));
+
+INLINE vec splat(real value) { return value - (vec){0}; }
+INLINE vec load(const real *from) { return *(const unaligned_vec *)from; }
+INLINE void store(real *to, vec value) { *(unaligned_vec *)to = value; }
+INLINE vec keep(ivec mask, vec value) { return (vec)(mask & (ivec)value); }
+
+INLINE vec pick(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+/* Lane i takes the value of lane i ^ distance. */
+INLINE vec swap_lanes(vec value, int distance) {
+    vec swapped;
+    UNROLL for (int i = 0; i < LANES; i++) swapped[i] = value[i ^ distance];
+    return swapped;
+}
+
+INLINE ivec first_lanes(int64_t count) {
+    ivec lane;
+    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
+    return lane < (integer)count;
+}
+
+/* The first `count` lanes, or all if there are fewer. Memory beyond them is not touched. */
+INLINE vec load_first(const real *from, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+#if defined(__AVX512F__) && !defined(CS_DOUBLE)
+    return _mm512_maskz_loadu_ps((__mmask16)((1u << count) - 1), from);
+#elif defined(__AVX2__) && CS_VECTOR_BYTES == 32 && !defined(CS_DOUBLE)
+    return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
+#else
+    real lanes[LANES] = {0};
+    memcpy(lanes, from, count * sizeof(real));
+    return load(lanes);
+#endif
+}
+
+INLINE void store_first(real *to, vec value, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) {
+        store(to, value);
+        return;
+    }
+    real lanes[LANES];
+    const real *from = lanes;
+    store(lanes, value);
+    UNROLL for (int part = LANES / 2; part; part /= 2)
+        if (count & part) {
+            memcpy(to, from, part * sizeof(real));
+            to += part, from += part;
+        }
+}
+
+/* Calls body(..., channel, vectors, lanes) to cover `count` channels: four vectors at a time while
+ * they last, then one, of which `lanes` are in use. */
+#define OVER_CHANNELS(count, body, ...)                                                            \
+    do {                                                                                           \
+        int64_t channel_ = 0;                                                                      \
+        for (; channel_ + 4 * LANES <= (count); channel_ += 4 * LANES)                             \
+            body(__VA_ARGS__, channel_, 4, LANES);                                                 \
+        for (; channel_ < (count); channel_ += LANES)                                              \
+            body(__VA_ARGS__, channel_, 1, (count) - channel_);                                    \
+    } while (0)
+
+/* A 4-d operand: (batch, channels, height, width), or (filters, channels, height, width). */
+typedef struct {
+    real *data;
+    int64_t n, c, h, w;
+    int64_t n_step, c_step, h_step, w_step;
+} grid;
+
+INLINE grid grid_of(const cs_view *view) {
+    const int64_t *shape = view->shape, *steps = view->strides;
+    return (grid){(real *)view->data, shape[0], shape[1], shape[2], shape[3],
+                  steps[0],           steps[1], steps[2], steps[3]};
+}
+
+INLINE int64_t pixel_offset(const grid *image, int64_t n, int64_t h, int64_t w) {
+    return n * image->n_step + h * image->h_step + w * image->w_step;
+}
+
+/* to[r * to_step + c] = from[c * from_step + r], for four-byte elements. */
+void OF_VARIANT(transpose)(void *to, int64_t to_step, const void *from, int64_t from_step,
+                           int64_t rows, int64_t columns);
+
+#endif

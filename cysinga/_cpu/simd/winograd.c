@@ -1,0 +1,328 @@
+/* Winograd convolution for stride 1: transform, multiply position by position, transform back.
+ * A task takes a few tiles through all three stages, so that they stay in its core's cache. */
+#include "winograd.h"
+#include <stdlib.h>
+static int64_t knob(const char *name, int64_t value) { const char *s = getenv(name); return s ? atoi(s) : value; }
+
+enum { ENOUGH_TASKS = 16 };
+
+typedef struct {
+    conv p;
+    const scheme *scheme;
+    int64_t area, tile_rows, tile_columns, tiles, panels;
+    const float *zeros; /* stands for every pixel outside an image */
+} tiling;
+
+static tiling tile_with(const conv *p, const scheme *chosen) {
+    tiling t = {*p, chosen, chosen->side * chosen->side, cs_ceil_div(p->y.h, chosen->outputs),
+                cs_ceil_div(p->y.w, chosen->outputs), .panels = cs_ceil_div(p->y.c, PANEL)};
+    t.tiles = p->y.n * t.tile_rows * t.tile_columns;
+    return t;
+}
+
+/* In vector multiplications; the weights of the transforms were measured against them. */
+static double cost_of(const tiling *t) {
+    double inputs = (double)cs_ceil_div(t->p.x.c, LANES), filters = (double)t->panels * TILE_VECTORS;
+    double products = 1.15 * cs_max(t->tiles, FEWER_ROWS) * t->p.x.c * filters;
+    return t->area * (products + t->tiles * 8 * (inputs + filters) + 8 * t->p.x.c * filters);
+}
+
+static const scheme *best_scheme(const conv *p) {
+    const grid *w = &p->w;
+    if (p->stride_h * p->stride_w * p->dilation_h * p->dilation_w != 1 || w->h != w->w) return NULL;
+    const scheme *best = NULL;
+    double least = (double)p->y.n * p->y.h * p->y.w * w->c * w->h * w->w * cs_ceil_div(w->n, LANES);
+    for (const scheme *candidate = schemes; candidate->side; candidate++) {
+        tiling t = tile_with(p, candidate);
+        if (candidate->taps == w->h && knob("SIDE", 0) == candidate->side) return candidate;
+        if (candidate->taps == w->h && cost_of(&t) < least) best = candidate, least = cost_of(&t);
+    }
+    return best;
+}
+
+int winograd_pays(const conv *problem) { return best_scheme(problem) != NULL; }
+
+static tiling start_tiling(const conv *problem, cs_arena *arena) {
+    conv staged = stage_input(problem, 0, arena);
+    tiling t = tile_with(&staged, best_scheme(problem));
+    int64_t bytes = cs_max(problem->x.c, problem->y.c) * sizeof(float);
+    float *zeros = cs_take(arena, bytes);
+    if (zeros) t.zeros = memset(zeros, 0, bytes);
+    return t;
+}
+
+/* A plane's length, moved off the powers of two so that the planes use different cache sets. */
+INLINE int64_t plane_of(int64_t elements) { return cs_round_up(elements, 32) + 16; }
+
+/* Where transformed tiles go: data[panel * panel_step + position * plane + tile * tile_step]. */
+typedef struct {
+    float *data;
+    int64_t plane, tile_step, panel_step;
+} planes;
+
+/* Transform some channels of `count` tiles, of x or else of dy. */
+static void spread_tiles(const tiling *t, int of_input, int64_t first, int64_t count,
+                         int64_t first_channel, int64_t channels, planes to) {
+    const grid *image = of_input ? &t->p.x : &t->p.y;
+    int side = of_input ? t->scheme->side : t->scheme->outputs;
+    __auto_type spread = of_input ? t->scheme->spread_input : t->scheme->spread_gradient;
+    const float *pixels[MAX_AREA];
+    float last[MAX_AREA * LANES];
+    position at = position_of(first, t->tile_rows, t->tile_columns);
+    for (int64_t i = 0; i < count; i++, advance(&at, t->tile_rows, t->tile_columns)) {
+        int64_t top = at.h * t->scheme->outputs - (of_input ? t->p.pad_h : 0);
+        int64_t left = at.w * t->scheme->outputs - (of_input ? t->p.pad_w : 0);
+        for (int r = 0; r < side; r++) {
+            int64_t offset = pixel_offset(image, at.n, top + r, left) + first_channel;
+            uint64_t width = (uint64_t)(top + r) < (uint64_t)image->h ? image->w : 0;
+            for (int s = 0; s < side; s++, offset += image->w_step)
+                pixels[r * side + s] = (uint64_t)(left + s) < width ? image->data + offset : t->zeros;
+        }
+        for (int64_t c = 0; c < channels; c += LANES) {
+            float *out = to.data + c / PANEL * to.panel_step + c % PANEL + i * to.tile_step;
+            int short_vector = channels - c < LANES;
+            for (int pixel = 0; short_vector && pixel < side * side; pixel++) {
+                store(last + pixel * LANES, load_first(pixels[pixel] + c, channels - c));
+                pixels[pixel] = last + pixel * LANES;
+            }
+            spread(pixels, short_vector ? 0 : c, out, to.plane);
+        }
+    }
+}
+
+INLINE void multiply_tile(int rows, const float *a, int64_t row_step, int64_t depth_step,
+                          const float *b, int64_t depth, float *c, int accumulate) {
+    const float *a_rows[TILE_ROWS];
+    tile sums;
+    clear_tile(sums, rows);
+    UNROLL for (int i = 0; i < rows; i++) a_rows[i] = a + i * row_step;
+    for (int64_t at = 0, end = depth * depth_step; at < end; at += depth_step, b += PANEL)
+        add_outer_product(sums, rows, TILE_VECTORS, a_rows, at, b);
+    store_tile(c, sums, rows, accumulate);
+}
+
+/* c[rows][PANEL] (+)= a[rows][depth] b[depth][PANEL]. It may go past `rows`, to the next even number
+ * or to FEWER_ROWS, so a and c have room for that. */
+INLINE void multiply(int64_t count, const float *a, int64_t row_step, int64_t depth_step,
+                     const float *b, int64_t depth, float *c, int accumulate) {
+    for (int64_t i = 0, rows; i < count; i += rows) {
+        rows = rows_to_take(count - i);
+        if (rows == TILE_ROWS)
+            multiply_tile(TILE_ROWS, a + i * row_step, row_step, depth_step, b, depth, c + i * PANEL, accumulate);
+        else
+            multiply_tile(FEWER_ROWS, a + i * row_step, row_step, depth_step, b, depth, c + i * PANEL, accumulate);
+    }
+}
+
+/* Forward. Whichever is smaller, the transformed filters or the transformed tiles, is made first
+ * and shared. The tasks divide the other, and each transforms its own. */
+typedef struct {
+    tiling t;
+    int shares_filters;
+    int64_t block, blocks; /* tiles multiplied at a time */
+    int64_t channels;      /* of x, rounded up to whole vectors */
+    int64_t filter_plane, input_plane, product_plane;
+    float *filters;  /* [panel or thread][position][c][PANEL] */
+    float *inputs;   /* [thread or block][position][tile][channels] */
+    float *products; /* [thread][position][tile][PANEL] */
+} forward;
+
+INLINE float *filters_in(const forward *job, int64_t slot) {
+    return job->filters + slot * job->t.area * job->filter_plane;
+}
+
+INLINE float *inputs_in(const forward *job, int64_t slot) {
+    return job->inputs + slot * job->t.area * job->input_plane;
+}
+
+static void spread_panel(const forward *job, int64_t panel, float *to) {
+    float taps[MAX_AREA * PANEL];
+    for (int64_t c = 0; c < job->t.p.w.c; c++) {
+        gather_filters(&job->t.p.w, panel * PANEL, c, taps, PANEL);
+        for (int lane = 0; lane < PANEL; lane += LANES)
+            job->t.scheme->spread_filter(taps + lane, to + c * PANEL + lane, job->filter_plane);
+    }
+}
+
+static void spread_block(const forward *job, int64_t block, int64_t from, int64_t count, float *to) {
+    int64_t first = block * job->block + from;
+    planes out = {to + from * job->channels, job->input_plane, job->channels, PANEL};
+    spread_tiles(&job->t, 1, first, cs_min(count, job->t.tiles - first), 0, job->t.p.x.c, out);
+}
+
+INLINE void write_outputs(const conv *p, const float *outputs, int64_t side, position at, int64_t k,
+                          int vectors, int64_t lanes) {
+    int64_t rows = cs_min(side, p->y.h - at.h * side), columns = cs_min(side, p->y.w - at.w * side);
+    const grid y = p->y;
+    const epilogue after = p->after;
+    vec bias[TILE_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++)
+        bias[v] = p->bias ? load_first(p->bias + k + v * LANES, lanes) : splat(0);
+    for (int64_t r = 0; r < rows; r++) {
+        int64_t offset = pixel_offset(&y, at.n, at.h * side + r, at.w * side) + k;
+        for (int64_t s = 0; s < columns; s++, offset += y.w_step)
+            UNROLL for (int v = 0; v < vectors; v++)
+                finish(&after, y.data, offset + v * LANES,
+                       load(outputs + (r * side + s) * PANEL + v * LANES) + bias[v], lanes);
+    }
+}
+
+static void finish_block(const forward *job, int64_t block, int64_t panel, const float *inputs,
+                         const float *filters, int thread) {
+    const tiling *t = &job->t;
+    int64_t first = block * job->block, count = cs_min(job->block, t->tiles - first);
+    int64_t k = panel * PANEL, lanes = cs_min(PANEL, t->p.y.c - k);
+    float *products = job->products + thread * t->area * job->product_plane, outputs[MAX_AREA * PANEL];
+    for (int64_t i = 0; i < t->area; i++)
+        multiply(count, inputs + i * job->input_plane, job->channels, 1, filters + i * job->filter_plane,
+                 t->p.x.c, products + i * job->product_plane, 0);
+    position at = position_of(first, t->tile_rows, t->tile_columns);
+    for (int64_t i = 0; i < count; i++, advance(&at, t->tile_rows, t->tile_columns)) {
+        for (int c = 0; c < lanes; c += LANES)
+            t->scheme->collect_output(products + i * PANEL + c, job->product_plane, outputs + c);
+        if (lanes == PANEL)
+            write_outputs(&t->p, outputs, t->scheme->outputs, at, k, TILE_VECTORS, LANES);
+        else
+            for (int c = 0; c < lanes; c += LANES)
+                write_outputs(&t->p, outputs + c, t->scheme->outputs, at, k + c, 1, lanes - c);
+    }
+}
+
+static void share_panel(void *data, int64_t panel, int thread) {
+    spread_panel(data, panel, filters_in(data, panel));
+}
+
+static void share_tiles(void *data, int64_t task, int thread) {
+    const forward *job = data;
+    int64_t block = 2 * task / job->block;
+    spread_block(job, block, 2 * task % job->block, 2, inputs_in(job, block));
+}
+
+static void block_task(void *data, int64_t block, int thread) {
+    const forward *job = data;
+    spread_block(job, block, 0, job->block, inputs_in(job, thread));
+    for (int64_t panel = 0; panel < job->t.panels; panel++)
+        finish_block(job, block, panel, inputs_in(job, thread), filters_in(job, panel), thread);
+}
+
+static void panel_task(void *data, int64_t panel, int thread) {
+    const forward *job = data;
+    spread_panel(job, panel, filters_in(job, thread));
+    for (int64_t block = 0; block < job->blocks; block++)
+        finish_block(job, block, panel, inputs_in(job, block), filters_in(job, thread), thread);
+}
+
+void winograd_forward(const conv *problem, cs_arena *arena) {
+    forward job = {.t = start_tiling(problem, arena)};
+    const tiling *t = &job.t;
+    int threads = problem->threads;
+    job.shares_filters = t->tiles > problem->y.c;
+    job.block = even_piece(t->tiles, knob("FB", job.shares_filters ? 24 : 48), TILE_ROWS);
+    job.blocks = cs_ceil_div(t->tiles, job.block);
+    job.channels = cs_round_up(problem->x.c, LANES);
+    job.filter_plane = plane_of(problem->x.c * PANEL);
+    job.input_plane = plane_of(job.block * job.channels);
+    job.product_plane = plane_of(job.block * PANEL);
+    int64_t bytes = t->area * sizeof(float);
+    job.filters = cs_take(arena, (job.shares_filters ? t->panels : threads) * job.filter_plane * bytes);
+    job.inputs = cs_take(arena, (job.shares_filters ? threads : job.blocks) * job.input_plane * bytes);
+    job.products = cs_take(arena, threads * job.product_plane * bytes);
+    if (!arena->memory) return;
+    if (job.shares_filters) {
+        cs_parallel(threads, t->panels, share_panel, &job);
+        cs_parallel(threads, job.blocks, block_task, &job);
+    } else {
+        cs_parallel(threads, cs_ceil_div(t->tiles, 2), share_tiles, &job);
+        cs_parallel(threads, t->panels, panel_task, &job);
+    }
+}
+
+/* The gradient of the filters. A task has some channels and panels of it, over one part of the
+ * tiles; the parts are fixed by the shape. */
+typedef struct {
+    tiling t;
+    int64_t parts, block;
+    int64_t channel_block, channel_blocks, panel_block, panel_blocks;
+    int64_t input_plane, gradient_plane, sum_plane;
+    float *inputs;    /* [thread][position][tile][channel_block] */
+    float *gradients; /* [thread][panel][position][tile][PANEL] */
+    float *sums;      /* [thread][panel][position][c][PANEL] */
+    float *taps;      /* [part][panel][c][tap][PANEL], if there are several parts */
+} backward;
+
+INLINE float *taps_of(const backward *job, int64_t part, int64_t panel, int64_t c) {
+    const grid *w = &job->t.p.w;
+    return job->taps + ((part * job->t.panels + panel) * w->c + c) * w->h * w->w * PANEL;
+}
+
+static void backward_task(void *data, int64_t task, int thread) {
+    const backward *job = data;
+    const tiling *t = &job->t;
+    int64_t part = task / (job->channel_blocks * job->panel_blocks);
+    int64_t first_channel = task / job->panel_blocks % job->channel_blocks * job->channel_block;
+    int64_t channels = cs_min(job->channel_block, t->p.x.c - first_channel);
+    int64_t first_panel = task % job->panel_blocks * job->panel_block;
+    int64_t panels = cs_min(job->panel_block, t->panels - first_panel);
+    int64_t filters = cs_min(panels * PANEL, t->p.y.c - first_panel * PANEL);
+    int64_t start = t->tiles * part / job->parts, end = t->tiles * (part + 1) / job->parts;
+    int64_t block = even_piece(end - start, job->block, 1), slot = thread * job->panel_block * t->area;
+    planes inputs = {job->inputs + thread * t->area * job->input_plane, job->input_plane,
+                     job->channel_block, PANEL};
+    planes gradients = {job->gradients + slot * job->gradient_plane, job->gradient_plane, PANEL,
+                        t->area * job->gradient_plane};
+    float *sums = job->sums + slot * job->sum_plane, taps[MAX_AREA * PANEL];
+
+    for (int64_t first = start; first < end; first += block) {
+        int64_t count = cs_min(block, end - first);
+        spread_tiles(t, 1, first, count, first_channel, channels, inputs);
+        spread_tiles(t, 0, first, count, first_panel * PANEL, filters, gradients);
+        for (int64_t i = 0; i < t->area; i++)
+            for (int64_t plane = i; plane < panels * t->area; plane += t->area)
+                multiply(channels, inputs.data + i * inputs.plane, 1, inputs.tile_step,
+                         gradients.data + plane * gradients.plane, count,
+                         sums + plane * job->sum_plane, first > start);
+    }
+    for (int64_t panel = 0; panel < panels; panel++, sums += t->area * job->sum_plane)
+        for (int64_t c = 0; c < channels; c++) {
+            float *to = job->parts > 1 ? taps_of(job, part, first_panel + panel, first_channel + c) : taps;
+            for (int lane = 0; lane < PANEL; lane += LANES)
+                t->scheme->collect_filter(sums + c * PANEL + lane, job->sum_plane, to + lane);
+            if (job->parts == 1)
+                scatter_filters(&t->p.w, (first_panel + panel) * PANEL, first_channel + c, taps, PANEL);
+        }
+}
+
+static void collect_parts(void *data, int64_t panel, int thread) {
+    const backward *job = data;
+    const grid *w = &job->t.p.w;
+    int64_t size = w->c * w->h * w->w * PANEL;
+    add_parts(taps_of(job, 0, panel, 0), size, job->parts, job->t.panels * size);
+    for (int64_t c = 0; c < w->c; c++) scatter_filters(w, panel * PANEL, c, taps_of(job, 0, panel, c), PANEL);
+}
+
+void winograd_filter_gradient(const conv *problem, cs_arena *arena) {
+    backward job = {.t = start_tiling(problem, arena)};
+    const tiling *t = &job.t;
+    const grid *w = &problem->w;
+    job.channel_block = even_piece(w->c, knob("CB", 128), LANES);
+    job.channel_blocks = cs_ceil_div(w->c, job.channel_block);
+    job.panel_block = even_piece(t->panels, knob("KB", 128) / PANEL, 1);
+    job.panel_blocks = cs_ceil_div(t->panels, job.panel_block);
+    job.block = cs_min(t->tiles, knob("TB", 64));
+    /* Each part ends by transforming its sums back, so it needs enough tiles to be worth that. */
+    int64_t blocks = job.channel_blocks * job.panel_blocks;
+    job.parts = cs_max(1, cs_min(cs_ceil_div(ENOUGH_TASKS, blocks), t->tiles / knob("PT", 128)));
+    if (job.parts > 2) job.parts -= job.parts % 2;
+    job.input_plane = plane_of(job.block * job.channel_block);
+    job.gradient_plane = plane_of(job.block * PANEL);
+    job.sum_plane = plane_of(job.channel_block * PANEL);
+    int64_t bytes = cs_min(problem->threads, job.parts * blocks) * t->area * sizeof(float);
+    job.inputs = cs_take(arena, job.input_plane * bytes);
+    job.gradients = cs_take(arena, job.panel_block * job.gradient_plane * bytes);
+    job.sums = cs_take(arena, job.panel_block * job.sum_plane * bytes);
+    if (job.parts > 1)
+        job.taps = cs_take(arena, job.parts * t->panels * w->c * w->h * w->w * PANEL * sizeof(float));
+    if (!arena->memory) return;
+    cs_parallel(problem->threads, job.parts * blocks, backward_task, &job);
+    if (job.parts > 1) cs_parallel(problem->threads, t->panels, collect_parts, &job);
+}

@@ -1,0 +1,29 @@
+/* Winograd's minimal filtering, F(m x m, r x r), on tiles of side m + r - 1.
+ *
+ * With B the input transform, and E_n the evaluation of n coefficients at the points,
+ *     y  = E_m' [ (scaled E_r w) . (B x) ]        dw = E_r' [ scaled (E_m dy) . (B x) ]
+ * along both axes. A side of 8 uses the points 0, 1, -1, 2, -2, 1/2, -1/2 and infinity; the smaller
+ * sides leave out the later pairs. Each transformed position is then a plain matrix product. */
+#ifndef CS_WINOGRAD_H
+#define CS_WINOGRAD_H
+
+#include "conv.h"
+
+enum { MAX_SIDE = 8, MAX_AREA = MAX_SIDE * MAX_SIDE };
+
+/* Transformed values go to, or come from, planes[position * plane]. */
+typedef struct {
+    int side, taps, outputs;
+    /* One vector of channels, from pixels[position] + channel. */
+    void (*spread_input)(const float *const *pixels, int64_t channel, float *planes, int64_t plane);
+    void (*spread_gradient)(const float *const *pixels, int64_t channel, float *planes, int64_t plane);
+    /* One vector of filters, with the taps or outputs PANEL apart. */
+    void (*spread_filter)(const float *taps, float *planes, int64_t plane);
+    void (*collect_filter)(const float *planes, int64_t plane, float *taps);
+    void (*collect_output)(const float *planes, int64_t plane, float *outputs);
+} scheme;
+
+#define schemes OF_VARIANT(schemes)
+extern const scheme schemes[]; /* ends with a side of 0 */
+
+#endif

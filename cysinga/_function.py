@@ -1,0 +1,39 @@
+"""How an operation declares its gradient, and how recording is switched off."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from cysinga import _autograd
+from cysinga._core import Tensor
+
+
+class Function:
+    """An operation with a gradient of its own. The library's operations are written the same way.
+
+    A subclass has two static methods, and is called as ``Subclass.apply(*arguments)``:
+
+    - ``forward(context, *arguments)`` returns a Tensor or a tuple. It runs under `no_grad`, and
+      hands the tensors that backward needs to ``context.save_for_backward``.
+    - ``backward(context, *gradients)`` gets a gradient for each result, and returns one for each
+      argument, or None. It finds ``context.saved_tensors`` and ``context.needs_input_grad``, and
+      must not change the gradients in place. Broadcasting is undone for it.
+    """
+
+    _makes_view: ClassVar[bool] = False  # the result is a window on the first argument
+
+    # Each subclass has its own arguments, so these are declared and not defined.
+    forward: ClassVar[Any]
+    backward: ClassVar[Any]
+
+    apply: ClassVar[Callable[..., Tensor]] = classmethod(_autograd.apply)  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def no_grad() -> Iterator[None]:
+    """Record nothing on this thread, within a ``with`` block or a decorated function."""
+    previous = _autograd.set_grad_enabled(False)
+    try:
+        yield
+    finally:
+        _autograd.set_grad_enabled(previous)

@@ -1,0 +1,1 @@
+"""The operations: each checks its arguments, launches kernels and declares its gradient."""

@@ -1,0 +1,127 @@
+"""Checks and conversions that many operations share. Errors open with the operation's name."""
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.exceptions import AxisError
+
+from cysinga._core import DTYPES, Tensor, bind
+
+Shape: TypeAlias = tuple[int, ...]
+ShapeLike: TypeAlias = int | Sequence[int]
+Axes: TypeAlias = int | Sequence[int] | None
+DType: TypeAlias = np.dtype[Any]
+Scalar: TypeAlias = bool | int | float | np.generic
+Operand: TypeAlias = Tensor | Scalar | np.ndarray[Any, Any] | Sequence[Any]
+AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
+
+bool_, uint8, int32, int64, float16, float32, float64 = DTYPES
+
+
+def method(function: AnyFunction) -> AnyFunction:
+    """Also make a function a method of Tensor."""
+    bind(function.__name__, function)
+    return function
+
+
+def promote(*dtypes: DType) -> DType:
+    return max(dtypes, key=DTYPES.index)
+
+
+def float_for(dtype: DType) -> DType:
+    """The dtype of a result that has to be a float."""
+    return dtype if dtype.kind == "f" else float32
+
+
+def require_tensor(name: str, value: object, role: str = "the input") -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: {role} must be a Tensor, not {type(value).__name__}")
+
+
+def require_floats(name: str, **tensors: Tensor | None) -> None:
+    """The first is a float tensor, and the others, if given, have its dtype."""
+    first_role, first = next(iter(tensors.items()))
+    require_tensor(name, first, first_role)
+    assert first is not None
+    if not first._is_float:
+        raise TypeError(f"{name}: {first_role} must be a float tensor, not {first.dtype}")
+    for role, tensor in tensors.items():
+        if tensor is not None:
+            require_tensor(name, tensor, role)
+            if tensor.dtype is not first.dtype:
+                raise TypeError(
+                    f"{name}: {role} is {tensor.dtype}, but {first_role} is {first.dtype}"
+                )
+
+
+def whole_number(name: str, role: str, value: SupportsIndex, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: {role} must be an integer, not {value!r}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name}: {role} must be at least {least}, not {number}")
+    return number
+
+
+def real_number(name: str, role: str, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: {role} must be a number, not {value!r}")
+    return float(value)
+
+
+def whole_numbers(name: str, role: str, values: Any) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    if isinstance(values, list | tuple | range) or getattr(values, "ndim", 0):
+        return tuple([whole_number(name, role, value) for value in values])
+    return (whole_number(name, role, values),)
+
+
+def height_and_width(name: str, role: str, value: Any, least: int) -> tuple[int, int]:
+    values = whole_numbers(name, role, value)
+    if len(values) not in (1, 2) or not least <= min(values) <= max(values) < 2**31:
+        raise ValueError(
+            f"{name}: {role} must be one or two integers from {least} to 2**31 - 1, not {value!r}"
+        )
+    return values[0], values[-1]
+
+
+def one_axis(name: str, axis: SupportsIndex, ndim: int) -> int:
+    axis = whole_number(name, "axis", axis)
+    if not -ndim <= axis < ndim:
+        raise AxisError(axis, ndim, name)
+    return axis % ndim
+
+
+def some_axes(name: str, axes: Axes, ndim: int) -> tuple[int, ...]:
+    """None stands for all of them."""
+    if axes is None:
+        return tuple(range(ndim))
+    found = tuple([one_axis(name, axis, ndim) for axis in whole_numbers(name, "axis", axes)])
+    if len(set(found)) != len(found):
+        raise ValueError(f"{name}: an axis is repeated in {axes}")
+    return found
+
+
+def broadcast_shapes(name: str, *shapes: Shape, error: type[Exception] = ValueError) -> Shape:
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if length != 1:
+                if result[axis] not in (1, length):
+                    raise error(f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast")
+                result[axis] = length
+    return tuple(result)
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    return len(shape) <= len(target) and all(
+        length in (1, wanted) for length, wanted in zip(shape[::-1], target[::-1], strict=False)
+    )
+
+
+def replaced(values: Shape, axis: int, *new: int) -> Shape:
+    return (*values[:axis], *new, *values[axis + 1 :])

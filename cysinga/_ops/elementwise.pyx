@@ -1,0 +1,260 @@
+"""What every row of the elementwise table shares: promotion, broadcasting, launch and gradient."""
+
+cimport cython
+from libc.stdint cimport INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN
+
+from cysinga._autograd cimport Context, close_record, is_grad_enabled, open_record
+from cysinga._core cimport Tensor, allocate, copy_of, dtype_code, is_tracked, launch, resolve_device
+from cysinga._launch cimport (
+    CS_BOOL,
+    CS_FLOAT16,
+    CS_FLOAT32,
+    CS_FLOAT64,
+    CS_INT32,
+    CS_INT64,
+    CS_UINT8,
+    cs_view,
+)
+from cysinga._layout cimport may_overlap, repeats_elements, same_layout, same_shape
+
+import numpy as np
+
+from cysinga._core import DTYPES
+from cysinga._ops.exchange import as_tensor
+from cysinga._ops.row import KINDS, variables_in
+
+cdef tuple dtype_arguments = tuple([(code,) for code in range(len(DTYPES))])
+cdef tuple operand_types = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
+
+
+class RangeError(OverflowError, ValueError):
+    """A Python number does not fit an integer dtype."""
+
+
+cdef bint fits(object number, int dtype) except -1:
+    if dtype == CS_UINT8:
+        return 0 <= number <= 255
+    if dtype == CS_INT32:
+        return INT32_MIN <= number <= INT32_MAX
+    return INT64_MIN <= number <= INT64_MAX
+
+
+cdef object number_for(str name, object number, int dtype):
+    if dtype >= CS_FLOAT16:
+        return float(number)
+    if dtype == CS_BOOL:
+        return number != 0
+    if isinstance(number, float) and number - number == 0:
+        number = int(number)
+    if not fits(number, dtype):
+        raise RangeError(f"{name}: {number} is out of range for {DTYPES[dtype]}")
+    return number
+
+
+def fit_number(str name, number, dtype):
+    """A Python number as a launch wants it for `dtype`. Raises if it cannot be stored there."""
+    return number_for(name, number, dtype_code(dtype))
+
+
+cdef Tensor allocate_result(str name, tuple operands, int dtype):
+    """With the broadcast shape, and in the memory order of the first operand that has that shape."""
+    cdef cs_view shape
+    cdef const cs_view* model = &shape
+    cdef const cs_view* view
+    cdef int axis, place
+    cdef object device = None
+    shape.ndim = 0
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            shape.ndim = max(shape.ndim, (<Tensor>operand).view.ndim)
+            device = (<Tensor>operand).memory.device
+    for axis in range(shape.ndim):
+        shape.shape[axis] = 1
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            view = &(<Tensor>operand).view
+            for axis in range(view.ndim):
+                place = shape.ndim - view.ndim + axis
+                if shape.shape[place] == 1:
+                    shape.shape[place] = view.shape[axis]
+                elif view.shape[axis] != 1 and view.shape[axis] != shape.shape[place]:
+                    shapes = [str(x.shape) for x in operands if isinstance(x, Tensor)]
+                    raise ValueError(f"{name}: shapes {' and '.join(shapes)} do not broadcast")
+    for operand in operands:
+        if model == &shape and isinstance(operand, Tensor):
+            view = &(<Tensor>operand).view
+            if same_shape(view, &shape) and not repeats_elements(view):
+                model = view
+    return allocate(resolve_device(device), model, dtype, model != &shape)
+
+
+@cython.final
+cdef class Elementwise:
+    cdef readonly str __name__
+    cdef bint to_float, compares, logical, takes_bool, takes_float
+    cdef tuple gradients  # for each operand, its kernel (None to pass g on) and what that reads
+
+    def __init__(self, row):
+        self.__name__ = row.name
+        self.to_float, self.compares = row.rule == "float", row.rule == "compare"
+        self.logical = row.rule == "logical"
+        self.takes_bool, self.takes_float = "b" in KINDS[row.rule], "f" in KINDS[row.rule]
+        self.gradients = tuple([
+            (None if gradient == "g" else row.gradient_kernel(place), variables_in(gradient))
+            for place, gradient in enumerate(row.gradients)
+        ])
+
+    def __call__(self, *operands):
+        return self.compute(operands)
+
+    def operator(self, a, b):
+        if isinstance(a, operand_types) and isinstance(b, operand_types):
+            return self.compute((a, b))
+        return NotImplemented
+
+    cdef Tensor compute(self, tuple operands):
+        cdef int dtype, result_dtype
+        cdef Context context
+        operands = self.settle(operands, &dtype, &result_dtype)
+        cdef Tensor result = allocate_result(self.__name__, operands, result_dtype)
+        launch(self.__name__, (result,), operands, <tuple>dtype_arguments[dtype])
+        if result_dtype >= CS_FLOAT16 and self.gradients and wants_record(operands):
+            context = open_record(self, operands)
+            close_record(context, result, self.to_save(context, operands, result))
+        return result
+
+    def update(self, Tensor target not None, other):
+        """target = op(target, other), with no temporary. Returns False, having only checked the
+        operands, if the step has to be recorded instead."""
+        cdef int dtype, result_dtype
+        cdef tuple operands = self.settle((target, other), &dtype, &result_dtype)
+        cdef const cs_view* view
+        if result_dtype != target.view.dtype and not np.can_cast(
+            DTYPES[result_dtype], target.dtype, "same_kind"
+        ):
+            raise TypeError(
+                f"{self.__name__}: a {DTYPES[result_dtype]} result cannot be stored in place in a "
+                f"{target.dtype} tensor"
+            )
+        cdef bint recorded = wants_record(operands)
+        if isinstance(operands[1], Tensor):
+            view = &(<Tensor>operands[1]).view
+            if not stretches_to(view, &target.view):
+                raise ValueError(
+                    f"{self.__name__}: shape {operands[1].shape} does not broadcast to the "
+                    f"{target.shape} that is being changed in place"
+                )
+            if not recorded and may_overlap(view, &target.view) and not (
+                view.data == target.view.data
+                and view.dtype == target.view.dtype
+                and same_layout(view, &target.view)
+            ):
+                operands = (target, copy_of(<Tensor>operands[1]))
+        if not recorded:
+            launch(self.__name__, (target,), operands, <tuple>dtype_arguments[dtype])
+        return not recorded
+
+    cdef tuple settle(self, tuple operands, int* dtype, int* result_dtype):
+        """Choose the dtypes, and give the operands as tensors and as numbers that suit them."""
+        cdef int widest = CS_BOOL, narrowest = CS_FLOAT64
+        cdef bint has_number = False, has_int = False, has_float = False
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                widest = max(widest, (<Tensor>operand).view.dtype)
+                narrowest = min(narrowest, (<Tensor>operand).view.dtype)
+            elif isinstance(operand, (float, int)):
+                has_number = True
+                has_float |= isinstance(operand, float)
+                has_int |= not isinstance(operand, (float, bool))
+            else:
+                return self.settle(self.converted(operands), dtype, result_dtype)
+
+        if self.logical:
+            widest = CS_BOOL
+        elif self.compares and narrowest < CS_FLOAT16 and (has_float or widest >= CS_FLOAT16):
+            widest = CS_FLOAT64  # so that large integers are compared exactly
+        elif widest < CS_FLOAT16 and (has_float or self.to_float):
+            widest = CS_FLOAT32
+        elif widest == CS_BOOL and has_int:
+            widest = CS_INT64
+        if not (self.takes_bool if widest == CS_BOOL else self.takes_float or widest < CS_FLOAT16):
+            raise TypeError(f"{self.__name__}: not defined for {DTYPES[widest]} operands")
+        if has_number:
+            if self.compares:
+                operands = comparable(operands, &widest)
+            operands = tuple([
+                x if isinstance(x, Tensor) else number_for(self.__name__, x, widest) for x in operands
+            ])
+        result_dtype[0] = CS_BOOL if self.compares else widest
+        dtype[0] = CS_FLOAT32 if widest == CS_FLOAT16 else widest
+        return operands
+
+    cdef tuple converted(self, tuple operands):
+        cdef object device = None, floats = DTYPES[CS_FLOAT32]
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                device = operand.device
+                floats = operand.dtype if operand._is_float else floats
+        values = []
+        for operand in operands:
+            if isinstance(operand, np.generic) and operand.dtype.kind in "biuf":
+                values.append(float(operand) if operand.dtype.kind == "f" else operand.item())
+            elif isinstance(operand, (float, int)):
+                values.append(operand)
+            else:
+                values.append(as_tensor(self.__name__, operand, device, floats))
+        return tuple(values)
+
+    cdef tuple to_save(self, Context context, tuple operands, Tensor result):
+        """(a, b, c, y), with None for each that no wanted gradient reads."""
+        cdef list saved = None
+        cdef Py_UCS4 variable
+        for place in range(len(operands)):
+            if context.needs_input_grad[place]:
+                for variable in <str>self.gradients[place][1]:
+                    if variable != "g":
+                        saved = saved or [None] * 4
+                        index = "abcy".index(variable)
+                        saved[index] = result if variable == "y" else operands[index]
+        return () if saved is None else tuple(saved)
+
+    def backward(self, Context context, Tensor g):
+        cdef dict values = dict(zip("abcy", context.saved_tensors), g=g)
+        cdef tuple dtype = dtype_arguments[max(g.view.dtype, <int>CS_FLOAT32)]
+        cdef tuple operands
+        results = []
+        for (kernel, variables), wanted in zip(self.gradients, context.needs_input_grad):
+            result = g if wanted else None
+            if wanted and kernel is not None:
+                operands = tuple([values[variable] for variable in variables])
+                # A saved tensor, rather than g, knows the order that the next step will want.
+                result = allocate_result(kernel, operands[::-1] + (g,), g.view.dtype)
+                launch(kernel, (result,), operands or (g,), dtype)
+            results.append(result)
+        return tuple(results)
+
+
+cdef bint wants_record(tuple operands) noexcept:
+    for operand in operands:
+        if isinstance(operand, Tensor) and is_tracked(<Tensor>operand):
+            return is_grad_enabled()
+    return False
+
+
+cdef bint stretches_to(const cs_view* view, const cs_view* target) noexcept:
+    cdef int axis, extra = target.ndim - view.ndim
+    for axis in range(view.ndim):
+        if extra < 0 or view.shape[axis] not in (1, target.shape[extra + axis]):
+            return False
+    return True
+
+
+cdef tuple comparable(tuple operands, int* dtype):
+    """As in NumPy, an integer outside the dtype's range can be compared, and a float is rounded."""
+    if dtype[0] == CS_FLOAT16:
+        with np.errstate(over="ignore"):
+            return tuple([x if isinstance(x, Tensor) else float(np.float16(x)) for x in operands])
+    for operand in operands:
+        if CS_BOOL < dtype[0] < CS_FLOAT16 and isinstance(operand, int) and not fits(operand, dtype[0]):
+            dtype[0] = CS_INT64 if fits(operand, CS_INT64) else CS_FLOAT64
+    return operands

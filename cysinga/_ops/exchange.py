@@ -1,0 +1,185 @@
+"""Getting values in and out: NumPy, Python's numbers, DLPack, pickle and printing."""
+
+import copyreg
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from cysinga._core import DTYPES, Device, Tensor, alias, bind, copy_of, empty, launch
+from cysinga._ops import host
+from cysinga._ops.arguments import DType, Operand, float32, method, require_tensor
+
+_DLPACK_CPU = (1, 0)
+
+
+def from_numpy(
+    array: ArrayLike, device: Device | None = None, requires_grad: bool = False
+) -> Tensor:
+    """A row-major copy of an array, of any strides and byte order, that keeps its dtype."""
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise TypeError("from_numpy: a tensor has no mask; choose a value with array.filled()")
+    array = np.asarray(array)
+    if not (array.dtype.isnative and array.flags.aligned):
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype not in DTYPES:
+        raise TypeError(
+            f"from_numpy: dtype {array.dtype} is not one of {', '.join(map(str, DTYPES))}; "
+            "convert it with astype"
+        )
+    result = empty(array.shape, array.dtype, device)
+    launch("copy", (result,), (host.borrow(array),))
+    result.requires_grad = requires_grad
+    return result
+
+
+def to_numpy(x: Tensor) -> np.ndarray[Any, Any]:
+    """A row-major copy, as a NumPy array. ``np.asarray(x)`` shares the memory instead."""
+    require_tensor("to_numpy", x)
+    array = np.empty(x.shape, x.dtype)
+    launch("copy", (host.borrow(array),), (x,))
+    return array
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A tensor that shares the memory of any object with ``__dlpack__``, such as a NumPy array."""
+    if isinstance(source, Tensor):
+        return alias(source)
+    if not hasattr(source, "__dlpack__"):
+        raise TypeError(f"from_dlpack: {type(source).__name__} has no __dlpack__ method")
+    try:
+        capsule = source.__dlpack__(max_version=(1, 0))
+    except TypeError:  # a library from before DLPack 1.0
+        capsule = source.__dlpack__()
+    return host.from_capsule(capsule)
+
+
+def as_tensor(
+    name: str, value: Operand, device: Device | None = None, floats: DType = float32
+) -> Tensor:
+    """An operand as a tensor. Python's floats, which have no dtype of their own, become `floats`."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return from_numpy(value, device)
+    if not isinstance(value, int | float | list | tuple | range):
+        raise TypeError(
+            f"{name}: expected a Tensor, an array or a number, not {type(value).__name__}"
+        )
+    if _holds_gradients(value):
+        raise TypeError(f"{name}: a list of tensors would lose their gradients; use tensor.stack")
+    array = np.asarray(value)
+    return from_numpy(array.astype(floats) if array.dtype.kind == "f" else array, device)
+
+
+def _holds_gradients(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_holds_gradients(part) for part in value if not isinstance(part, int | float))
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+@method
+def item(x: Tensor) -> Any:
+    """The one element, as a Python number."""
+    if x.size != 1:
+        raise ValueError(f"item: a tensor of shape {x.shape} is not one number")
+    return to_numpy(x).item()
+
+
+@method
+def tolist(x: Tensor) -> Any:
+    """The elements, as nested lists of Python numbers."""
+    return to_numpy(x).tolist()
+
+
+def _truth(x: Tensor) -> bool:
+    if x.size != 1:
+        raise ValueError(f"bool: a tensor of shape {x.shape} is ambiguous; use any() or all()")
+    return bool(item(x))
+
+
+def _index(x: Tensor) -> int:
+    if x.ndim or x.dtype.kind not in "iu":
+        raise TypeError(f"a {x.dtype} tensor of shape {x.shape} is not an integer")
+    return int(item(x))
+
+
+def _format(x: Tensor, spec: str) -> str:
+    if spec and x.size != 1:
+        raise TypeError(f"format: a tensor of shape {x.shape} is not one number")
+    return format(item(x), spec) if spec else repr(x)
+
+
+def _repr(x: Tensor) -> str:
+    prefix = f"{type(x).__name__}("
+    parts = [np.array2string(np.asarray(x), separator=", ", prefix=prefix)]
+    if x.size == 0 or x.size > np.get_printoptions()["threshold"]:
+        parts.append(f"shape={x.shape}")
+    parts.append(f"dtype={x.dtype}")
+    if x.requires_grad:
+        parts.append("requires_grad=True")
+    return f"{prefix}{', '.join(parts)})"
+
+
+def _array(x: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+    shared = np.asarray(memoryview(x))
+    if copy is False and dtype is not None and np.dtype(dtype) != x.dtype:
+        raise ValueError(f"__array__: {x.dtype} cannot become {np.dtype(dtype)} without a copy")
+    return shared.astype(dtype or x.dtype, copy=bool(copy))
+
+
+def _array_function(
+    _: Tensor, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
+) -> Any:
+    """NumPy's functions see tensors as arrays. Otherwise np.sum(x) would call our x.sum."""
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(unwrap, value))
+        return np.asarray(value) if isinstance(value, Tensor) else value
+
+    implementation = getattr(function, "_implementation", function)
+    return implementation(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()})
+
+
+def _dlpack(
+    x: Tensor,
+    *,
+    stream: object = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> object:
+    if stream not in (None, -1) or dl_device not in (None, _DLPACK_CPU):
+        raise BufferError("__dlpack__: the tensor is on the CPU, which has no streams")
+    versioned = max_version is not None and max_version[0] >= 1
+    return host.to_capsule(copy_of(x) if copy else x, versioned, bool(copy))
+
+
+def _reduce(x: Tensor) -> tuple[Any, ...]:
+    state = {"values": to_numpy(x), "requires_grad": x.requires_grad, "grad": x.grad}
+    state["attributes"] = getattr(x, "__dict__", None)
+    return copyreg.__newobj__, (type(x),), state  # type: ignore[attr-defined]
+
+
+def _set_state(x: Tensor, state: dict[str, Any]) -> None:
+    x._take_memory(from_numpy(state["values"]))
+    x.requires_grad = state["requires_grad"]
+    x.grad = None if state["grad"] is None else copy_of(state["grad"])
+    if state["attributes"]:
+        vars(x).update(state["attributes"])
+
+
+bind("__bool__", _truth)
+bind("__int__", lambda x: int(item(x)))
+bind("__float__", lambda x: float(item(x)))
+bind("__index__", _index)
+bind("__format__", _format)
+bind("__repr__", _repr)
+bind("__array__", _array)
+bind("__array_function__", _array_function)
+bind("__dlpack__", _dlpack)
+bind("__dlpack_device__", lambda x: _DLPACK_CPU)
+bind("__reduce__", _reduce)
+bind("__setstate__", _set_state)

@@ -1,0 +1,9 @@
+from typing import Any
+
+import numpy as np
+
+from cysinga._core import Tensor
+
+def borrow(array: np.ndarray[Any, Any]) -> Tensor: ...
+def to_capsule(tensor: Tensor, versioned: bool, copied: bool) -> object: ...
+def from_capsule(capsule: object) -> Tensor: ...

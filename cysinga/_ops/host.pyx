@@ -1,0 +1,169 @@
+"""Sharing host memory with other libraries: NumPy arrays coming in, and DLPack both ways."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport (
+    PyCapsule_GetPointer,
+    PyCapsule_IsValid,
+    PyCapsule_New,
+    PyCapsule_SetName,
+)
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+
+from cysinga._core cimport Tensor, alias, dtype_code, is_tracked, read_shape, wrap
+from cysinga._launch cimport CS_DTYPES, cs_itemsize, cs_size, cs_view
+from cysinga._layout cimport repeats_elements
+
+
+cdef extern from "Python.h":
+    bint Py_IsInitialized() nogil
+
+# The structures of the DLPack 1.0 ABI.
+cdef struct DLTensor:
+    char* data
+    int32_t device_type, device_id, ndim
+    uint8_t kind, bits
+    uint16_t lanes
+    int64_t* shape
+    int64_t* strides
+    uint64_t byte_offset
+
+cdef struct Unversioned:
+    DLTensor tensor
+    void* manager
+    void (*deleter)(Unversioned*) noexcept nogil
+
+cdef struct Versioned:
+    uint32_t major, minor
+    void* manager
+    void (*deleter)(Versioned*) noexcept nogil
+    uint64_t flags
+    DLTensor tensor
+
+cdef enum:
+    DL_CPU = 1
+    DL_READ_ONLY = 1
+    DL_COPIED = 2
+
+cdef uint8_t DL_KINDS[CS_DTYPES]
+DL_KINDS[:] = [6, 1, 0, 0, 2, 2, 2]
+
+
+def borrow(array):
+    """A tensor over the memory of an aligned NumPy array in native byte order."""
+    cdef Py_buffer buffer
+    cdef cs_view view
+    view.dtype = dtype_code(array.dtype)
+    read_shape(array.shape, &view)
+    PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
+    view.data = <char*>buffer.buf
+    for axis in range(view.ndim):
+        view.strides[axis] = buffer.strides[axis] // buffer.itemsize
+    PyBuffer_Release(&buffer)
+    return wrap(&view, array, buffer.readonly)
+
+
+cdef void let_go(void* managed, void* manager) noexcept nogil:
+    if Py_IsInitialized():
+        with gil:
+            Py_XDECREF(<PyObject*>manager)
+    free(managed)
+
+
+cdef void delete_unversioned(Unversioned* managed) noexcept nogil:
+    let_go(managed, managed.manager)
+
+
+cdef void delete_versioned(Versioned* managed) noexcept nogil:
+    let_go(managed, managed.manager)
+
+
+cdef void delete_if_unused(object capsule) noexcept:
+    if PyCapsule_IsValid(capsule, "dltensor"):
+        delete_unversioned(<Unversioned*>PyCapsule_GetPointer(capsule, "dltensor"))
+    elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        delete_versioned(<Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned"))
+
+
+def to_capsule(Tensor tensor not None, bint versioned, bint copied):
+    cdef Tensor held = alias(tensor)  # its shape and strides never change, so they can be shared
+    cdef cs_view* view = &held.view
+    cdef DLTensor described = DLTensor(
+        view.data, DL_CPU, 0, view.ndim, DL_KINDS[view.dtype], 8 * cs_itemsize(view.dtype), 1,
+        view.shape, view.strides, 0,
+    )
+    cdef bint read_only = tensor.memory.read_only or is_tracked(tensor) or repeats_elements(view)
+    if read_only and not versioned:
+        raise BufferError(
+            "__dlpack__: the tensor is read-only or requires gradients, which DLPack before "
+            "version 1 cannot say; use detach() or clone()"
+        )
+    cdef void* managed = calloc(1, sizeof(Versioned))
+    if managed == NULL:
+        raise MemoryError
+    Py_INCREF(held)
+    if versioned:
+        (<Versioned*>managed)[0] = Versioned(
+            1, 0, <void*>held, delete_versioned, read_only * DL_READ_ONLY + copied * DL_COPIED, described
+        )
+        return PyCapsule_New(managed, "dltensor_versioned", delete_if_unused)
+    (<Unversioned*>managed)[0] = Unversioned(described, <void*>held, delete_unversioned)
+    return PyCapsule_New(managed, "dltensor", delete_if_unused)
+
+
+@cython.final
+cdef class Loan:
+    """Another library's tensor, which it gets back when the last view of it goes."""
+
+    cdef Unversioned* unversioned
+    cdef Versioned* versioned
+
+    def __dealloc__(self):
+        if self.versioned != NULL and self.versioned.deleter != NULL:
+            self.versioned.deleter(self.versioned)
+        if self.unversioned != NULL and self.unversioned.deleter != NULL:
+            self.unversioned.deleter(self.unversioned)
+
+
+def from_capsule(capsule):
+    cdef Loan loan = Loan()
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        loan.versioned = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        PyCapsule_SetName(capsule, "used_dltensor_versioned")
+        if loan.versioned.major != 1:
+            raise BufferError(f"from_dlpack: DLPack version {loan.versioned.major} is unknown")
+        return wrap_described(&loan.versioned.tensor, loan, loan.versioned.flags & DL_READ_ONLY)
+    if not PyCapsule_IsValid(capsule, "dltensor"):
+        raise BufferError("from_dlpack: __dlpack__ did not return an unused DLPack capsule")
+    loan.unversioned = <Unversioned*>PyCapsule_GetPointer(capsule, "dltensor")
+    PyCapsule_SetName(capsule, "used_dltensor")
+    return wrap_described(&loan.unversioned.tensor, loan, False)
+
+
+cdef Tensor wrap_described(const DLTensor* described, Loan loan, bint read_only):
+    cdef cs_view view
+    cdef int64_t step = 1
+    cdef int axis, dtype
+    if described.device_type != DL_CPU:
+        raise BufferError("from_dlpack: only memory on the CPU can be shared")
+    view.dtype = -1
+    for dtype in range(CS_DTYPES):
+        if described.kind == DL_KINDS[dtype] and described.bits == 8 * cs_itemsize(dtype):
+            view.dtype = dtype
+    if view.dtype < 0 or described.lanes != 1:
+        raise TypeError(
+            f"from_dlpack: no dtype here has {described.bits} bits and DLPack's type code "
+            f"{described.kind}"
+        )
+    read_shape([described.shape[axis] for axis in range(described.ndim)], &view)
+    for axis in range(view.ndim - 1, -1, -1):
+        view.strides[axis] = step if described.strides == NULL else described.strides[axis]
+        step *= view.shape[axis]
+    # A NULL address would mean "a number" to the kernels, so an empty tensor gets another.
+    view.data = described.data + described.byte_offset if cs_size(&view) else <char*><void*>loan
+    if <size_t>view.data % cs_itemsize(view.dtype):
+        raise BufferError("from_dlpack: the memory is not aligned to its elements; use from_numpy")
+    return wrap(&view, loan, read_only)

@@ -1,0 +1,191 @@
+"""Matrix products and tensor contractions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cysinga._core import Tensor, bind, empty, launch
+from cysinga._function import Function
+from cysinga._ops.arguments import (
+    Operand,
+    broadcast_shapes,
+    float16,
+    float32,
+    int32,
+    method,
+    promote,
+    require_floats,
+    some_axes,
+    whole_number,
+)
+from cysinga._ops.copies import as_type, clone, contiguous, widened
+from cysinga._ops.exchange import as_tensor
+from cysinga._ops.pointwise import store_result
+from cysinga._ops.views import broadcast_to, expand_dims, flatten, reshape, squeeze, transpose
+
+_BLAS_LIMIT = 2**31 - 1
+
+
+def _flipped(x: Tensor) -> Tensor:
+    """The last two axes exchanged, with no history."""
+    shape, steps = x.shape, x._steps
+    return x._view((*shape[:-2], shape[-1], shape[-2]), (*steps[:-2], steps[-1], steps[-2]))
+
+
+def _lies_by_rows(x: Tensor) -> bool:
+    (rows, columns), (down, across) = x.shape[-2:], x._steps[-2:]
+    return (columns == 1 or across == 1) and (rows == 1 or columns <= down <= _BLAS_LIMIT)
+
+
+def _for_blas(x: Tensor) -> Tensor:
+    return x if _lies_by_rows(x) or _lies_by_rows(_flipped(x)) else contiguous(x)
+
+
+def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
+    """a @ b + plus, for matrices or batches of one dtype that the kernels have. Records nothing."""
+    *a_batch, rows, inner = a.shape
+    *b_batch, _, columns = b.shape
+    if max(rows, inner, columns) > _BLAS_LIMIT:
+        raise ValueError(f"matmul: BLAS takes no axis over 2**31 - 1, as in {a.shape} @ {b.shape}")
+    batch = broadcast_shapes("matmul", tuple(a_batch), tuple(b_batch)) if a_batch or b_batch else ()
+    result = empty((*batch, rows, columns), a.dtype, a.device)
+    if plus is not None or inner == 0:
+        launch("copy", (result,), (0 if plus is None else plus,))
+    if inner:
+        a, b = _for_blas(a), _for_blas(b)
+        if batch:
+            a, b = broadcast_to(a, (*batch, rows, inner)), broadcast_to(b, (*batch, inner, columns))
+        launch("matmul", (result,), (a, b), (), (1, plus is not None))
+    return result
+
+
+def _product_lying(by_rows: bool, a: Tensor, b: Tensor) -> Tensor:
+    """A gradient that lies like its tensor needs no copy to become that tensor's ``grad``."""
+    return product(a, b) if by_rows else _flipped(product(_flipped(b), _flipped(a)))
+
+
+class Matmul(Function):
+    @staticmethod
+    def forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
+        wants_a, wants_b = context.needs_input_grad
+        context.save_for_backward(a if wants_b else None, b if wants_a else None)
+        context.by_rows = wants_a and _lies_by_rows(a), wants_b and _lies_by_rows(b)
+        return product(a, b)
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        a, b = context.saved_tensors
+        return (
+            None if b is None else _product_lying(context.by_rows[0], dy, _flipped(b)),
+            None if a is None else _product_lying(context.by_rows[1], _flipped(a), dy),
+        )
+
+
+def _pair(name: str, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
+    known = a if isinstance(a, Tensor) else b if isinstance(b, Tensor) else None
+    device = None if known is None else known.device
+    floats = known.dtype if known is not None and known._is_float else float32
+    return as_tensor(name, a, device, floats), as_tensor(name, b, device, floats)
+
+
+@method
+def matmul(a: Operand, b: Operand) -> Tensor:
+    """``a @ b``, with NumPy's rules for vectors and for broadcasting batches. Integers are exact."""
+    a, b = _pair("matmul", a, b)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not match")
+    if b.ndim == 1:
+        return squeeze(matmul(a, expand_dims(b, 1)), -1)
+    if a.ndim == 1:
+        return squeeze(matmul(expand_dims(a, 0), b), -2)
+    if a.ndim > 2 and b.ndim == 2:  # one large product, and no sum over the batch going back
+        return reshape(matmul(flatten(a, 0, -2), b), (*a.shape[:-1], b.shape[1]))
+    dtype = promote(a.dtype, b.dtype)
+    working = float32 if dtype is float16 else int32 if dtype.itemsize == 1 else dtype
+    return as_type(Matmul.apply(as_type(a, working), as_type(b, working)), dtype)
+
+
+def _matmul_in_place(a: Tensor, b: Operand) -> Tensor:
+    shared = isinstance(b, Tensor) and b._shares_block(a)
+    return store_result("matmul", a, matmul(clone(a), clone(b) if shared else b))  # type: ignore[arg-type]
+
+
+def tensordot(a: Operand, b: Operand, axes: int | Sequence[Any] = 2) -> Tensor:
+    """Sum products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
+    a, b = _pair("tensordot", a, b)
+    if not isinstance(axes, Sequence):
+        count = whole_number("tensordot", "axes", axes, least=0)
+        axes = range(-count, 0), range(count)
+    if len(axes) != 2:
+        raise ValueError(f"tensordot: axes must be a number or two lists, not {axes}")
+    a_summed, b_summed = (
+        some_axes("tensordot", axes[0], a.ndim),
+        some_axes("tensordot", axes[1], b.ndim),
+    )
+    lengths = [a.shape[axis] for axis in a_summed]
+    if lengths != [b.shape[axis] for axis in b_summed]:
+        raise ValueError(
+            f"tensordot: shapes {a.shape} and {b.shape} differ on axes {a_summed} and {b_summed}"
+        )
+    a = transpose(a, [axis for axis in range(a.ndim) if axis not in a_summed] + [*a_summed])
+    b = transpose(b, [*b_summed] + [axis for axis in range(b.ndim) if axis not in b_summed])
+    rows, columns, inner = (
+        a.shape[: a.ndim - len(lengths)],
+        b.shape[len(lengths) :],
+        math.prod(lengths),
+    )
+    result = matmul(reshape(a, math.prod(rows), inner), reshape(b, inner, math.prod(columns)))
+    return reshape(result, rows + columns)
+
+
+@method
+def dot(a: Operand, b: Operand) -> Tensor:
+    """NumPy's ``dot``. Two vectors give a 0-d tensor, which stays on the device."""
+    a, b = _pair("dot", a, b)
+    if not a.ndim or not b.ndim:
+        return a * b
+    if a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ValueError(f"dot: shapes {a.shape} and {b.shape} do not match")
+    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+
+
+def outer(a: Operand, b: Operand) -> Tensor:
+    """Every element of `a` times every element of `b`, as a matrix."""
+    a, b = _pair("outer", a, b)
+    return expand_dims(flatten(a), 1) * flatten(b)
+
+
+class Linear(Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        wants_x, wants_weight, _ = context.needs_input_grad
+        context.save_for_backward(x if wants_weight else None, weight if wants_x else None)
+        return product(x, _flipped(weight), bias)
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = context.saved_tensors
+        return (
+            None if weight is None else product(dy, weight),
+            None if x is None else product(_flipped(dy), x),
+            dy if context.needs_input_grad[2] else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``x @ weight.T + bias``, for `x` of shape (..., in), `weight` (out, in) and `bias` (out,)."""
+    require_floats("linear", x=x, weight=weight, bias=bias)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"linear: x of shape {x.shape} does not match weight (out, in) {weight.shape}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"linear: bias of shape {bias.shape} does not match weight {weight.shape}")
+    if x.ndim != 2:
+        rows = reshape(x, math.prod(x.shape[:-1]), x.shape[-1])
+        return reshape(linear(rows, weight, bias), (*x.shape[:-1], len(weight)))
+    return as_type(Linear.apply(widened(x), widened(weight), widened(bias)), x.dtype)
+
+
+bind("__matmul__", matmul)
+bind("__imatmul__", _matmul_in_place)

@@ -1,0 +1,149 @@
+"""Seeded random numbers. A generator's state is a tensor on its device, which the kernels advance."""
+
+import math
+import secrets
+
+from numpy.typing import DTypeLike
+
+from cysinga._core import Device, Tensor, as_dtype, empty, empty_like, host_device, launch
+from cysinga._ops import table
+from cysinga._ops.arguments import (
+    ShapeLike,
+    float16,
+    float32,
+    float64,
+    int64,
+    method,
+    real_number,
+    require_floats,
+    require_tensor,
+    whole_number,
+)
+from cysinga._ops.copies import as_type, assign
+from cysinga._ops.elementwise import fit_number
+from cysinga._ops.pointwise import where
+from cysinga._ops.sorting import argsort
+
+
+def seed(value: int) -> None:
+    """Restart the random numbers of fills, initializers, dropout and shuffling from `value`."""
+    key = whole_number("seed", "the seed", value, least=0)
+    if key >= 2**64:
+        raise ValueError(f"seed: the seed must be below 2**64, not {key}")
+    device = host_device()
+    if device._random_state is None:
+        device._random_state = empty(2, int64, device)
+    device._random_state[0] = key - 2**64 * (key >= 2**63)
+    device._random_state[1] = 0
+
+
+def _draw(kernel: str, result: Tensor, ints: tuple[int, ...], reals: tuple[float, ...]) -> Tensor:
+    if result.device._random_state is None:
+        seed(secrets.randbits(64))
+    launch(kernel, (result, result.device._random_state), (), ints, reals)
+    return result
+
+
+def _floats(
+    kernel: str, shape: ShapeLike, dtype: DTypeLike, device: Device | None, *reals: float
+) -> Tensor:
+    dtype = as_dtype(dtype)
+    if dtype.kind != "f":
+        raise TypeError(f"{kernel}: the dtype must be a float, not {dtype}")
+    drawn = _draw(kernel, empty(shape, float32 if dtype is float16 else dtype, device), (), reals)
+    values = as_type(drawn, dtype)
+    if kernel == "uniform" and dtype is float16:  # rounding may have reached the open end
+        values = where(values >= reals[1], reals[0], values)
+    return values
+
+
+def _finite(name: str, role: str, value: float) -> float:
+    number = real_number(name, role, value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name}: {role} must be finite, not {number}")
+    return number
+
+
+@method
+def uniform(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    """Fill `x` evenly from ``[low, high)``, and return `x`."""
+    require_floats("uniform", x=x)
+    low, high = _finite("uniform", "low", low), _finite("uniform", "high", high)
+    if low > high:
+        raise ValueError(f"uniform: low {low} is above high {high}")
+    values = _floats("uniform", x.shape, x.dtype, x.device, low, high)
+    return assign("uniform", x, values, initialising=True)
+
+
+@method
+def gaussian(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Fill `x` from a normal distribution, and return `x`."""
+    require_floats("gaussian", x=x)
+    mean, std = _finite("gaussian", "mean", mean), _finite("gaussian", "std", std)
+    if std < 0:
+        raise ValueError(f"gaussian: std must not be negative, unlike {std}")
+    values = _floats("gaussian", x.shape, x.dtype, x.device, mean, std)
+    return assign("gaussian", x, values, initialising=True)
+
+
+@method
+def bernoulli(x: Tensor, p: float = 0.5) -> Tensor:
+    """Fill `x` with ones, each with probability `p`, and zeros. Returns `x`."""
+    require_tensor("bernoulli", x)
+    if not 0 <= real_number("bernoulli", "p", p) <= 1:
+        raise ValueError(f"bernoulli: p must be from 0 to 1, not {p}")
+    return assign("bernoulli", x, rand(x.shape, float64, device=x.device) < p, initialising=True)
+
+
+def rand(
+    shape: ShapeLike,
+    dtype: DTypeLike = float32,
+    *,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Values drawn evenly from ``[0, 1)``."""
+    result = _floats("uniform", shape, dtype, device, 0, 1)
+    result.requires_grad = requires_grad
+    return result
+
+
+def randn(
+    shape: ShapeLike,
+    dtype: DTypeLike = float32,
+    *,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Values drawn from the standard normal distribution."""
+    result = _floats("gaussian", shape, dtype, device, 0, 1)
+    result.requires_grad = requires_grad
+    return result
+
+
+def randint(
+    low: int, high: int, shape: ShapeLike, dtype: DTypeLike = int64, *, device: Device | None = None
+) -> Tensor:
+    """Integers drawn evenly from ``[low, high)``."""
+    low = whole_number("randint", "low", low)
+    last = whole_number("randint", "high", high, least=low + 1) - 1
+    for end in (low, last):
+        fit_number("randint", fit_number("randint", end, int64), dtype)
+    return as_type(_draw("integers", empty(shape, int64, device), (low, last), ()), dtype)
+
+
+def permutation(count: int, *, device: Device | None = None) -> Tensor:
+    """The integers below `count`, in random order."""
+    count = whole_number("permutation", "count", count, least=0)
+    return argsort(randint(0, 2**63, count, device=device))
+
+
+def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """In training, zero each element with probability `p`, and scale the rest by ``1 / (1 - p)``."""
+    require_floats("dropout", x=x)
+    if not 0 <= real_number("dropout", "p", p) <= 1:
+        raise ValueError(f"dropout: p must be from 0 to 1, not {p}")
+    if not training or p == 0:
+        return x
+    chances = empty_like(x, float64 if x.dtype is float64 else float32)
+    return as_type(table.drop(x, _draw("uniform", chances, (), (0, 1)), p), x.dtype)

@@ -1,0 +1,73 @@
+"""Running totals along an axis."""
+
+from typing import Any
+
+from cysinga._core import Tensor, empty, launch
+from cysinga._function import Function
+from cysinga._ops.arguments import float64, int64, method
+from cysinga._ops.copies import as_type, assign
+from cysinga._ops.creation import ones_like, zeros_like
+from cysinga._ops.views import along_one_axis, around, flip, narrow, reshape
+
+
+def _scan(x: Tensor, axis: int, product: bool) -> Tensor:
+    result = empty(x.shape, x.dtype if x._is_float else int64, x.device)
+    if x.size:
+        lanes = around(x, axis)
+        launch("scan", (reshape(result, lanes),), (reshape(x, lanes),), (product,))
+    return result
+
+
+class RunningSum(Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, axis: int) -> Tensor:
+        context.axis = axis
+        return _scan(x, axis, False)
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> Tensor:
+        return flip(_scan(flip(dy, context.axis), context.axis, False), context.axis)
+
+
+class RunningProduct(Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, axis: int) -> Tensor:
+        y = _scan(x, axis, True)
+        context.save_for_backward(x, y)
+        context.axis = axis
+        return y
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> Tensor:
+        """dx[i] = y[i - 1] * s[i], where s[i] = dy[i] + x[i + 1] * s[i + 1]. Nothing is divided by
+        x, which may be 0: each round doubles how far s has looked ahead."""
+        (x, y), axis = context.saved_tensors, context.axis
+        length = x.shape[axis]
+
+        def shifted(values: Tensor, by: int, fill: Any = zeros_like) -> Tensor:
+            result: Tensor = fill(values)
+            kept = max(length - abs(by), 0)
+            source = narrow(values, axis, max(-by, 0), kept)
+            assign("cumprod", narrow(result, axis, max(by, 0), kept), source)
+            return result
+
+        sums, factors, reach = as_type(dy, float64), shifted(as_type(x, float64), -1), 1
+        while reach < length:
+            sums, factors = (
+                sums + factors * shifted(sums, -reach),
+                factors * shifted(factors, -reach),
+            )
+            reach *= 2
+        return shifted(y, 1, ones_like) * sums
+
+
+@method
+def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
+    """The running sum along an axis, or of the flattened tensor, kept in 64 bits."""
+    return RunningSum.apply(*along_one_axis("cumsum", x, axis))
+
+
+@method
+def cumprod(x: Tensor, axis: int | None = None) -> Tensor:
+    """The running product along an axis, or of the flattened tensor, kept in 64 bits."""
+    return RunningProduct.apply(*along_one_axis("cumprod", x, axis))

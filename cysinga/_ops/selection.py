@@ -1,0 +1,228 @@
+"""Reading and writing the elements that tensors of indices pick out."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from cysinga._autograd import check_writable, is_grad_enabled
+from cysinga._core import Tensor, copy_of, empty, launch
+from cysinga._function import Function
+from cysinga._ops.arguments import (
+    Operand,
+    Shape,
+    bool_,
+    broadcast_shapes,
+    float16,
+    float32,
+    int64,
+    method,
+    one_axis,
+    replaced,
+    require_tensor,
+)
+from cysinga._ops.copies import as_type, as_value, assign, clone, contiguous, without_leading_ones
+from cysinga._ops.creation import count_up, full, zeros
+from cysinga._ops.exchange import as_tensor
+from cysinga._ops.pointwise import where
+from cysinga._ops.reductions import sum
+from cysinga._ops.views import along_one_axis, broadcast_to, reshape
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How indices pair the elements of a dense tensor with some of those of a source.
+
+    The indices themselves are kept apart, so that autograd can watch them. They broadcast to `shape`.
+    """
+
+    name: str
+    shape: Shape
+    carried: tuple[int | None, ...]  # for each dense axis, the source's axis that it walks, if any
+    indexed: tuple[tuple[int, ...], ...]  # for each index, the source's axes that it counts through
+    named: tuple[int, ...]  # for each index, the axis that the user meant
+
+    def take(self, source: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
+        values = empty(self.shape, source.dtype, source.device)
+        launch("take", (values,), (source, self._offsets(source, indices)), self._steps(source))
+        return values
+
+    def put(
+        self, kernel: str, target: Tensor, values: Tensor, indices: tuple[Tensor, ...]
+    ) -> Tensor:
+        operands = broadcast_to(values, self.shape), self._offsets(target, indices)
+        launch(kernel, (target,), operands, self._steps(target))
+        return target
+
+    def _steps(self, source: Tensor) -> Shape:
+        steps = source._steps
+        return tuple([0 if axis is None else steps[axis] for axis in self.carried])
+
+    def _offsets(self, source: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
+        shape, steps, parts = source.shape, source._steps, []
+        for index, axes, named in zip(indices, self.indexed, self.named, strict=True):
+            if all(steps[axis] == shape[axis + 1] * steps[axis + 1] for axis in axes[:-1]):
+                length = math.prod(shape[axis] for axis in axes)
+                parts.append(self._checked(index, length, steps[axes[-1]], named))
+                continue
+            for axis in reversed(
+                axes
+            ):  # the positions in a mask, whose axes have gaps between them
+                parts.append(index % shape[axis] * steps[axis])
+                index = index // shape[axis]
+        for part in parts[1:]:
+            parts[0] = parts[0] + part
+        return parts[0]
+
+    def _checked(self, index: Tensor, length: int, step: int, axis: int) -> Tensor:
+        def fault(value: int) -> Exception:
+            return IndexError(
+                f"{self.name}: {value} is out of bounds for axis {axis} of length {length}"
+            )
+
+        offsets = empty(index.shape, int64, index.device)
+        launch(
+            "offsets", (offsets,), (contiguous(as_type(index, int64)),), (length, step), (), fault
+        )
+        return offsets
+
+
+def _add_into(
+    selection: Selection, target: Tensor, values: Tensor, indices: tuple[Tensor, ...]
+) -> Tensor:
+    """`target` plus the values. It is changed in place, unless the sums need a wider dtype."""
+    dtype = {float16: float32, bool_: int64}.get(target.dtype, target.dtype)
+    total = selection.put("put_add", as_type(target, dtype), as_type(values, dtype), indices)
+    return as_type(total, target.dtype)
+
+
+class Take(Function):
+    @staticmethod
+    def forward(context: Any, source: Tensor, selection: Selection, *indices: Tensor) -> Tensor:
+        context.save_for_backward(*indices)
+        context.selection, context.shape = selection, source.shape
+        return selection.take(source, indices)
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> Tensor:
+        dx = zeros(context.shape, dy.dtype, device=dy.device)
+        return _add_into(context.selection, dx, dy, context.saved_tensors)
+
+
+class PutAdd(Function):
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, values: Tensor, selection: Selection, index: Tensor
+    ) -> Tensor:
+        context.save_for_backward(index)
+        context.selection = selection
+        return _add_into(selection, copy_of(x), values, (index,))
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+        wanted = context.needs_input_grad[1]
+        return dy, context.selection.take(dy, context.saved_tensors) if wanted else None
+
+
+class Put(Function):
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, values: Tensor, selection: Selection, *indices: Tensor
+    ) -> Tensor:
+        context.save_for_backward(*indices)
+        context.selection = selection
+        return selection.put("put", copy_of(x), values, indices)
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+        selection, indices = context.selection, context.saved_tensors
+        dx = selection.put("put", copy_of(dy), zeros((), dy.dtype, device=dy.device), indices)
+        if not context.needs_input_grad[1]:
+            return dx, None
+        # Of the values written to one place, only the last had any effect.
+        order = reshape(count_up(math.prod(selection.shape), dy.device), selection.shape)
+        last = selection.put("put", empty(dy.shape, int64, dy.device), order, indices)
+        return dx, where(selection.take(last, indices) == order, selection.take(dy, indices), 0)
+
+
+def _values_for(selection: Selection, target: Tensor, values: Operand) -> Tensor:
+    value = as_value(selection.name, values, target.dtype, target.device)
+    if not isinstance(value, Tensor):
+        return full((), value, target.dtype, device=target.device)
+    return as_type(without_leading_ones(selection.name, value, selection.shape), target.dtype)
+
+
+def put(target: Tensor, values: Operand, selection: Selection, indices: tuple[Tensor, ...]) -> None:
+    check_writable(selection.name, target)
+    source = _values_for(selection, target, values)
+    if is_grad_enabled() and (target.requires_grad or source.requires_grad):
+        assign(selection.name, target, Put.apply(target, source, selection, *indices))
+    else:
+        selection.put("put", target, clone(source) if source._overlaps(target) else source, indices)
+
+
+def as_indices(name: str, indices: Operand, x: Tensor) -> Tensor:
+    index = as_tensor(name, indices, x.device)
+    if index.dtype.kind not in "iu" and index.size:
+        raise TypeError(f"{name}: indices must be integers, not {index.dtype}")
+    return index
+
+
+def _along_axis(name: str, x: Tensor, indices: Operand, axis: int) -> tuple[Selection, Tensor]:
+    require_tensor(name, x)
+    axis, index = one_axis(name, axis, x.ndim), as_indices(name, indices, x)
+    if index.ndim != x.ndim:
+        raise ValueError(f"{name}: indices of shape {index.shape} need as many axes as {x.shape}")
+    shape = broadcast_shapes(name, replaced(x.shape, axis, 1), index.shape)
+    carried = tuple([None if a == axis or x.shape[a] == 1 else a for a in range(x.ndim)])
+    return Selection(name, shape, carried, ((axis,),), (axis,)), index
+
+
+@method
+def gather(x: Tensor, indices: Operand, axis: int) -> Tensor:
+    """Pick along one axis, like NumPy's ``take_along_axis``.
+
+    For ``axis=1``, ``result[i, j] = x[i, indices[i, j]]``. The other axes broadcast.
+    """
+    return Take.apply(x, *_along_axis("gather", x, indices, axis))
+
+
+@method
+def scatter_add(x: Tensor, indices: Operand, values: Operand, axis: int) -> Tensor:
+    """A copy of `x` with `values` added at the places that `gather` would read. Repeats add up."""
+    selection, index = _along_axis("scatter_add", x, indices, axis)
+    if not x._is_float and as_tensor("scatter_add", values)._is_float:
+        raise TypeError(f"scatter_add: floats cannot be added into a {x.dtype} tensor")
+    return PutAdd.apply(x, _values_for(selection, x, values), selection, index)
+
+
+@method
+def take(x: Tensor, indices: Operand, axis: int | None = None) -> Tensor:
+    """Index one axis, or the flattened tensor, with a tensor of indices of any shape."""
+    x, axis = along_one_axis("take", x, axis)
+    index = as_indices("take", indices, x)
+    carried = (*range(axis), *[None] * index.ndim, *range(axis + 1, x.ndim))
+    selection = Selection(
+        "take", replaced(x.shape, axis, *index.shape), carried, ((axis,),), (axis,)
+    )
+    return Take.apply(x, selection, reshape(index, index.shape + (1,) * (x.ndim - axis - 1)))
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """The row-major positions of the true elements."""
+    mask = contiguous(mask)
+    positions = empty(sum(mask).item(), int64, mask.device)
+    launch("nonzero", (positions,), (mask,))
+    return positions
+
+
+@method
+def nonzero(x: Tensor) -> tuple[Tensor, ...]:
+    """The indices of the non-zero elements, one tensor for each axis."""
+    require_tensor("nonzero", x)
+    if x.ndim == 0:
+        raise ValueError("nonzero: a 0-d tensor has no axes to index")
+    positions, indices = true_positions(as_type(x, bool_)), []
+    for length in reversed(x.shape[1:]):
+        indices.append(positions % length)
+        positions = positions // length
+    return (positions, *reversed(indices))

@@ -1,0 +1,231 @@
+"""Other shapes over the same memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cysinga._core import Tensor, bind, empty, launch
+from cysinga._function import Function
+from cysinga._ops.arguments import (
+    Axes,
+    Shape,
+    ShapeLike,
+    broadcasts_to,
+    method,
+    one_axis,
+    replaced,
+    require_tensor,
+    some_axes,
+    whole_number,
+    whole_numbers,
+)
+from cysinga._ops.copies import contiguous
+
+Rearrangement = Callable[[Tensor], Tensor]
+
+
+class View(Function):
+    _makes_view = True
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, shape: Shape, steps: Shape, shift: int, undo: Rearrangement
+    ) -> Tensor:
+        context.undo = undo
+        return x._view(shape, steps, shift)
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> Any:
+        return context.undo(dy)
+
+
+def view(
+    x: Tensor, shape: Sequence[int], steps: Sequence[int], shift: int, undo: Rearrangement
+) -> Tensor:
+    """`undo` turns the view's gradient into that of `x`. It must not keep a tensor alive."""
+    return View.apply(x, tuple(shape), steps, shift, undo)
+
+
+def among_zeros(shape: Shape, select: Rearrangement) -> Rearrangement:
+    """The `undo` of a view that `select` takes of some of the elements."""
+
+    def undo(dy: Tensor) -> Tensor:
+        dx = empty(shape, dy.dtype, dy.device)
+        launch("copy", (dx,), (0,))
+        launch("copy", (select(dx),), (dy,))
+        return dx
+
+    return undo
+
+
+def _reshaped_steps(x: Tensor, shape: Shape) -> list[int] | None:
+    """Strides that give `shape` without a copy, if there are any."""
+    runs: list[tuple[int, int]] = []  # (length, step) of stretches with one stride, outermost first
+    for length, step in zip(x.shape, x._steps, strict=True):
+        if runs and runs[-1][1] == length * step:
+            runs[-1] = (runs[-1][0] * length, step)
+        elif length != 1:
+            runs.append((length, step))
+    steps, left, step = [], 1, 1
+    for length in reversed(shape):
+        if left == 1 and length != 1:
+            left, step = runs.pop()
+        if left % length:
+            return None
+        steps.append(step)
+        left, step = left // length, step * length
+    return steps[::-1]
+
+
+@method
+def reshape(x: Tensor, *shape: ShapeLike) -> Tensor:
+    """The elements, in row-major order, in another shape: a view if possible, or else a copy.
+
+    One length may be -1, for whatever is left.
+    """
+    require_tensor("reshape", x)
+    asked = wanted = whole_numbers("reshape", "each length", shape[0] if len(shape) == 1 else shape)
+    if asked.count(-1) == 1 and (known := -math.prod(asked)):
+        wanted = replaced(asked, asked.index(-1), x.size // known)
+    if math.prod(wanted) != x.size or min(wanted, default=0) < 0:
+        raise ValueError(f"reshape: shape {x.shape} cannot become {asked}")
+    steps = _reshaped_steps(x, wanted) if x.size else [1] * len(wanted)
+    if steps is None:
+        return reshape(contiguous(x), wanted)
+    original = x.shape
+    return view(x, wanted, steps, 0, lambda dy: reshape(dy, original))
+
+
+@method
+def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
+    """Merge the axes from `start` to `end`, inclusive: a view if possible, or else a copy."""
+    require_tensor("flatten", x)
+    shape = x.shape or (1,)
+    start, end = one_axis("flatten", start, len(shape)), one_axis("flatten", end, len(shape)) + 1
+    if start >= end:
+        raise ValueError(f"flatten: axis {start} comes after axis {end - 1}")
+    return reshape(x, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
+
+
+@method
+def transpose(x: Tensor, *axes: Axes) -> Tensor:
+    """The axes in the given order, or else reversed."""
+    require_tensor("transpose", x)
+    asked: Any = axes[0] if len(axes) == 1 else axes or None
+    order = some_axes("transpose", asked, x.ndim)[:: -1 if asked is None else 1]
+    if len(order) != x.ndim:
+        raise ValueError(f"transpose: {asked} is not an order of all the axes of shape {x.shape}")
+    shape, steps = x.shape, x._steps
+    return view(
+        x,
+        [shape[axis] for axis in order],
+        [steps[axis] for axis in order],
+        0,
+        lambda dy: transpose(dy, sorted(range(len(order)), key=order.__getitem__)),
+    )
+
+
+@method
+def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
+    """Exchange two axes."""
+    require_tensor("swapaxes", x)
+    order = list(range(x.ndim))
+    first, second = one_axis("swapaxes", axis1, x.ndim), one_axis("swapaxes", axis2, x.ndim)
+    order[first], order[second] = second, first
+    return transpose(x, order)
+
+
+def moveaxis(x: Tensor, source: ShapeLike, destination: ShapeLike) -> Tensor:
+    """Move axes to new places. The others keep their order."""
+    require_tensor("moveaxis", x)
+    sources, places = (
+        some_axes("moveaxis", source, x.ndim),
+        some_axes("moveaxis", destination, x.ndim),
+    )
+    if len(sources) != len(places):
+        raise ValueError(f"moveaxis: {len(sources)} axes for {len(places)} places")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return transpose(x, order)
+
+
+@method
+def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
+    """Drop axes of length 1: those given, or all of them."""
+    require_tensor("squeeze", x)
+    axes, shape = some_axes("squeeze", axis, x.ndim), x.shape
+    if axis is not None and any(shape[dropped] != 1 for dropped in axes):
+        raise ValueError(f"squeeze: axis {axis} of shape {shape} does not have length 1")
+    return reshape(x, [n for place, n in enumerate(shape) if n != 1 or place not in axes])
+
+
+@method
+def expand_dims(x: Tensor, axis: ShapeLike) -> Tensor:
+    """Insert axes of length 1, at these places in the result."""
+    require_tensor("expand_dims", x)
+    ndim = x.ndim + len(whole_numbers("expand_dims", "axis", axis))
+    axes, lengths = some_axes("expand_dims", axis, ndim), iter(x.shape)
+    return reshape(x, [1 if place in axes else next(lengths) for place in range(ndim)])
+
+
+@method
+def broadcast_to(x: Tensor, shape: ShapeLike) -> Tensor:
+    """`x` repeated to fill `shape`, as a read-only view."""
+    require_tensor("broadcast_to", x)
+    shape = whole_numbers("broadcast_to", "each length", shape)
+    if not broadcasts_to(x.shape, shape):
+        raise ValueError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}")
+    steps = [0 if length == 1 else step for length, step in zip(x.shape, x._steps, strict=True)]
+    return view(x, shape, [0] * (len(shape) - x.ndim) + steps, 0, lambda dy: dy)
+
+
+@method
+def flip(x: Tensor, axis: Axes = None) -> Tensor:
+    """Reverse the order along some axes, or all."""
+    require_tensor("flip", x)
+    axes, steps, shift = some_axes("flip", axis, x.ndim), list(x._steps), 0
+    for flipped in axes:
+        shift += (x.shape[flipped] - 1) * steps[flipped]
+        steps[flipped] = -steps[flipped]
+    return view(x, x.shape, steps, shift, lambda dy: flip(dy, axes))
+
+
+@method
+def diagonal(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The elements ``[i, i + offset]`` of two axes, along a new last axis."""
+    require_tensor("diagonal", x)
+    offset = whole_number("diagonal", "offset", offset)
+    down, across = some_axes("diagonal", (axis1, axis2), x.ndim)
+    shape, steps, row, column = x.shape, x._steps, max(-offset, 0), max(offset, 0)
+    others = [axis for axis in range(x.ndim) if axis not in (down, across)]
+    length = max(0, min(shape[down] - row, shape[across] - column))
+    return view(
+        x,
+        [*(shape[axis] for axis in others), length],
+        [*(steps[axis] for axis in others), steps[down] + steps[across]],
+        row * steps[down] + column * steps[across] if length else 0,
+        among_zeros(shape, lambda dx: diagonal(dx, offset, down, across)),
+    )
+
+
+def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    """A range along one axis, which the caller has checked."""
+    undo = among_zeros(x.shape, lambda dx: narrow(dx, axis, start, length))
+    return view(x, replaced(x.shape, axis, length), x._steps, start * x._steps[axis], undo)
+
+
+def along_one_axis(name: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """None stands for the flattened tensor."""
+    require_tensor(name, x)
+    return (flatten(x), 0) if axis is None else (x, one_axis(name, axis, x.ndim))
+
+
+def around(x: Tensor, axis: int) -> Shape:
+    """The shape with the axes before and after `axis` merged, as many kernels want it."""
+    shape = x.shape
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+bind("T", property(transpose, doc="The axes reversed."))
+bind("mT", property(lambda x: swapaxes(x, -1, -2), doc="The last two axes exchanged."))

@@ -1,0 +1,25 @@
+"""Process-wide settings."""
+
+from cysinga._cpu import runtime
+from cysinga._ops import convolution
+from cysinga._ops.arguments import whole_number
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads the CPU's kernels use. The default is every usable core."""
+    count = whole_number("set_num_threads", "count", count, least=1)
+    runtime.set_threads(min(count, runtime.MAX_THREADS))
+
+
+def get_num_threads() -> int:
+    """How many threads the CPU's kernels use."""
+    return runtime.get_threads()
+
+
+def set_winograd(enabled: bool) -> None:
+    """Allow Winograd convolution (the default), or use the slower, direct kind everywhere.
+
+    Winograd's rounding error is a few times larger, and it spreads a NaN or an infinity over a
+    whole tile of outputs.
+    """
+    convolution.algorithms = convolution.DIRECT | (convolution.WINOGRAD if enabled else 0)

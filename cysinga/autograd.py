@@ -1,0 +1,112 @@
+"""Gradients: switching recording off, asking for them, defining them and checking them."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cysinga import _autograd
+from cysinga._autograd import GradientError, is_grad_enabled
+from cysinga._core import Tensor
+from cysinga._function import Function, no_grad
+from cysinga._ops.backward import starting_gradient
+from cysinga._ops.exchange import from_numpy, to_numpy
+
+__all__ = ["Function", "GradientError", "grad", "gradcheck", "is_grad_enabled", "no_grad"]
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
+    *,
+    retain_graph: bool = False,
+    allow_unused: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """The gradient of `outputs` by each of `inputs`, as a tuple. No ``grad`` attribute changes.
+
+    `grad_outputs` weighs each output, and may be left out for outputs of one element. An input
+    that the outputs do not depend on is an error or, with `allow_unused`, gives None.
+    """
+    outputs, inputs = _tensors("outputs", outputs), _tensors("inputs", inputs)
+    if grad_outputs is None:
+        grad_outputs = [None] * len(outputs)
+    elif not isinstance(grad_outputs, list | tuple):
+        grad_outputs = [grad_outputs]  # type: ignore[list-item]
+    if len(grad_outputs) != len(outputs):
+        raise ValueError(f"grad: {len(grad_outputs)} grad_outputs for {len(outputs)} outputs")
+    for place, tensor in enumerate(inputs):
+        if not tensor.requires_grad:
+            raise GradientError(f"grad: input {place} does not have requires_grad=True")
+    starts = [starting_gradient("grad", y, dy) for y, dy in zip(outputs, grad_outputs, strict=True)]
+    gradients = _autograd.compute_gradients(outputs, starts, inputs, retain_graph)
+    for place, gradient in enumerate(gradients):
+        if gradient is None and not allow_unused:
+            raise GradientError(
+                f"grad: the outputs do not depend on input {place}; allow_unused=True gives None"
+            )
+    return tuple(gradients)
+
+
+def gradcheck(
+    function: Callable[..., Tensor | Sequence[Tensor]],
+    inputs: Tensor | Sequence[object],
+    *,
+    eps: float = 1e-6,
+    rtol: float = 1e-5,
+    atol: float = 1e-7,
+) -> bool:
+    """Check the gradients of ``function(*inputs)`` against central differences.
+
+    Every input with ``requires_grad`` must be float64. Each is moved along a few fixed random
+    directions, so the cost does not grow with its size. Returns True, or raises `GradientError`.
+    """
+    arguments = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    checked = {i: x for i, x in enumerate(arguments) if isinstance(x, Tensor) and x.requires_grad}
+    if not checked:
+        raise ValueError("gradcheck: no input has requires_grad=True")
+    for place, x in checked.items():
+        if x.dtype != np.float64:
+            raise TypeError(f"gradcheck: input {place} is {x.dtype}; differences need float64")
+        arguments[place] = x.detach()  # so that an input given twice is checked in each place
+        arguments[place].requires_grad = True  # type: ignore[attr-defined]
+
+    def float_outputs(values: list[object]) -> list[Tensor]:
+        return [y for y in _tensors("results", function(*values)) if y._is_float]
+
+    random = np.random.default_rng(0)
+    outputs = float_outputs(arguments)
+    weights = [random.standard_normal(y.shape) for y in outputs]
+    recorded = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
+    gradients = grad(
+        [y for y, _ in recorded],
+        [arguments[place] for place in checked],  # type: ignore[misc]
+        [from_numpy(w, y.device) for y, w in recorded],
+        allow_unused=True,
+    )
+
+    def outputs_at(place: int, step: np.ndarray) -> list[np.ndarray]:
+        moved = from_numpy(to_numpy(checked[place]) + step, checked[place].device)
+        with no_grad():
+            values = float_outputs([*arguments[:place], moved, *arguments[place + 1 :]])
+        return [to_numpy(y) for y in values]
+
+    for (place, x), gradient in zip(checked.items(), gradients, strict=True):
+        for direction in random.standard_normal((3, *x.shape)):
+            ends = outputs_at(place, eps * direction), outputs_at(place, -eps * direction)
+            rises = [(w * (high - low)).sum() for w, high, low in zip(weights, *ends, strict=True)]
+            numerical = sum(rises) / (2 * eps)
+            terms = np.zeros(()) if gradient is None else to_numpy(gradient) * direction
+            # The terms may cancel by chance, so the tolerance goes by their size, not their sum's.
+            if not abs(terms.sum() - numerical) <= atol + rtol * np.sqrt((terms**2).sum()):
+                raise GradientError(
+                    f"gradcheck: along a random direction of input {place}, backward gives "
+                    f"{terms.sum():.9g} and differences give {numerical:.9g}"
+                )
+    return True
+
+
+def _tensors(role: str, values: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    found = list(values) if isinstance(values, list | tuple) else [values]
+    if not all(isinstance(value, Tensor) for value in found):
+        raise TypeError(f"grad: the {role} must be a Tensor or a sequence of them")
+    return found  # type: ignore[return-value]

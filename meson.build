@@ -1,0 +1,111 @@
+project(
+  'cysinga',
+  'c',
+  'cython',
+  meson_version: '>=1.2',
+  default_options: ['buildtype=release', 'c_std=gnu11', 'warning_level=1'],
+)
+
+py = import('python').find_installation(pure: false)
+cc = meson.get_compiler('c')
+root = include_directories('.')
+system = [cc.find_library('m', required: false), dependency('threads'), dependency('dl')]
+
+# Integer tensors wrap on overflow. The two -fno flags change no result: they let loops with
+# comparisons and square roots be vectorised.
+add_project_arguments(
+  '-fwrapv', '-fno-strict-aliasing', '-fno-math-errno', '-fno-trapping-math', '-ffp-contract=fast',
+  language: 'c',
+)
+
+checks = get_option('bounds_checks') ? 'True' : 'False'
+add_project_arguments(
+  '-I', meson.project_source_root(),
+  '-X', 'language_level=3,cdivision=True,boundscheck=@0@,initializedcheck=@0@'.format(checks),
+  language: 'cython',
+)
+
+# The SIMD kernels, once for each instruction set.
+variants = {'baseline': ['-DCS_VECTOR_BYTES=16']}
+if host_machine.cpu_family() == 'x86_64'
+  avx2 = ['-mavx2', '-mfma', '-mno-avx256-split-unaligned-load', '-mno-avx256-split-unaligned-store']
+  avx2 = cc.get_supported_arguments(avx2)
+  variants += {
+    'avx2': avx2 + ['-DCS_VECTOR_BYTES=32'],
+    'avx512': avx2 + [
+      '-mavx512f', '-mavx512dq', '-mavx512bw', '-mavx512vl', '-mprefer-vector-width=512',
+      '-DCS_VECTOR_BYTES=64',
+    ],
+  }
+  if get_option('wide_variant')
+    variants += {'wide': avx2 + ['-DCS_VECTOR_BYTES=64', '-Wno-psabi']}
+  endif
+endif
+
+rows = custom_target(
+  input: ['tools/generate_rows.py', 'cysinga/_ops/row.py', 'cysinga/_ops/table.py'],
+  output: 'rows.c',
+  command: [py, '@INPUT@', '@OUTPUT@'],
+)
+float_sources = [rows]
+foreach name : [
+  'casts', 'conv', 'conv_depthwise', 'conv_direct', 'conv_packing', 'reduce_integers', 'transpose',
+  'variant', 'winograd', 'winograd_transforms',
+]
+  float_sources += files('cysinga/_cpu/simd' / name + '.c')
+endforeach
+real_sources = []
+foreach name : ['batch_norm', 'lrn', 'pooling', 'random', 'reduce_reals', 'softmax', 'update']
+  real_sources += files('cysinga/_cpu/simd' / name + '.c')
+endforeach
+
+# One expression serves every dtype, so for some it has parts that do nothing.
+generic_code = cc.get_supported_arguments('-Wno-tautological-compare', '-Wno-unused-variable')
+simd = []
+foreach variant, flags : variants
+  foreach precision, part : {
+    'float': [float_sources + real_sources, []],
+    'double': [real_sources, ['-DCS_DOUBLE']],
+  }
+    simd += static_library(
+      variant + '_' + precision,
+      part[0],
+      c_args: flags + part[1] + ['-DCS_VARIANT=' + variant] + generic_code,
+      include_directories: root,
+      gnu_symbol_visibility: 'hidden',
+      pic: true,
+    )
+  endforeach
+endforeach
+
+pool = declare_dependency(
+  sources: ['cysinga/_cpu/pool.c', 'cysinga/_cpu/variants.c'],
+  compile_args: 'wide' in variants ? ['-DCS_HAS_WIDE'] : [],
+  link_with: simd,
+)
+
+foreach folder, modules : {
+  'cysinga': ['_core', '_autograd'],
+  'cysinga/_cpu': [
+    'allocator', 'device', 'im2col', 'loops', 'matmul', 'reduce', 'runtime', 'select', 'sequences',
+    'strided',
+  ],
+  'cysinga/_ops': ['elementwise', 'host'],
+}
+  foreach module : modules
+    py.extension_module(
+      module,
+      folder / module + '.pyx',
+      dependencies: system + (module == 'runtime' ? [pool] : []),
+      include_directories: root,
+      install: true,
+      subdir: folder,
+    )
+  endforeach
+endforeach
+
+install_subdir(
+  'cysinga',
+  install_dir: py.get_install_dir(),
+  install_tag: 'python-runtime',
+)

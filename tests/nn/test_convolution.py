@@ -1,0 +1,161 @@
+import nn_reference as reference
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import cysinga as cs
+from cysinga import functional, tensor
+from cysinga._ops import convolution
+
+layouts = st.sampled_from(reference.LAYOUTS)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def check(x_shape, filters, window, dtype="float32", layout="row-major", offset=0, **options):
+    random = np.random.default_rng(0)
+    w_shape = (filters, x_shape[1] // options.get("groups", 1), *window)
+    arrays = [random.standard_normal(shape) for shape in (x_shape, w_shape, filters)]
+    arrays[0] += offset
+    reference.check(
+        lambda x, w, b: functional.conv2d(x, w, b, **options),
+        lambda x, w, b: reference.conv2d(x, w, b, **options),
+        arrays,
+        dtype,
+        layout,
+    )
+
+
+@st.composite
+def problems(draw):
+    groups = draw(st.sampled_from([1, 1, 1, 2, 3, 19, 40]))
+    most = 36 if groups == 1 else 5 if groups < 4 else 1
+    channels, filters = draw(pairs(1, most))
+    size, window, padding, dilation = (draw(pairs(*r)) for r in ((1, 14), (1, 5), (0, 4), (1, 3)))
+    assume(all(size[i] + 2 * padding[i] > dilation[i] * (window[i] - 1) for i in (0, 1)))
+    return {
+        "x_shape": (draw(st.integers(1, 4)), channels * groups, *size),
+        "filters": filters * groups,
+        "window": window,
+        "stride": draw(pairs(1, 4)),
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "layout": draw(layouts),
+    }
+
+
+@settings(max_examples=150)
+@given(problems())
+def test_any_geometry(variant, problem):
+    check(**problem)
+
+
+@settings(max_examples=60)
+@given(problems(), st.sampled_from(["float32", "float64"]))
+def test_im2col_covers_every_geometry(monkeypatch, problem, dtype):
+    monkeypatch.setattr(convolution, "algorithms", 0)
+    check(**problem, dtype=dtype)
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 9), pairs(9, 70), pairs(5, 21), st.sampled_from([3, 5]), pairs(0, 5), layouts)
+def test_shapes_that_suit_winograd(variant, batch, channels, size, taps, padding, layout):
+    check((batch, channels[0], *size), channels[1], (taps, taps), layout=layout, padding=padding)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "filters", "window", "options"),
+    [
+        ((40, 3, 32, 32), 32, (5, 5), {"padding": (2, 2)}),
+        ((40, 32, 16, 16), 32, (5, 5), {"padding": (2, 2), "offset": 1}),
+        ((12, 40, 30, 30), 24, (3, 3), {"padding": (1, 1), "offset": 1}),
+        ((3, 200, 7, 7), 264, (3, 3), {"padding": (1, 1)}),
+        ((1, 136, 4, 4), 150, (3, 3), {"padding": (1, 1)}),
+        ((6, 70, 15, 15), 140, (3, 3), {"stride": (2, 2), "padding": (1, 1)}),
+        ((4, 24, 22, 22), 24, (6, 6), {"stride": (2, 2), "padding": (2, 2)}),
+        ((5, 400, 9, 9), 130, (1, 1), {}),
+        ((9, 72, 20, 20), 72, (3, 3), {"padding": (1, 1), "groups": 72}),
+        ((9, 24, 20, 20), 36, (3, 3), {"padding": (1, 1), "groups": 3}),
+    ],
+)
+def test_work_that_is_cut_into_many_tasks(variant, x_shape, filters, window, options):
+    check(x_shape, filters, window, layout="channels-last", **options)
+
+
+@pytest.mark.parametrize("winograd", [True, False])
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (32, 1), (32, 32), (32, 2)])
+def test_the_thread_count_changes_no_bit(winograd, channels, groups):
+    cs.set_winograd(winograd)
+    results = set()
+    for threads in (1, 2, 5):
+        cs.seed(1)
+        cs.set_num_threads(threads)
+        x = tensor.randn((30, channels, 16, 16), requires_grad=True)
+        w = tensor.randn((32, channels // groups, 5, 5), requires_grad=True)
+        y = functional.conv2d(x, w, padding=2, groups=groups)
+        y.backward(tensor.randn(y.shape))
+        results.add(tuple(tensor.to_numpy(t).tobytes() for t in (y, x.grad, w.grad)))
+    assert len(results) == 1
+
+
+def test_without_winograd_a_nan_reaches_only_the_windows_that_hold_it():
+    x, w = tensor.randn((8, 32, 16, 16)), tensor.randn((32, 32, 3, 3))
+    x[0, 0, 5, 5] = np.nan
+    assert tensor.isnan(functional.conv2d(x, w, padding=1)).sum().item() > 32 * 9
+    cs.set_winograd(False)
+    assert tensor.isnan(functional.conv2d(x, w, padding=1)).sum().item() == 32 * 9
+
+
+def test_the_bias_lies_along_the_channels():
+    y = functional.conv2d(tensor.zeros((1, 2, 3, 3)), tensor.ones((3, 2, 1, 1)), tensor.arange(3.0))
+    assert y.tolist() == [[[[value] * 3] * 3 for value in (0, 1, 2)]]
+
+
+def test_float16_computes_in_float32():
+    x, w = tensor.randn((2, 8, 6, 6), "float16"), tensor.randn((4, 8, 3, 3), "float16")
+    wide = functional.conv2d(x.as_type("float32"), w.as_type("float32"))
+    assert functional.conv2d(x, w).tolist() == wide.as_type("float16").tolist()
+
+
+def test_an_empty_batch_gives_zero_gradients():
+    w = tensor.ones((4, 3, 3, 3), requires_grad=True)
+    y = functional.conv2d(tensor.zeros((0, 3, 5, 5)), w)
+    y.sum().backward()
+    assert y.shape == (0, 4, 3, 3)
+    assert not w.grad.any()
+
+
+def test_denormals_are_flushed_only_inside_the_kernel():
+    tiny = tensor.full((1, 1, 1, 1), 1e-40)
+    assert functional.conv2d(tiny, tensor.ones((1, 1, 1, 1))).item() == 0
+    assert (tiny * 1).item() > 0
+    assert np.float32(1e-40) * np.float32(2) > 0
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options", "message"),
+    [
+        ((3, 8, 8), (4, 3, 3, 3), {}, r"x must be .* not \(3, 8, 8\)"),
+        ((1, 3, 8, 8), (4, 3, 3), {}, "weight must be"),
+        ((1, 3, 8, 8), (4, 2, 3, 3), {}, r"\(1, 3, 8, 8\) does not match .* \(4, 2, 3, 3\)"),
+        ((1, 4, 8, 8), (3, 2, 3, 3), {"groups": 2}, "groups=2"),
+        ((1, 3, 2, 8), (4, 3, 3, 3), {}, "do not fit"),
+        ((1, 3, 8, 8), (4, 3, 3, 3), {"stride": 0}, "stride"),
+        ((1, 3, 8, 8), (4, 3, 3, 3), {"padding": -1}, "padding"),
+        ((1, 3, 8, 8), (4, 3, 3, 3), {"dilation": (1, 1, 1)}, "dilation"),
+        ((1, 3, 8, 8), (4, 3, 3, 3), {"bias": tensor.zeros(3)}, "bias"),
+    ],
+)
+def test_bad_shapes_are_named(x_shape, w_shape, options, message):
+    with pytest.raises(ValueError, match=f"conv2d: .*{message}"):
+        functional.conv2d(tensor.zeros(x_shape), tensor.zeros(w_shape), **options)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float64"])
+def test_bad_dtypes_are_named(dtype):
+    with pytest.raises(TypeError, match=f"conv2d: .*{dtype}"):
+        functional.conv2d(tensor.zeros((1, 1, 3, 3), dtype), tensor.zeros((1, 1, 3, 3)))
