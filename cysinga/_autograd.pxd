@@ -11,6 +11,7 @@ cdef class Context:
     cdef tuple saved, versions
     cdef tuple results  # shape, dtype and device of each output, when there are several
     cdef uint64_t sequence
+    cdef object scope  # the layer that made the call, if a recorder or profiler wants to know
     cdef readonly tuple needs_input_grad
     cdef dict __dict__
 

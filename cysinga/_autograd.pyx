@@ -12,6 +12,7 @@ from cysinga._core cimport (
     is_stale_view,
     is_tracked,
     launch,
+    observer,
 )
 from cysinga._launch cimport CS_FLOAT16
 from cysinga._layout cimport extent, is_dense, repeats_elements, same_layout
@@ -120,6 +121,8 @@ cdef Context open_record(object function, tuple arguments):
         # Edges always lead to a lower number, so that is an order in which to walk back.
         steps_recorded += 1
         context.sequence = steps_recorded
+        if observer() is not None:
+            context.scope = observer().scope
     return context
 
 
@@ -385,6 +388,8 @@ cdef class Walk:
                 self.step(heappop(self.queue)[1], retain_graph)
         finally:
             paused = was_paused
+            if observer() is not None:
+                observer().went_back()
         return 0
 
     cdef int step(self, Context context, bint retain_graph) except -1:
@@ -396,6 +401,8 @@ cdef class Walk:
                     self.tapped[context, output] = alias(slots[output])
             if context not in self.useful:
                 return 0
+        if observer() is not None:
+            observer().going_back(context.scope)
         returned = context.function.backward(context, *incoming(context, slots))
         if context.saved and not retain_graph:
             context.saved = None
@@ -477,7 +484,7 @@ def accumulate_gradients(outputs, gradients, bint retain_graph):
         leaf, gradient = walk.leaves.popitem()
         if not leaf.wants_grad:
             continue
-        if leaf.gradient is None:
+        if leaf.grad is None:  # through the property, which tells a recorder
             leaf.gradient = laid_out_like(gradient, leaf)
         elif leaf.gradient.memory.owner is None and is_dense(&leaf.gradient.view):
             launch("add", (leaf.gradient,), (leaf.gradient, gradient), (leaf.view.dtype,))

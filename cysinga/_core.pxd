@@ -13,6 +13,10 @@ cdef class Device:
     cdef int run(self, str kernel, cs_launch* launch) except -1
 
 
+cdef class Program:
+    cdef int run(self, char** slots, object stopwatch) except -1
+
+
 @cython.final
 cdef class Block:
     cdef readonly Device device
@@ -23,6 +27,9 @@ cdef class Block:
     cdef int64_t references
     cdef uint64_t version  # counts the launches that wrote here
     cdef bint read_only
+    cdef int64_t lenders  # other libraries that could be writing here unseen
+    cdef uint64_t loans  # those that could have, and have finished
+    cdef uint64_t signature  # changes when a tensor leaves, or switches its requires_grad
 
 
 cdef class Tensor:
@@ -39,12 +46,15 @@ cdef class Tensor:
     cdef object __weakref__
 
 
+cpdef object observer()
 cdef int dtype_code(object dtype) except -1
 cdef Device resolve_device(object device)
 cdef int read_shape(object shape, cs_view* view) except -1
 cdef Tensor allocate(Device device, const cs_view* shape, int dtype, bint keep_order)
 cdef Tensor wrap(const cs_view* view, object owner, bint read_only)
 cdef int attach(Tensor tensor, Block block, const cs_view* view) except -1
+cdef Block new_block(Device device, int64_t nbytes)
+cdef int describe_number(object number, cs_view* view) except -1
 cpdef Tensor alias(Tensor tensor)
 cpdef Tensor copy_of(Tensor source, object dtype=*, object device=*)
 cpdef object launch(

@@ -55,6 +55,27 @@ cdef Device host = None
 cdef dict operators = {}
 
 
+cdef extern from *:
+    "static _Thread_local PyObject *cs_observer;"
+    PyObject* current_observer "cs_observer"
+
+
+cpdef object observer():
+    """The recorder or profiler that this thread's launches go to, or None."""
+    return None if current_observer == NULL else <object>current_observer
+
+
+def set_observer(new):
+    """Returns the previous one."""
+    global current_observer
+    previous = observer()
+    if new is not None:
+        Py_INCREF(new)
+    Py_XDECREF(current_observer)
+    current_observer = NULL if new is None else <PyObject*>new
+    return previous
+
+
 @cython.auto_pickle(False)
 cdef class Device:
     """A place where tensors live and kernels run."""
@@ -79,11 +100,26 @@ cdef class Device:
         """Bytes ``in_use``, their ``peak`` since `empty_cache`, ``cached``, and ``cache_limit``."""
         raise NotImplementedError
 
+    def _workspace(self, step):
+        """The scratch bytes that a recorded step needs, or None if no kernel here takes it."""
+        raise NotImplementedError
+
+    def _program(self, steps, addresses):
+        """Recorded steps, made ready to run many times."""
+        raise NotImplementedError
+
     def __reduce__(self):
         return host_device, ()
 
     def __repr__(self):
         return f"Device({self.name!r})"
+
+
+cdef class Program:
+    """A device's form of a list of launches. Each operand lies at an offset from some slot."""
+
+    cdef int run(self, char** slots, object stopwatch) except -1:
+        raise NotImplementedError
 
 
 def set_host(Device device not None):
@@ -112,6 +148,26 @@ cdef class Block:
     def ref_count(self):
         """How many tensors share the allocation. Its sub-blocks all show the same count."""
         return (self.parent or self).references
+
+    @property
+    def _version(self):
+        return self.version
+
+    @_version.setter
+    def _version(self, version):
+        self.version = version
+
+    @property
+    def _signature(self):
+        return self.signature
+
+    def _tensor(self, dtype, shape, steps, int64_t offset):
+        """A window that starts `offset` bytes into this whole allocation."""
+        cdef Tensor start = Tensor.__new__(Tensor)
+        cdef cs_view view = start.view
+        view.data, view.dtype = self.data + offset, dtype_code(dtype)
+        attach(start, self, &view)
+        return start._view(shape, steps)
 
     def __repr__(self):
         return f"Block(size={self.size}, offset={self.offset}, ref_count={self.ref_count})"
@@ -198,11 +254,14 @@ cdef class Tensor:
         if self.view.dtype < CS_FLOAT16:
             raise TypeError(f"requires_grad: only float tensors have gradients, not {self.dtype}")
         self.wants_grad = wanted
+        self.memory.signature ^= <size_t><PyObject*>self
         self.base = None
 
     @property
     def grad(self):
         """The sum of the gradients that ``backward`` has left here, or None."""
+        if current_observer != NULL:
+            observer().gradient_used(self, self.gradient, False)
         return self.gradient
 
     @grad.setter
@@ -216,6 +275,8 @@ cdef class Tensor:
                 raise ValueError(f"grad: it is on {gradient.device}, the tensor on {self.device}")
             if is_tracked(gradient) or gradient.gradient is not None or gradient is self:
                 gradient = alias(gradient)
+        if current_observer != NULL:
+            observer().gradient_used(self, self.gradient, True)
         self.gradient = gradient
 
     def is_contiguous(self):
@@ -226,6 +287,11 @@ cdef class Tensor:
     def _steps(self):
         """The strides, in elements."""
         return tuple([self.view.strides[axis] for axis in range(self.view.ndim)])
+
+    @property
+    def _memory(self):
+        """The whole allocation."""
+        return self.memory
 
     @property
     def _offset(self):
@@ -284,6 +350,9 @@ cdef class Tensor:
 
     def _take_memory(self, Tensor source not None):
         """Become a window on `source`'s elements, with no history and no gradient."""
+        if current_observer != NULL and self.memory is not no_memory:
+            observer().cannot_replay("gives a tensor new memory")
+        self.memory.signature += 1
         attach(self, source.memory, &source.view)
         self.node = self.base = self.gradient = None
         self.wants_grad = self.wants_grad and self.view.dtype >= CS_FLOAT16
@@ -305,6 +374,8 @@ cdef class Tensor:
             raise BufferError(f"the tensor is on {self.device}; use to_numpy")
         if read_only and flags & PyBUF_WRITABLE:
             raise BufferError("the tensor is read-only or requires gradients")
+        if current_observer != NULL:
+            observer().cannot_replay("reads a tensor's values on the host")
         cdef Py_ssize_t* sizes = <Py_ssize_t*>PyMem_Malloc((2 * ndim + 1) * sizeof(Py_ssize_t))
         if sizes == NULL:
             raise MemoryError
@@ -330,6 +401,7 @@ cdef class Tensor:
         # The buffer holds the Block itself, since the tensor may be given another one.
         Py_INCREF(self.memory)
         self.memory.references += 1
+        self.memory.lenders += not read_only
         sizes[0] = <Py_ssize_t><PyObject*>self.memory
         buffer.internal = sizes
         buffer.obj = self
@@ -337,6 +409,9 @@ cdef class Tensor:
     def __releasebuffer__(self, Py_buffer* buffer):
         cdef PyObject* block = <PyObject*>(<Py_ssize_t*>buffer.internal)[0]
         (<Block>block).references -= 1
+        if not buffer.readonly:
+            (<Block>block).lenders -= 1
+            (<Block>block).loans += 1
         Py_XDECREF(block)
         PyMem_Free(buffer.internal)
 
@@ -488,10 +563,19 @@ cdef int attach(Tensor tensor, Block block, const cs_view* view) except -1:
     return 0
 
 
+cdef Block new_block(Device device, int64_t nbytes):
+    cdef Block block = Block.__new__(Block)
+    block.device, block.size = device, nbytes
+    block.data = device.allocate(nbytes)
+    if current_observer != NULL:
+        observer().allocated(block)
+    return block
+
+
 cdef Tensor allocate(Device device, const cs_view* shape, int dtype, bint keep_order):
     """Uninitialised and dense: row-major, or with its axes in the memory order of `shape`."""
     cdef Tensor tensor = Tensor.__new__(Tensor)
-    cdef Block block = Block.__new__(Block)
+    cdef Block block
     cdef int order[CS_MAX_DIMS]
     cdef int64_t step = 1
     cdef int place, axis
@@ -499,9 +583,7 @@ cdef Tensor allocate(Device device, const cs_view* shape, int dtype, bint keep_o
     keep_order = keep_order and not is_contiguous(shape) and not repeats_elements(shape)
     if keep_order:
         memory_order(shape, order)
-    block.device = device
-    block.size = cs_size(shape) * cs_itemsize(dtype)
-    block.data = device.allocate(block.size)
+    block = new_block(device, cs_size(shape) * cs_itemsize(dtype))
     block.references = 1
     tensor.memory = block
     tensor.view.data, tensor.view.dtype, tensor.view.ndim = block.data, dtype, shape.ndim
@@ -520,6 +602,7 @@ cdef Tensor wrap(const cs_view* view, object owner, bint read_only):
     cdef int64_t low, high
     extent(view, &low, &high)
     block.device, block.owner, block.read_only = host, owner, read_only
+    block.lenders = 1
     block.data = view.data + low * cs_itemsize(view.dtype)
     block.size = (high - low) * cs_itemsize(view.dtype)
     attach(tensor, block, view)
@@ -576,6 +659,8 @@ cpdef object launch(
     cdef Tensor tensor = <Tensor?>outputs[0]
     cdef Device device = resolve_device(tensor.memory.device)
     cdef int index, count = 0
+    if current_observer != NULL:
+        return observer().launch(kernel, outputs, inputs, ints, reals, fault)
     call.outputs = len(outputs)
     call.operands = call.outputs + len(inputs)
     call.faulted = False

@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from cysinga._core import DTYPES, Device, Tensor, alias, bind, copy_of, empty, launch
+from cysinga._core import DTYPES, Device, Tensor, alias, bind, copy_of, empty, launch, observer
 from cysinga._ops import host
 from cysinga._ops.arguments import DType, Operand, float32, method, require_tensor
 
 _DLPACK_CPU = (1, 0)
+
+
+def _crossing(what: str) -> None:
+    """Values are about to pass to or from the host, which a recording could not repeat."""
+    if (watching := observer()) is not None:
+        watching.cannot_replay(what)
 
 
 def from_numpy(
@@ -28,6 +34,7 @@ def from_numpy(
             f"from_numpy: dtype {array.dtype} is not one of {', '.join(map(str, DTYPES))}; "
             "convert it with astype"
         )
+    _crossing("makes a tensor from an array or a list")
     result = empty(array.shape, array.dtype, device)
     launch("copy", (result,), (host.borrow(array),))
     result.requires_grad = requires_grad
@@ -37,6 +44,7 @@ def from_numpy(
 def to_numpy(x: Tensor) -> np.ndarray[Any, Any]:
     """A row-major copy, as a NumPy array. ``np.asarray(x)`` shares the memory instead."""
     require_tensor("to_numpy", x)
+    _crossing("reads a tensor's values on the host")
     array = np.empty(x.shape, x.dtype)
     launch("copy", (host.borrow(array),), (x,))
     return array
@@ -48,6 +56,7 @@ def from_dlpack(source: Any) -> Tensor:
         return alias(source)
     if not hasattr(source, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(source).__name__} has no __dlpack__ method")
+    _crossing("makes a tensor from an array or a list")
     try:
         capsule = source.__dlpack__(max_version=(1, 0))
     except TypeError:  # a library from before DLPack 1.0
@@ -153,6 +162,7 @@ def _dlpack(
 ) -> object:
     if stream not in (None, -1) or dl_device not in (None, _DLPACK_CPU):
         raise BufferError("__dlpack__: the tensor is on the CPU, which has no streams")
+    _crossing("reads a tensor's values on the host")
     versioned = max_version is not None and max_version[0] >= 1
     return host.to_capsule(copy_of(x) if copy else x, versioned, bool(copy))
 

@@ -69,6 +69,8 @@ def borrow(array):
 cdef void let_go(void* managed, void* manager) noexcept nogil:
     if Py_IsInitialized():
         with gil:
+            (<Tensor>manager).memory.lenders -= 1
+            (<Tensor>manager).memory.loans += 1
             Py_XDECREF(<PyObject*>manager)
     free(managed)
 
@@ -105,6 +107,7 @@ def to_capsule(Tensor tensor not None, bint versioned, bint copied):
     if managed == NULL:
         raise MemoryError
     Py_INCREF(held)
+    held.memory.lenders += 1
     if versioned:
         (<Versioned*>managed)[0] = Versioned(
             1, 0, <void*>held, delete_versioned, read_only * DL_READ_ONLY + copied * DL_COPIED, described
