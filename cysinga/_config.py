@@ -1,0 +1,78 @@
+"""The library's objects as plain data, ``{"type": name, **arguments}``, and back.
+
+Only classes marked `@saveable` can be named, so reading a configuration runs none but our code.
+Their names and arguments are part of the file format.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+__all__ = ["Configurable", "NotSaveableError", "decode", "encode", "is_saveable", "saveable"]
+
+_Class = TypeVar("_Class", bound=type["Configurable"])
+_Kind = TypeVar("_Kind")
+_classes: dict[str, type["Configurable"]] = {}
+
+
+class NotSaveableError(TypeError):
+    """Something that plain data cannot describe, such as a class of the user's."""
+
+
+class Configurable:
+    """An object that keeps its constructor's arguments as attributes of the same names."""
+
+    def _arguments(self) -> dict[str, Any]:
+        """The keyword arguments that would make this object again."""
+        names = inspect.signature(type(self)).parameters
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+    def __repr__(self) -> str:
+        arguments = self._arguments() if is_saveable(self) else {}
+        shown = (f"{name}={value!r}" for name, value in arguments.items() if value is not None)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def saveable(cls: _Class) -> _Class:
+    """Let configurations name this class. Its subclasses are not included."""
+    _classes[cls.__name__.lstrip("_")] = cls
+    return cls
+
+
+def is_saveable(value: object) -> bool:
+    return _classes.get(type(value).__name__.lstrip("_")) is type(value)
+
+
+def encode(value: Any) -> Any:
+    """`value` as data that JSON can hold."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [encode(item) for item in value]
+    if isinstance(value, dict):
+        return {key: encode(item) for key, item in value.items()}
+    if not is_saveable(value):
+        name = getattr(value, "__name__", type(value).__name__)
+        raise NotSaveableError(f"{name} is not part of cysinga, so no configuration can name it")
+    return {"type": type(value).__name__.lstrip("_"), **encode(value._arguments())}
+
+
+def decode(config: object, kind: type[_Kind]) -> _Kind:
+    """The object, of class `kind`, that `config` describes."""
+    value = _decode(config)
+    if not isinstance(value, kind):
+        raise ValueError(f'expected the "type" and arguments of a {kind.__name__}, not {config!r}')
+    return value
+
+
+def _decode(config: object) -> object:
+    if isinstance(config, list):
+        return [_decode(item) for item in config]
+    if not isinstance(config, Mapping):
+        return config
+    arguments = {key: _decode(item) for key, item in config.items() if key != "type"}
+    if "type" not in config:
+        return arguments
+    if not isinstance(config["type"], str) or config["type"] not in _classes:
+        raise ValueError(f"this version of cysinga has no type {config['type']!r}")
+    return _classes[config["type"]](**arguments)

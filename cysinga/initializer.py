@@ -1,0 +1,87 @@
+"""First values for parameters. An initializer is any callable that fills a tensor in place."""
+
+import math
+from collections.abc import Callable
+
+from cysinga import _validate
+from cysinga._config import Configurable, saveable
+from cysinga.tensor import Tensor
+
+__all__ = ["MSRA", "Constant", "Gaussian", "Uniform", "Xavier", "get"]
+
+
+@saveable
+class Constant(Configurable):
+    """Every element is `value`."""
+
+    def __init__(self, value: float = 0.0) -> None:
+        self.value = _validate.real("Constant", "value", value, low=-math.inf)
+
+    def __call__(self, t: Tensor) -> Tensor:
+        return t.set_value(self.value)
+
+
+@saveable
+class Uniform(Configurable):
+    """Uniform from `low` to `high`."""
+
+    def __init__(self, low: float = -1.0, high: float = 1.0) -> None:
+        self.low = _validate.real("Uniform", "low", low, low=-math.inf)
+        self.high = _validate.real("Uniform", "high", high, low=self.low)
+
+    def __call__(self, t: Tensor) -> Tensor:
+        return t.uniform(self.low, self.high)
+
+
+@saveable
+class Gaussian(Configurable):
+    """Normal, with this mean and standard deviation."""
+
+    def __init__(self, mean: float = 0.0, std: float = 1.0) -> None:
+        self.mean = _validate.real("Gaussian", "mean", mean, low=-math.inf)
+        self.std = _validate.real("Gaussian", "std", std)
+
+    def __call__(self, t: Tensor) -> Tensor:
+        return t.gaussian(self.mean, self.std)
+
+
+@saveable
+class Xavier(Configurable):
+    """Uniform within ``sqrt(6 / (fan_in + fan_out))``, for weights of shape (out, in, ...)."""
+
+    def __call__(self, t: Tensor) -> Tensor:
+        bound = math.sqrt(6 / sum(_fans("Xavier", t.shape)))
+        return t.uniform(-bound, bound)
+
+
+@saveable
+class MSRA(Configurable):
+    """Normal with deviation ``sqrt(2 / fan_in)``, for weights of shape (out, in, ...)."""
+
+    def __call__(self, t: Tensor) -> Tensor:
+        fan_in, _ = _fans("MSRA", t.shape)
+        return t.gaussian(0, math.sqrt(2 / fan_in))
+
+
+_BY_NAME: dict[str, Callable[[], Callable[[Tensor], Tensor]]] = {
+    "constant": Constant,
+    "uniform": Uniform,
+    "gaussian": Gaussian,
+    "xavier": Xavier,
+    "msra": MSRA,
+}
+
+
+def get(name: str) -> Callable[[Tensor], Tensor]:
+    """The initializer of this name, in any case, with its default settings."""
+    if not isinstance(name, str) or name.lower() not in _BY_NAME:
+        raise ValueError(f"initializer: {name!r} is not one of {', '.join(_BY_NAME)}")
+    return _BY_NAME[name.lower()]()
+
+
+def _fans(owner: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    """How many inputs feed one output, and how many outputs one input feeds."""
+    if len(shape) < 2 or 0 in shape:
+        raise ValueError(f"{owner}: needs a weight of shape (out, in, ...), not {shape}")
+    window = math.prod(shape[2:])
+    return shape[1] * window, shape[0] * window

@@ -1,0 +1,238 @@
+"""The class that every layer and model extends."""
+
+from __future__ import annotations
+
+import copy
+import reprlib
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from cysinga import _config, _validate, autograd, tensor
+from cysinga.device import Device
+from cysinga.layer._loading import checked_state
+from cysinga.layer._parameter import Parameter
+from cysinga.layer._tree import Census, Node, members, walk
+from cysinga.tensor import Tensor
+
+__all__ = ["Layer", "from_config"]
+
+
+class Layer(Node, _config.Configurable):
+    """A function with state. Subclass it, set attributes in ``__init__``, and write `forward`.
+
+    Attributes that hold a Parameter, a Buffer or a Layer, or a list, tuple or dict of them,
+    belong to the layer: they are trained, saved and moved with it.
+
+    Attributes:
+        name: What a FeedForwardNet calls this layer, in place of its position.
+        training: The mode, as set by `train` and `eval`.
+        frozen: Whether `freeze` is in force.
+    """
+
+    name: str | None = None
+    training: bool = True
+    frozen: bool = False
+    _built: bool = True  # False while an input size is still unknown
+    _device: Device | None = None  # where to_device last sent it
+
+    def __init__(self, *, name: str | None = None) -> None:
+        if name is not None:
+            if not isinstance(name, str) or not name.isidentifier():
+                raise ValueError(f"{type(self).__name__}: name {name!r} is not an identifier")
+            self.name = name
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Modes are set on each layer directly, so an override would silently never run.
+        for switch in ("train", "eval"):
+            if switch in vars(cls):
+                raise TypeError(
+                    f"{cls.__name__}: {switch}() switches the mode and cannot be overridden; "
+                    "read self.training in forward, or freeze() a part"
+                )
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        return self.forward(*inputs, **named)
+
+    # Any, so that a subclass is free to choose its own signature.
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        """The layer's computation. Call the layer itself to run it."""
+        raise NotImplementedError(f"{type(self).__name__}: a layer must define forward")
+
+    def build(self, input_shape: Sequence[int | None], dtype: Any = tensor.float32) -> Self:
+        """Settle the sizes that were left out, by running on zeros in evaluation mode.
+
+        `input_shape` is that of a batch, such as ``(1, 3, 32, 32)``; its first entry may be None.
+        """
+        if not isinstance(input_shape, Sequence) or not input_shape:
+            raise TypeError(f"build: expected the shape of a batch, not {input_shape!r}")
+        batch, *sample = input_shape
+        shape = [_validate.integer("build", "a length", n) for n in (batch or 1, *sample)]
+        zeros = tensor.zeros(tuple(shape), dtype=dtype, device=self._home(Census(self)))
+        with self._mode(training=False), autograd.no_grad():
+            self(zeros)
+        return self
+
+    def parameters(self) -> list[Parameter]:
+        """Every parameter, frozen or not. One that is shared comes once."""
+        self._require_built("parameters")
+        return Census(self).parameters
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """The same parameters, each with its dotted name."""
+        self._require_built("named_parameters")
+        named: dict[int, tuple[str, Parameter]] = {}
+        for name, member in walk(self):
+            if isinstance(member, Parameter):
+                named.setdefault(id(member), (name, member))
+        return list(named.values())
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this layer and all below it in training mode."""
+        training = _validate.flag("train", "mode", mode)
+        for layer in self._layers(Census(self)):
+            layer.training = training
+        return self
+
+    def eval(self) -> Self:
+        """Put this layer and all below it in evaluation mode."""
+        return self.train(False)
+
+    def freeze(self) -> Self:
+        """Keep the parameters and running statistics as they are, even in training mode."""
+        return self._set_frozen(True)
+
+    def unfreeze(self) -> Self:
+        """Undo `freeze`."""
+        return self._set_frozen(False)
+
+    def to_device(self, device: Device) -> Self:
+        """Move the parameters, their gradients and the buffers, in place."""
+        if not isinstance(device, Device):
+            raise TypeError(f"to_device: expected one from cysinga.device, not {device!r}")
+        census = Census(self)
+        for state in census.tensors:
+            state.to_device(device)
+        for layer in self._layers(census):
+            layer._follow(device)
+        return self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of the parameters and buffers, by dotted name."""
+        self._require_built("state_dict")
+        return {name: t.detach().clone() for name, t in walk(self) if isinstance(t, Tensor)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Self:
+        """Overwrite the parameters and buffers with these tensors or arrays.
+
+        Sizes that were left out are taken from them. If any entry is missing, unexpected or
+        misshapen, the error names them all and nothing has changed.
+        """
+        if not isinstance(state, Mapping):
+            raise TypeError(f"load_state_dict: expected a mapping, not {type(state).__name__}")
+        # Layers of unknown size are tried out on copies, in case the state is refused.
+        trials: dict[int, tuple[Layer, Layer]] = {}
+        targets: dict[str, Tensor] = {}
+        for name, member in [("", self), *walk(self)]:
+            if isinstance(member, Tensor):
+                targets[name] = member
+            elif not member._built:
+                prefix = name and f"{name}."
+                if id(member) not in trials:
+                    trials[id(member)] = member, copy.copy(member)._built_to_hold(state, prefix)
+                targets.update((prefix + key, t) for key, t in members(trials[id(member)][1]))
+        values = checked_state(state, targets)
+
+        for layer, trial in trials.values():
+            for key, value in vars(trial).items():
+                setattr(layer, key, value)
+        with autograd.no_grad():
+            for name, target in targets.items():
+                target[...] = values[name]
+        return self
+
+    def to_config(self) -> dict[str, Any]:
+        """The architecture as plain data, without weights, for `from_config`."""
+        tensors = [id(member) for _, member in walk(self) if isinstance(member, Tensor)]
+        if len(set(tensors)) < len(tensors):
+            raise _config.NotSaveableError("a configuration cannot describe shared parameters")
+        return dict(_config.encode(self))
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        below = [(name, member) for name, member in members(self) if isinstance(member, Layer)]
+        if not below:
+            return super().__repr__()
+        lines = "".join(f"{name}: {child!r}\n" for name, child in below)
+        return f"{type(self).__name__}(\n{textwrap.indent(lines, '  ')})"
+
+    @property
+    def _title(self) -> str:
+        """How errors name this layer."""
+        return type(self).__name__ + (f" {self.name!r}" if self.name else "")
+
+    def _floats(self, x: Tensor) -> Tensor:
+        """The input of a layer that has no dtype of its own."""
+        if not isinstance(x, Tensor):
+            raise self._not_a_tensor(x)
+        return x if x._is_float else x.as_type(tensor.float32)
+
+    def _not_a_tensor(self, x: object) -> TypeError:
+        return TypeError(
+            f"{self._title}: expected a Tensor, not {type(x).__name__}; see tensor.from_numpy"
+        )
+
+    def _layers(self, census: Census) -> list[Any]:
+        return [self, *census.layers]
+
+    def _home(self, census: Census) -> Device | None:
+        """The device that inputs should be on."""
+        return census.tensors[0].device if census.tensors else self._device
+
+    def _follow(self, device: Device) -> None:
+        """Move whatever is not a parameter or buffer."""
+        self._device = device
+
+    def _built_to_hold(self, state: Mapping[str, Any], prefix: str) -> Self:
+        """Take the missing size from saved weights. Layers that set `_built` override this."""
+        raise NotImplementedError
+
+    def _require_built(self, caller: str) -> None:
+        waiting = [
+            f"{name} ({type(member).__name__})" if name else member._title
+            for name, member in [("", self), *walk(self)]
+            if isinstance(member, Layer) and not member._built
+        ]
+        if waiting:
+            raise ValueError(
+                f"{caller}: the input size of layer {', '.join(waiting)} is not known yet; "
+                "give it, call build(input_shape), or run a batch first"
+            )
+
+    def _set_frozen(self, frozen: bool) -> Self:
+        census = Census(self)
+        for layer in self._layers(census):
+            layer.frozen = frozen
+        for parameter in census.parameters:
+            parameter.requires_grad = not frozen
+            if frozen:
+                parameter.grad = None
+        return self
+
+    @contextmanager
+    def _mode(self, *, training: bool) -> Iterator[None]:
+        """Set the mode, and afterwards give each layer its own back."""
+        before = [(layer, layer.training) for layer in self._layers(Census(self))]
+        try:
+            self.train(training)
+            yield
+        finally:
+            for layer, mode in before:
+                layer.training = mode
+
+
+def from_config(config: Mapping[str, Any]) -> Layer:
+    """A new layer or net from plain data, such as ``{"type": "Linear", "out_features": 10}``."""
+    return _config.decode(config, Layer)

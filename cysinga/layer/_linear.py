@@ -1,0 +1,75 @@
+"""The dense layer, and the flattening that comes before it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from cysinga import _validate, functional, tensor
+from cysinga._config import saveable
+from cysinga.device import Device
+from cysinga.layer._base import Layer
+from cysinga.layer._parameter import Spec
+from cysinga.layer._sized import SizedLayer, assign_sizes
+from cysinga.tensor import Tensor
+
+__all__ = ["Flatten", "Linear"]
+
+
+@saveable
+class Linear(SizedLayer):
+    """``y = x @ weight.T + bias``, from (..., in_features) to (..., out_features).
+
+    Write ``Linear(784, 10)``, or ``Linear(10)`` to take `in_features` from the first input.
+    `weight` is (out_features, in_features). It and `bias` start uniform within
+    ``1 / sqrt(in_features)``; `weight_spec` and `bias_spec` are dicts of Parameter's arguments.
+    """
+
+    _size_name = "in_features"
+    in_features: int | None
+
+    def __init__(
+        self,
+        *sizes: int | None,
+        in_features: int | None = None,
+        out_features: int | None = None,
+        bias: bool = True,
+        weight_spec: Spec | None = None,
+        bias_spec: Spec | None = None,
+        dtype: Any = tensor.float32,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
+        in_features, out_features = assign_sizes(
+            self._title, sizes, in_features=in_features, out_features=out_features
+        )
+        self.out_features = _validate.integer(self._title, "out_features", out_features)
+        self._wants_bias = _validate.flag(self._title, "bias", bias)
+        self._settle(in_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._input(x, -1, "(..., features)")
+        return functional.linear(x, self.weight, self.bias)
+
+    def _create(self, size: int, device: Device | None) -> None:
+        shape = (self.out_features, size)
+        self.weight, self.bias = self._weight_and_bias(shape, device, bias=self._wants_bias)
+
+    def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+        shape = shapes.get("weight", ())
+        return shape[1] if len(shape) == 2 else None
+
+    def _arguments(self) -> dict[str, Any]:
+        bias = self.bias is not None if self._built else self._wants_bias
+        return {**super()._arguments(), "bias": bias}
+
+
+@saveable
+class Flatten(Layer):
+    """From (batch, ...) to (batch, features), in row-major order: channels vary slowest."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise self._not_a_tensor(x)
+        if x.ndim == 0:
+            raise ValueError(f"{self._title}: expected an input of shape (batch, ...), not ()")
+        return tensor.reshape(x, (x.shape[0], math.prod(x.shape[1:])))

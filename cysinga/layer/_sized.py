@@ -1,0 +1,135 @@
+"""What is common to layers whose parameters depend on the size of their input."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from cysinga import _config, _validate, initializer, tensor
+from cysinga.device import Device
+from cysinga.layer._base import Layer
+from cysinga.layer._loading import shape_of
+from cysinga.layer._parameter import Parameter, Spec, checked_spec
+from cysinga.layer._tree import members
+from cysinga.tensor import Tensor
+
+__all__ = ["SizedLayer", "assign_sizes"]
+
+
+def assign_sizes(owner: str, positional: tuple[Any, ...], **named: Any) -> list[Any]:
+    """Give positional arguments to the sizes that were not named. The first may be left out."""
+    unnamed = [name for name, value in named.items() if value is None]
+    spare = len(unnamed) - len(positional)
+    if spare >= 0:
+        named.update(zip(unnamed[spare:], positional, strict=True))
+    optional, *required = named
+    if spare < 0 or any(named[name] is None for name in required):
+        raise TypeError(
+            f"{owner}: takes ([{optional},] {', '.join(required)}); its other arguments are "
+            "keyword-only"
+        )
+    return list(named.values())
+
+
+class SizedLayer(Layer):
+    """A layer that makes its parameters once it knows one size: given, seen or loaded."""
+
+    _size_name: ClassVar[str]  # the attribute that holds the size
+    _built = False
+
+    def __init__(
+        self, *, weight_spec: Spec | None, bias_spec: Spec | None, dtype: Any, name: str | None
+    ) -> None:
+        super().__init__(name=name)
+        self._specs = {
+            "weight": checked_spec(self._title, weight_spec),
+            "bias": checked_spec(self._title, bias_spec),
+        }
+        self.dtype = np.dtype(dtype)
+        if dtype is None or self.dtype not in (tensor.float16, tensor.float32, tensor.float64):
+            raise TypeError(f"{self._title}: dtype must be float16, float32 or float64: {dtype!r}")
+
+    if not TYPE_CHECKING:  # a type checker would take this to mean that any attribute exists
+
+        def __getattr__(self, name):
+            hint = ""
+            if name in ("weight", "bias") and not self._built:
+                hint = " until its input size is known; call build(input_shape)"
+            raise AttributeError(f"{self._title} has no attribute {name!r}{hint}")
+
+    def _create(self, size: int, device: Device | None) -> None:
+        """Make the parameters and buffers."""
+        raise NotImplementedError
+
+    def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+        """The size that saved entries of these shapes were made for, if they tell."""
+        raise NotImplementedError
+
+    def _settle(self, size: int | None, device: Device | None = None) -> None:
+        if size is not None:
+            size = _validate.integer(self._title, self._size_name, size)
+            if any(members(self)):
+                raise ValueError(
+                    f"{self._title}: give {self._size_name} before assigning its parameters"
+                )
+            self._create(size, self._device or device)
+            self._built = True
+        setattr(self, self._size_name, size)
+
+    def _built_to_hold(self, state: Mapping[str, Any], prefix: str) -> Self:
+        shapes = {
+            name.removeprefix(prefix): shape_of(value)
+            for name, value in state.items()
+            if str(name).startswith(prefix)
+        }
+        # Where they do not tell, any size will do: the state is about to be refused.
+        self._settle(self._size_from(shapes) or 1)
+        return self
+
+    def _input(self, x: Tensor, axis: int, layout: str, ndim: int | None = None) -> Tensor:
+        """`x` in this layer's dtype, once its length along `axis` is settled or checked."""
+        if not isinstance(x, Tensor):
+            raise self._not_a_tensor(x)
+        shape = x.shape
+        if not shape or (ndim is not None and len(shape) != ndim):
+            raise ValueError(f"{self._title}: expected an input of shape {layout}, not {shape}")
+        if not self._built:
+            self._settle(shape[axis], x.device)
+        elif shape[axis] != (size := getattr(self, self._size_name)):
+            raise ValueError(
+                f"{self._title}: {self._size_name} is {size}, but the input of shape {shape} "
+                f"has {shape[axis]}"
+            )
+        return x if x.dtype is self.dtype else x.as_type(self.dtype)
+
+    def _parameter(
+        self, role: str, shape: tuple[int, ...], device: Device | None, default: Any
+    ) -> Parameter:
+        """The weight or the bias, following the spec that was given for it."""
+        values = tensor.zeros(shape, dtype=self.dtype, device=device)
+        if self._specs[role].get("initializer") is None:
+            default(values)
+        parameter = Parameter(values, **self._specs[role])
+        parameter.requires_grad = not self.frozen
+        return parameter
+
+    def _weight_and_bias(
+        self, shape: tuple[int, ...], device: Device | None, *, bias: bool
+    ) -> tuple[Parameter, Parameter | None]:
+        """For a weight of shape (out, in, ...). Both start uniform within 1 / sqrt(fan_in)."""
+        bound = 1 / math.sqrt(math.prod(shape[1:]))
+        default = initializer.Uniform(-bound, bound)
+        weight = self._parameter("weight", shape, device, default)
+        return weight, self._parameter("bias", shape[:1], device, default) if bias else None
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = super()._arguments()
+        arguments["dtype"] = self.dtype.name
+        for role, given in self._specs.items():
+            parameter = vars(self).get(role)
+            spec = dict(given if parameter is None else parameter.spec)
+            if self._built and not _config.is_saveable(spec.get("initializer")):
+                spec.pop("initializer", None)  # a function of the user's, whose work is done
+            arguments[f"{role}_spec"] = spec or None
+        return arguments

@@ -1,0 +1,186 @@
+"""What all optimizers share: their parameters, their clock, and rates that live in tensors."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from cysinga import _validate, tensor
+from cysinga.device import Device
+from cysinga.opt._schedules import Schedule
+from cysinga.tensor import Tensor
+
+__all__ = ["Optimizer", "Rate"]
+
+Rate = float | Callable[[int], float]
+
+
+class _Owner(Protocol):
+    def _live_parameters(self) -> Sequence[Tensor]: ...
+
+
+class Optimizer:
+    """The base of the library's optimizers.
+
+    A step has a half on the host, `_prepare`, and a half that only launches kernels, `_launch`.
+
+    Attributes:
+        lr: A number, a schedule, or a function of the epoch. It may be changed at any time.
+        steps: How many steps have been taken.
+        epoch: How many epochs are complete. `fit` advances it; a hand-written loop does so itself.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor] | None,
+        lr: Rate,
+        weight_decay: float,
+        constraint: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        self._title = type(self).__name__
+        if constraint is not None and not callable(constraint):
+            raise TypeError(f"{self._title}: constraint must be callable, unlike {constraint!r}")
+        self.lr = lr
+        self.weight_decay = _validate.real(self._title, "weight_decay", weight_decay)
+        self.constraint = constraint
+        self.steps = 0
+        self.epoch = 0
+        self._given = None if parameters is None else self._checked(parameters)
+        self._owner: weakref.ref[_Owner] | None = None  # weak, so a dropped model is freed at once
+        self._prepared_for: Sequence[Tensor] = ()
+        self._rates: tuple[float, ...] = ()
+        self._rate_tensors: dict[Device, Tensor] = {}
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+
+    def zero_grad(self) -> None:
+        """Forget the gradients, which otherwise add up from one `backward` to the next."""
+        for parameter in self._parameters():
+            parameter.grad = None
+
+    def step(self) -> None:
+        """Update each parameter that has a gradient and is not frozen."""
+        self._prepare()
+        self._launch()
+        self.steps += 1
+
+    def _current_rates(self) -> tuple[float, ...]:
+        """The settings that may follow a schedule, learning rate first."""
+        raise NotImplementedError
+
+    def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        """What is remembered about `parameter` between steps, made on first use."""
+        raise NotImplementedError
+
+    def _update(self, parameter: Tensor, gradient: Tensor, lr_mult: float, decay: float) -> None:
+        raise NotImplementedError
+
+    def _prepare(self) -> None:
+        """Evaluate the schedules, and make the tensors that `_launch` is going to use."""
+        rates, parameters = self._current_rates(), self._parameters()
+        if rates != self._rates:
+            self._rates = rates
+            for held in self._rate_tensors.values():
+                self._write_rates(held)
+        if parameters is not self._prepared_for:
+            self._prepared_for = parameters
+            self._state = {p: self._state[p] for p in parameters if p in self._state}
+            for parameter in parameters:
+                if parameter.requires_grad:
+                    self._rates_on(parameter.device)
+                    self._state_of(parameter)
+
+    def _launch(self) -> None:
+        for parameter in self._parameters():
+            gradient = parameter.grad
+            if gradient is None or not parameter.requires_grad:
+                continue
+            # A plain tensor can be trained too, and has no spec.
+            spec = getattr(parameter, "__dict__", {})
+            constraint = spec.get("constraint") or self.constraint
+            if constraint is not None:
+                gradient = self._constrained(constraint, gradient)
+            regularizer = spec.get("regularizer")
+            decay = self.weight_decay if regularizer is None else regularizer.coefficient
+            self._update(
+                parameter, gradient, spec.get("lr_mult", 1.0), decay * spec.get("decay_mult", 1.0)
+            )
+
+    def _constrained(self, constraint: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        result = constraint(gradient)
+        if not isinstance(result, Tensor) or result.shape != gradient.shape:
+            raise TypeError(
+                f"{self._title}: a constraint must return a Tensor of shape {gradient.shape}"
+            )
+        return result.as_type(gradient.dtype)
+
+    def _value_of(self, name: str, rate: Rate) -> float:
+        if callable(rate):
+            by_step = isinstance(rate, Schedule) and rate.unit == "steps"
+            rate = rate(self.steps if by_step else self.epoch)
+        if type(rate) is float and 0 <= rate < 1e30:  # spares most steps the full check
+            return rate
+        return _validate.real(self._title, name, rate)
+
+    def _rates_on(self, device: Device) -> Tensor:
+        held = self._rate_tensors.get(device)
+        if held is None:
+            held = tensor.zeros((len(self._rates),), dtype=tensor.float64, device=device)
+            self._write_rates(held)
+            self._rate_tensors[device] = held
+        return held
+
+    def _write_rates(self, held: Tensor) -> None:
+        for place, rate in enumerate(self._rates):
+            held[place] = rate
+
+    def _follow_parameters(self) -> None:
+        """Move the state to wherever its parameters now are."""
+        self._prepared_for = ()
+        for parameter, state in self._state.items():
+            for held in state.values():
+                held.to_device(parameter.device)
+
+    def _parameters(self) -> Sequence[Tensor]:
+        if self._given is not None:
+            return self._given
+        owner = None if self._owner is None else self._owner()
+        if owner is None:
+            raise ValueError(
+                f"{self._title}: it has no parameters; pass them in, or pass it to compile"
+            )
+        return owner._live_parameters()
+
+    def _bind(self, owner: _Owner) -> None:
+        """Train whatever parameters `owner` has at each step, unless some were given."""
+        if self._given is not None:
+            if set(self._given).isdisjoint(owner._live_parameters()):
+                raise ValueError(f"compile: none of this {self._title}'s parameters is the model's")
+        elif self._owner is not None and self._owner() is not owner:
+            raise ValueError(
+                f"compile: this {self._title} belongs to another model; make a new one"
+            )
+        else:
+            self._owner = weakref.ref(owner)
+
+    def _checked(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):
+            raise TypeError(
+                f"{self._title}: the first argument is a list of parameters, not a "
+                f"{type(parameters).__name__}; the learning rate is lr="
+            )
+        listed = list(parameters)
+        if not listed:
+            raise ValueError(f"{self._title}: the list of parameters is empty")
+        for parameter in listed:
+            if not isinstance(parameter, Tensor) or not parameter._is_float:
+                found = getattr(parameter, "dtype", type(parameter).__name__)
+                raise TypeError(f"{self._title}: parameters must be float Tensors, not {found}")
+            if parameter._has_history:
+                raise ValueError(f"{self._title}: the result of an operation cannot be trained")
+        return list(dict.fromkeys(listed))  # a shared parameter is updated once
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_owner": self._owner and self._owner(), "_rate_tensors": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _prepared_for=())
+        self._owner = None if state["_owner"] is None else weakref.ref(state["_owner"])
