@@ -10,19 +10,44 @@ except ImportError as error:
         "Python from another folder, or build it there with `make env`."
     ) from error
 
-from cysinga import _cpu, autograd, device, functional, tensor  # noqa: F401
+from cysinga import (
+    _cpu,  # noqa: F401
+    autograd,
+    data,
+    device,
+    functional,
+    initializer,
+    layer,
+    loss,
+    metric,
+    opt,
+    tensor,
+    zoo,
+)
+from cysinga._model import FeedForwardNet, Model, Preprocessing, load
 from cysinga._ops.random import seed
 from cysinga._settings import get_num_threads, set_num_threads, set_winograd
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FeedForwardNet",
+    "Model",
+    "Preprocessing",
     "autograd",
+    "data",
     "device",
     "functional",
     "get_num_threads",
+    "initializer",
+    "layer",
+    "load",
+    "loss",
+    "metric",
+    "opt",
     "seed",
     "set_num_threads",
     "set_winograd",
     "tensor",
+    "zoo",
 ]

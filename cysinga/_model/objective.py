@@ -1,0 +1,97 @@
+"""A model's loss and metrics: measuring one batch, and adding batches up."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from cysinga import tensor
+from cysinga._model.samples import map_leaves
+from cysinga.tensor import Tensor
+
+__all__ = ["Measure", "Metrics", "Objective", "Totals"]
+
+Measure = Callable[[Any, Any], Tensor]
+Metrics = Measure | Sequence[Measure] | Mapping[str, Measure] | None
+
+_TAKEN = ("epoch", "lr", "loss", "seconds")  # the other headings of a history
+
+
+class Objective:
+    """The loss and the named metrics."""
+
+    def __init__(self, loss: Measure, metrics: Metrics) -> None:
+        self.loss = _checked("the loss", loss)
+        self.metrics: dict[str, Measure] = {}
+        self._alone = callable(metrics)
+        if isinstance(metrics, Mapping):
+            named = list(metrics.items())
+        else:
+            several = isinstance(metrics, list | tuple)
+            listed: Any = metrics if several else [] if metrics is None else [metrics]
+            named = [(_name_of(metric), metric) for metric in listed]
+        for name, metric in named:
+            _checked("a metric", metric)
+            if name in self.metrics or name in _TAKEN or name.startswith("val_"):
+                raise ValueError(
+                    f"compile: the metric name {name!r} is taken; pass the metrics as a dict"
+                )
+            self.metrics[name] = metric
+
+    def measure(self, outputs: Any, targets: Any) -> list[Tensor]:
+        """The batch's means: the loss, with its history, and then each metric."""
+        means = [_mean("the loss", self.loss(outputs, targets))]
+        if self.metrics:
+            detached = map_leaves(_detached, outputs)
+            for name, metric in self.metrics.items():
+                means.append(_mean(name, metric(detached, targets)))
+        return means
+
+    def as_given(self, means: list[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
+        """The metrics among `means`: one alone, several in a tuple, or None."""
+        return means[1] if self._alone else tuple(means[1:]) or None
+
+
+class Totals:
+    """Sums over batches, kept on the device until they are reported."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._names = ["loss", *objective.metrics]
+        self._sums: list[Tensor] = []
+        self._samples = 0
+
+    def add(self, means: list[Tensor], samples: int) -> None:
+        if not self._sums:
+            self._sums = [tensor.zeros((), dtype=tensor.float64, device=m.device) for m in means]
+        for place, mean in enumerate(means):
+            self._sums[place] += mean.as_type(tensor.float64) * samples
+        self._samples += samples
+
+    def means(self) -> dict[str, float]:
+        totals = zip(self._names, self._sums, strict=True)
+        return {name: total.item() / self._samples for name, total in totals}
+
+
+def _checked(role: str, measure: Measure) -> Measure:
+    if isinstance(measure, type):
+        raise TypeError(f"compile: {role} is a class; write {measure.__name__}()")
+    if not callable(measure):
+        raise TypeError(f"compile: {role} must take (outputs, targets), unlike {measure!r}")
+    return measure
+
+
+def _name_of(metric: Measure) -> str:
+    return getattr(metric, "name", None) or getattr(metric, "__name__", type(metric).__name__)
+
+
+def _detached(output: Any) -> Any:
+    return output.detach() if isinstance(output, Tensor) else output
+
+
+def _mean(name: str, value: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"Model: {name} must give a Tensor, not a {type(value).__name__}")
+    if value.ndim > 1:  # most likely (batch, 1) broadcast against (batch,)
+        raise ValueError(
+            f"Model: {name} must give the batch's mean or one value per sample, "
+            f"not shape {value.shape}"
+        )
+    return tensor.mean(value) if value.ndim else value

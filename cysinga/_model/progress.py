@@ -1,0 +1,34 @@
+"""Reports on training: a line per epoch, and a bar in between if somebody is watching."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+__all__ = ["epoch_line", "progress_bar"]
+
+_T = TypeVar("_T")
+
+
+@contextmanager
+def progress_bar(
+    items: Iterable[_T], total: int | None, title: str | None, unit: str
+) -> Iterator[Iterable[_T]]:
+    """`items`, with a bar that is wiped afterwards. No bar without a title or a terminal."""
+    if title is None or sys.stderr is None or not sys.stderr.isatty():
+        yield items
+        return
+    from tqdm import tqdm
+
+    with tqdm(items, desc=title, total=total, unit=unit, leave=False, dynamic_ncols=True) as bar:
+        yield bar
+
+
+def epoch_line(record: Mapping[str, float], last_epoch: int) -> str:
+    measures = (
+        f"{name} {value:.4f}"
+        for name, value in record.items()
+        if name not in ("epoch", "lr", "seconds")
+    )
+    epoch = f"epoch {record['epoch']:>{len(str(last_epoch))}}/{last_epoch}"
+    return "  ".join([epoch, f"lr {record['lr']:.2e}", *measures, f"{record['seconds']:.1f} s"])

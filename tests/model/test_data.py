@@ -1,0 +1,142 @@
+import functools
+import hashlib
+import http.server
+import tarfile
+import threading
+
+import numpy as np
+import platformdirs
+import pytest
+from numpy.testing import assert_array_equal
+
+from cysinga import data
+from cysinga.data import _cifar
+
+
+def test_digits():
+    digits = data.load_digits()
+    (x, y), (test_x, test_y) = digits.train, digits.test
+    assert (x.shape, test_x.shape, x.dtype) == ((1442, 1, 8, 8), (355, 1, 8, 8), np.uint8)
+    assert int(x.sum()) + int(test_x.sum()) == 561_718
+    assert_array_equal(np.bincount(test_y), np.bincount([*y, *test_y]) // 5)
+    assert not {image.tobytes() for image in x} & {image.tobytes() for image in test_x}
+
+
+def test_cifar_records_are_read_byte_for_byte(cifar_folder):
+    cifar = data.load_cifar10(cifar_folder)
+    for (x, y), pattern in ((cifar.train, "data_batch_?.bin"), (cifar.test, "test_batch.bin")):
+        content = b"".join(file.read_bytes() for file in sorted(cifar_folder.glob(pattern)))
+        assert b"".join(bytes([n]) + x[i].tobytes() for i, n in enumerate(y)) == content
+    assert cifar.class_names == list("abcdefghij")
+
+
+def test_cifar_pixels_are_unsigned_and_in_planes(cifar_folder):
+    """SINGA once read 200 as -56."""
+    record = bytearray(3073)
+    record[1 + 2 * 1024 + 5 * 32 + 7] = 200
+    (cifar_folder / "test_batch.bin").write_bytes(record)
+    images, _ = data.load_cifar10(cifar_folder.parent).test
+    assert images.dtype == np.uint8
+    assert images[0, 2, 5, 7] == images.sum() == 200
+
+
+def test_class_names_as_windows_saves_them_or_absent(cifar_folder):
+    names = cifar_folder / "batches.meta.txt"
+    names.write_bytes(" \r\n".join("abcdefghij").encode("utf-8-sig"))
+    assert data.load_cifar10(cifar_folder).class_names == list("abcdefghij")
+    names.unlink()
+    assert data.load_cifar10(cifar_folder).class_names[::9] == ["airplane", "truck"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("data_batch_3.bin", bytes(5000), "data_batch_3.bin: it is cut off"),
+        ("test_batch.bin", b"", "test_batch.bin: it is cut off"),
+        ("test_batch.bin", bytes(3073) + b"\n" * 3073, "test_batch.bin: image 2 has label 10"),
+        ("batches.meta.txt", b"cat\ndog\n", "batches.meta.txt: expected ten"),
+        ("batches.meta.txt", "cat".encode("utf-16"), "batches.meta.txt: it is not UTF-8"),
+    ],
+    ids=["mid-record", "empty", "label", "names", "encoding"],
+)
+def test_damaged_files_are_named(name, content, message, cifar_folder):
+    (cifar_folder / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        data.load_cifar10(cifar_folder)
+
+
+def test_a_batch_cut_between_two_images(cifar_folder):
+    with open(cifar_folder / "data_batch_1.bin", "wb") as file:
+        file.truncate(10_000 * 3073)
+    with pytest.raises(ValueError, match=r"data_batch_2\.bin: it is cut off after 20 of 10000"):
+        data.load_cifar10(cifar_folder)
+
+
+def test_missing_files_are_named(cifar_folder):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        data.load_cifar10(cifar_folder / "nowhere")
+    with pytest.raises(NotADirectoryError, match="expected a folder"):
+        data.load_cifar10(cifar_folder / "test_batch.bin")
+    (cifar_folder / "data_batch_1.bin").unlink()
+    with pytest.raises(FileNotFoundError, match=r"data_batch_1\.bin"):
+        data.load_cifar10(cifar_folder)
+    (cifar_folder / "data_batch_1").touch()
+    with pytest.raises(ValueError, match="Python edition"):
+        data.load_cifar10(cifar_folder)
+
+
+class ArchiveHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        self.send_response(self.server.status)
+        self.send_header("Content-Length", self.server.length)
+        self.end_headers()
+        self.wfile.write(self.server.body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(cifar_folder, tmp_path, monkeypatch):
+    """Stands in for CIFAR-10's host on loopback, with an empty cache."""
+    with tarfile.open(tmp_path / "archive", "w:gz", compresslevel=1) as archive:
+        archive.add(cifar_folder, cifar_folder.name)
+        archive.add(cifar_folder / "batches.meta.txt", "../stray")
+    with http.server.HTTPServer(("127.0.0.1", 0), ArchiveHandler) as host:
+        host.body, host.cache = (tmp_path / "archive").read_bytes(), tmp_path / "cache"
+        host.requests, host.status, host.length = 0, 200, len(host.body)
+        monkeypatch.setattr(_cifar, "_URL", f"http://127.0.0.1:{host.server_port}/cifar.tar.gz")
+        monkeypatch.setattr(_cifar, "_SHA256", hashlib.sha256(host.body).hexdigest())
+        monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: host.cache)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=functools.partial(host.serve_forever, 0.01)).start()
+        yield host
+        host.shutdown()
+
+
+def test_cifar_is_downloaded_once(server, cifar_folder):
+    for _ in range(2):
+        assert_array_equal(data.load_cifar10().train[0], data.load_cifar10(cifar_folder).train[0])
+    assert server.requests == 1
+    assert [path.name for path in server.cache.iterdir()] == [cifar_folder.name]
+    (server.cache / cifar_folder.name / "test_batch.bin").unlink()
+    assert len(data.load_cifar10().test[0]) == 20
+
+
+@pytest.mark.parametrize(
+    ("status", "damage", "message"),
+    [
+        (200, lambda body: body[::-1], "SHA-256"),
+        (200, lambda body: body[:1000], "cut off after 1000"),
+        (404, lambda body: b"", "Not Found"),
+    ],
+)
+def test_a_bad_download_leaves_nothing_and_can_be_retried(status, damage, message, server):
+    body = server.body
+    server.status, server.body = status, damage(body)
+    with pytest.raises(OSError, match=f"cifar.tar.gz: .*{message}"):
+        data.load_cifar10()
+    assert not [path for path in server.cache.rglob("*") if path.is_file()]
+    server.status, server.body = 200, body
+    assert len(data.load_cifar10().train[0]) == 100
