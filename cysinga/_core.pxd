@@ -43,6 +43,7 @@ cdef class Tensor:
     cdef int output
     cdef Tensor base  # the tensor that this is a view of
     cdef uint64_t writes  # recorded in-place writes; on a view, those of its base that it has seen
+    cdef bint severed  # a view made under no_grad, of a tensor that has a gradient
     cdef object __weakref__
 
 
@@ -75,6 +76,7 @@ cdef inline bint is_stale_view(Tensor tensor) noexcept:
         tensor.base is not None
         and tensor.base.memory is tensor.memory
         and tensor.base.writes != tensor.writes
+        and tensor.base.wants_grad
     )
 
 

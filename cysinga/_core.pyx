@@ -124,7 +124,7 @@ cdef class Program:
 
 def set_host(Device device not None):
     global host
-    host = device
+    host = no_memory.device = device
 
 
 def host_device():
@@ -254,6 +254,7 @@ cdef class Tensor:
         if self.view.dtype < CS_FLOAT16:
             raise TypeError(f"requires_grad: only float tensors have gradients, not {self.dtype}")
         self.wants_grad = wanted
+        self.writes += wanted  # so that the views it already has will follow it
         self.memory.signature ^= <size_t><PyObject*>self
         self.base = None
 
@@ -355,6 +356,7 @@ cdef class Tensor:
         self.memory.signature += 1
         attach(self, source.memory, &source.view)
         self.node = self.base = self.gradient = None
+        self.severed = False
         self.wants_grad = self.wants_grad and self.view.dtype >= CS_FLOAT16
 
     def __len__(self):
@@ -470,6 +472,7 @@ cdef class Tensor:
     def __invert__(self): return operators["__invert__"](self)
     def __getitem__(self, key): return operators["__getitem__"](self, key)
     def __setitem__(self, key, value): operators["__setitem__"](self, key, value)
+    def __delitem__(self, key): raise TypeError("index: a tensor's elements cannot be deleted")
     def __contains__(self, value): return operators["__contains__"](self, value)
     def __iter__(self): return operators["__iter__"](self)
     def __bool__(self): return operators["__bool__"](self)

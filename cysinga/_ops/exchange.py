@@ -117,7 +117,7 @@ def _index(x: Tensor) -> int:
 def _format(x: Tensor, spec: str) -> str:
     if spec and x.size != 1:
         raise TypeError(f"format: a tensor of shape {x.shape} is not one number")
-    return format(item(x), spec) if spec else repr(x)
+    return format(item(x), spec) if spec or not x.ndim else repr(x)
 
 
 def _repr(x: Tensor) -> str:
