@@ -1,12 +1,16 @@
 """The sequential model."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from cysinga._config import NotSaveableError, encode, saveable
 from cysinga._model.model import Model
-from cysinga.layer import Layer
+from cysinga._model.objective import Measure, Metrics
+from cysinga.layer import Layer, Softmax
 from cysinga.layer._tree import members
+from cysinga.loss import SoftmaxCrossEntropy
+from cysinga.opt import Optimizer
 
 __all__ = ["FeedForwardNet"]
 
@@ -33,6 +37,15 @@ class FeedForwardNet(Model):
         setattr(self, key, layer)
         self._keys += (key,)
         return self
+
+    def compile(self, optimizer: Optimizer | None, loss: Measure, metrics: Metrics = None) -> Self:
+        if self._keys and isinstance(self[-1], Softmax) and isinstance(loss, SoftmaxCrossEntropy):
+            warnings.warn(
+                "compile: the net ends in Softmax, and SoftmaxCrossEntropy applies another; drop "
+                "the layer, or use CrossEntropy",
+                stacklevel=2,
+            )
+        return super().compile(optimizer, loss, metrics)
 
     def forward(self, x: Any) -> Any:
         layers = self.__dict__

@@ -17,7 +17,7 @@ from cysinga._model.objective import Measure, Metrics, Objective, Totals
 from cysinga._model.preprocessing import Preprocessing
 from cysinga._model.progress import epoch_line, progress_bar
 from cysinga._model.samples import Samples, as_batch, leaves, map_leaves
-from cysinga.device import Device, get_default_device
+from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import Census
 from cysinga.opt import Optimizer
@@ -122,11 +122,10 @@ class Model(Layer):
             list or dict of metrics the second is a tuple, and with none it is None.
         """
         optimizer, objective = self._require_trainable("train_on_batch")
-        census = self._census()
-        device = self._home(census) or get_default_device()
+        device = self._input_device()
         inputs, targets = as_batch(x, device), as_batch(y, device)
         with self._in_use:
-            if self.training and all(layer.training for layer in census.layers):
+            if self.training and all(layer.training for layer in self._census().layers):
                 means = self._train_batch(optimizer, objective, inputs, targets)
             else:
                 with self._mode(training=True):
@@ -272,9 +271,6 @@ class Model(Layer):
     def _live_parameters(self) -> list[Parameter]:
         """The parameters that exist by now. It is the same list until the model changes."""
         return self._census().parameters
-
-    def _input_device(self) -> Device:
-        return self._home(self._census()) or get_default_device()
 
     def _follow(self, device: Device) -> None:
         super()._follow(device)

@@ -55,19 +55,24 @@ class Totals:
 
     def __init__(self, objective: Objective) -> None:
         self._names = ["loss", *objective.metrics]
-        self._sums: list[Tensor] = []
+        # By batch size, so that a batch costs one addition and is weighted only at the end.
+        self._sums: dict[int, list[Tensor]] = {}
         self._samples = 0
 
     def add(self, means: list[Tensor], samples: int) -> None:
-        if not self._sums:
-            self._sums = [tensor.zeros((), dtype=tensor.float64, device=m.device) for m in means]
+        if samples not in self._sums:
+            self._sums[samples] = [tensor.zeros_like(mean, tensor.float64) for mean in means]
+        sums = self._sums[samples]
         for place, mean in enumerate(means):
-            self._sums[place] += mean.as_type(tensor.float64) * samples
+            sums[place] += mean
         self._samples += samples
 
     def means(self) -> dict[str, float]:
-        totals = zip(self._names, self._sums, strict=True)
-        return {name: total.item() / self._samples for name, total in totals}
+        return {
+            name: sum(sums[place].item() * size for size, sums in self._sums.items())
+            / self._samples
+            for place, name in enumerate(self._names)
+        }
 
 
 def _checked(role: str, measure: Measure) -> Measure:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from cysinga import _config, _validate, autograd, tensor
-from cysinga.device import Device
+from cysinga.device import Device, get_default_device
 from cysinga.layer._loading import checked_state
 from cysinga.layer._parameter import Parameter
 from cysinga.layer._tree import Census, Node, members, walk
@@ -70,7 +70,7 @@ class Layer(Node, _config.Configurable):
             raise TypeError(f"build: expected the shape of a batch, not {input_shape!r}")
         batch, *sample = input_shape
         shape = [_validate.integer("build", "a length", n) for n in (batch or 1, *sample)]
-        zeros = tensor.zeros(tuple(shape), dtype=dtype, device=self._home(Census(self)))
+        zeros = tensor.zeros(tuple(shape), dtype=dtype, device=self._input_device())
         with self._mode(training=False), autograd.no_grad():
             self(zeros)
         return self
@@ -78,7 +78,7 @@ class Layer(Node, _config.Configurable):
     def parameters(self) -> list[Parameter]:
         """Every parameter, frozen or not. One that is shared comes once."""
         self._require_built("parameters")
-        return Census(self).parameters
+        return list(self._census().parameters)
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """The same parameters, each with its dotted name."""
@@ -92,7 +92,7 @@ class Layer(Node, _config.Configurable):
     def train(self, mode: bool = True) -> Self:
         """Put this layer and all below it in training mode."""
         training = _validate.flag("train", "mode", mode)
-        for layer in self._layers(Census(self)):
+        for layer in self._layers():
             layer.training = training
         return self
 
@@ -112,10 +112,9 @@ class Layer(Node, _config.Configurable):
         """Move the parameters, their gradients and the buffers, in place."""
         if not isinstance(device, Device):
             raise TypeError(f"to_device: expected one from cysinga.device, not {device!r}")
-        census = Census(self)
-        for state in census.tensors:
+        for state in self._census().tensors:
             state.to_device(device)
-        for layer in self._layers(census):
+        for layer in self._layers():
             layer._follow(device)
         return self
 
@@ -184,12 +183,15 @@ class Layer(Node, _config.Configurable):
             f"{self._title}: expected a Tensor, not {type(x).__name__}; see tensor.from_numpy"
         )
 
-    def _layers(self, census: Census) -> list[Any]:
-        return [self, *census.layers]
+    def _census(self) -> Census:
+        return Census(self)
 
-    def _home(self, census: Census) -> Device | None:
-        """The device that inputs should be on."""
-        return census.tensors[0].device if census.tensors else self._device
+    def _layers(self) -> list[Any]:
+        return [self, *self._census().layers]
+
+    def _input_device(self) -> Device:
+        tensors = self._census().tensors
+        return tensors[0].device if tensors else self._device or get_default_device()
 
     def _follow(self, device: Device) -> None:
         """Move whatever is not a parameter or buffer."""
@@ -212,10 +214,9 @@ class Layer(Node, _config.Configurable):
             )
 
     def _set_frozen(self, frozen: bool) -> Self:
-        census = Census(self)
-        for layer in self._layers(census):
+        for layer in self._layers():
             layer.frozen = frozen
-        for parameter in census.parameters:
+        for parameter in self._census().parameters:
             parameter.requires_grad = not frozen
             if frozen:
                 parameter.grad = None
@@ -224,13 +225,14 @@ class Layer(Node, _config.Configurable):
     @contextmanager
     def _mode(self, *, training: bool) -> Iterator[None]:
         """Set the mode, and afterwards give each layer its own back."""
-        before = [(layer, layer.training) for layer in self._layers(Census(self))]
+        switched = [vars(layer) for layer in self._layers() if layer.training != training]
         try:
-            self.train(training)
+            for attributes in switched:
+                attributes["training"] = training
             yield
         finally:
-            for layer, mode in before:
-                layer.training = mode
+            for attributes in switched:
+                attributes["training"] = not training
 
 
 def from_config(config: Mapping[str, Any]) -> Layer:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -42,10 +43,10 @@ class SizedLayer(Layer):
         self, *, weight_spec: Spec | None, bias_spec: Spec | None, dtype: Any, name: str | None
     ) -> None:
         super().__init__(name=name)
-        self._specs = {
-            "weight": checked_spec(self._title, weight_spec),
-            "bias": checked_spec(self._title, bias_spec),
-        }
+        # Not a dict, which would be watched for new layers at every step.
+        self._specs = SimpleNamespace(
+            weight=checked_spec(self._title, weight_spec), bias=checked_spec(self._title, bias_spec)
+        )
         self.dtype = np.dtype(dtype)
         if dtype is None or self.dtype not in (tensor.float16, tensor.float32, tensor.float64):
             raise TypeError(f"{self._title}: dtype must be float16, float32 or float64: {dtype!r}")
@@ -108,9 +109,10 @@ class SizedLayer(Layer):
     ) -> Parameter:
         """The weight or the bias, following the spec that was given for it."""
         values = tensor.zeros(shape, dtype=self.dtype, device=device)
-        if self._specs[role].get("initializer") is None:
+        spec = getattr(self._specs, role)
+        if spec.get("initializer") is None:
             default(values)
-        parameter = Parameter(values, **self._specs[role])
+        parameter = Parameter(values, **spec)
         parameter.requires_grad = not self.frozen
         return parameter
 
@@ -126,7 +128,7 @@ class SizedLayer(Layer):
     def _arguments(self) -> dict[str, Any]:
         arguments = super()._arguments()
         arguments["dtype"] = self.dtype.name
-        for role, given in self._specs.items():
+        for role, given in vars(self._specs).items():
             parameter = vars(self).get(role)
             spec = dict(given if parameter is None else parameter.spec)
             if self._built and not _config.is_saveable(spec.get("initializer")):

@@ -7,6 +7,7 @@ from operator import is_
 from typing import Any, ClassVar
 
 from cysinga.layer._parameter import Buffer, Parameter
+from cysinga.tensor import Tensor
 
 __all__ = ["Census", "Node", "members", "walk"]
 
@@ -85,7 +86,7 @@ class Census:
         containers: list[Any] = []
         found = list({id(member): member for _, member in walk(root, containers)}.values())
         self.layers: list[Any] = [member for member in found if isinstance(member, Node)]
-        self.tensors = [member for member in found if not isinstance(member, Node)]
+        self.tensors: list[Tensor] = [member for member in found if not isinstance(member, Node)]
         self.parameters = [member for member in found if isinstance(member, Parameter)]
         self._watched = [(container, tuple(_contents(container))) for container in containers]
 

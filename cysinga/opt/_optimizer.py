@@ -48,7 +48,8 @@ class Optimizer:
         self._owner: weakref.ref[_Owner] | None = None  # weak, so a dropped model is freed at once
         self._prepared_for: Sequence[Tensor] = ()
         self._rates: tuple[float, ...] = ()
-        self._rate_tensors: dict[Device, Tensor] = {}
+        # Each with a view of every element, through which a new rate is quickest to write.
+        self._rate_tensors: dict[Device, tuple[Tensor, list[Tensor]]] = {}
         self._state: dict[Tensor, dict[str, Tensor]] = {}
 
     def zero_grad(self) -> None:
@@ -77,9 +78,11 @@ class Optimizer:
         """Evaluate the schedules, and make the tensors that `_launch` is going to use."""
         rates, parameters = self._current_rates(), self._parameters()
         if rates != self._rates:
+            for _, cells in self._rate_tensors.values():
+                for cell, new, old in zip(cells, rates, self._rates, strict=True):
+                    if new != old:
+                        cell.set_value(new)
             self._rates = rates
-            for held in self._rate_tensors.values():
-                self._write_rates(held)
         if parameters is not self._prepared_for:
             self._prepared_for = parameters
             self._state = {p: self._state[p] for p in parameters if p in self._state}
@@ -121,16 +124,10 @@ class Optimizer:
         return _validate.real(self._title, name, rate)
 
     def _rates_on(self, device: Device) -> Tensor:
-        held = self._rate_tensors.get(device)
-        if held is None:
-            held = tensor.zeros((len(self._rates),), dtype=tensor.float64, device=device)
-            self._write_rates(held)
-            self._rate_tensors[device] = held
-        return held
-
-    def _write_rates(self, held: Tensor) -> None:
-        for place, rate in enumerate(self._rates):
-            held[place] = rate
+        if device not in self._rate_tensors:
+            held = tensor.from_numpy(self._rates, device=device)
+            self._rate_tensors[device] = held, list(held)
+        return self._rate_tensors[device][0]
 
     def _follow_parameters(self) -> None:
         """Move the state to wherever its parameters now are."""

@@ -296,3 +296,9 @@ def test_an_optimizer_serves_one_model():
         second.compile(sgd, loss.MSE())
     with pytest.raises(ValueError, match="none of"):
         second.compile(opt.SGD(first.parameters()), loss.MSE())
+
+
+def test_a_double_softmax_is_pointed_out():
+    net = cs.FeedForwardNet([layer.Linear(3), layer.Softmax()])
+    with pytest.warns(UserWarning, match="ends in Softmax"):
+        net.compile(opt.SGD(), loss.SoftmaxCrossEntropy())
