@@ -124,6 +124,8 @@ class Model(Layer):
         optimizer, objective = self._require_trainable("train_on_batch")
         device = self._input_device()
         inputs, targets = as_batch(x, device), as_batch(y, device)
+        if isinstance(targets, Tensor) and not targets.size:
+            raise ValueError("train_on_batch: there are no samples")
         with self._in_use:
             if self.training and all(layer.training for layer in self._census().layers):
                 means = self._train_batch(optimizer, objective, inputs, targets)

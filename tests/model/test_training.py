@@ -272,6 +272,7 @@ def test_a_dropped_model_is_freed_without_the_collector(problem):
         (lambda net, x, y: net.fit(x, y, batch_size=0), ValueError, "batch_size"),
         (lambda net, x, y: net.fit(x, y.astype(str)), TypeError, "numbers"),
         (lambda net, x, y: net.fit(x * np.nan, y), ValueError, "became nan in epoch 1"),
+        (lambda net, x, y: net.train_on_batch(x[:0], y[:0]), ValueError, "no samples"),
         (lambda net, x, y: net.evaluate(x[:0], y[:0]), ValueError, "no samples"),
         (lambda net, x, y: net.predict(np.ma.masked_less(x, 0)), ValueError, "masked"),
         (lambda net, x, y: cs.FeedForwardNet().fit(x, y), ValueError, "call compile"),
