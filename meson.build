@@ -49,8 +49,8 @@ rows = custom_target(
 )
 float_sources = [rows]
 foreach name : [
-  'casts', 'conv', 'conv_depthwise', 'conv_direct', 'conv_packing', 'reduce_integers', 'transpose',
-  'variant', 'winograd', 'winograd_transforms',
+  'casts', 'conv', 'conv_depthwise', 'conv_direct', 'conv_packing', 'matmul', 'reduce_integers',
+  'transpose', 'variant', 'winograd', 'winograd_transforms',
 ]
   float_sources += files('cysinga/_cpu/simd' / name + '.c')
 endforeach
@@ -87,15 +87,18 @@ pool = declare_dependency(
 foreach folder, modules : {
   'cysinga': ['_core', '_autograd'],
   'cysinga/_cpu': [
-    'allocator', 'device', 'im2col', 'loops', 'matmul', 'reduce', 'runtime', 'select', 'sequences',
-    'strided',
+    'allocator', 'blas_threads', 'device', 'im2col', 'loops', 'matmul', 'program', 'reduce',
+    'runtime', 'select', 'sequences', 'strided',
   ],
+  'cysinga/_graph': ['recording', 'snapshot'],
   'cysinga/_ops': ['elementwise', 'host'],
 }
   foreach module : modules
     py.extension_module(
       module,
       folder / module + '.pyx',
+      # Cython's temporaries drop the const of arrays within structs.
+      c_args: cc.get_supported_arguments('-Wno-discarded-qualifiers'),
       dependencies: system + (module == 'runtime' ? [pool] : []),
       include_directories: root,
       install: true,

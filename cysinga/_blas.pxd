@@ -1,12 +1,9 @@
-# Row-major BLAS over SciPy's, for float and double. Callers keep every size within BLAS_LIMIT.
+# Row-major BLAS over SciPy's, for float and double. Callers keep every size within blas_int.
 from cython cimport floating
 from libc.stdint cimport int64_t
 from scipy.linalg.cython_blas cimport ddot, dgemm, dgemv, sdot, sgemm, sgemv
 
 ctypedef int blas_int
-
-cdef enum:
-    BLAS_LIMIT = 2147483647
 
 
 # A matrix as it lies: element (i, j) is at i * step + j or, if transposed, at j * step + i.

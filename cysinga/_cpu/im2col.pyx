@@ -12,6 +12,7 @@ from cysinga._blas cimport Lie, gemm
 from cysinga._cpu.runtime cimport (
     CS_ANY_DTYPE,
     CS_CALLS_BLAS,
+    CS_DECLINE,
     CS_DILATION_H,
     CS_DILATION_W,
     CS_FLUSHES_DENORMALS,
@@ -187,6 +188,8 @@ cdef void exchange_any_filters(const Job* job) noexcept nogil:
 
 cdef int64_t plan_im2col(const cs_launch* launch) noexcept nogil:
     cdef Job job
+    if launch.operands > 4:  # it has no epilogue
+        return CS_DECLINE
     return lay_out(&job, launch, NULL)
 
 

@@ -6,7 +6,7 @@ another dtype passes through a small buffer, a tile at a time.
 
 from libc.stdint cimport int64_t
 
-from cysinga._cpu.runtime cimport cs_loop, cs_row, parallel, register_row_driver
+from cysinga._cpu.runtime cimport cs_loop, cs_row, parallel, register, register_row_driver, simd
 from cysinga._cpu.strided cimport (
     MAX_WALKED,
     TILE,
@@ -21,16 +21,18 @@ from cysinga._cpu.strided cimport (
     packed_patch,
     patch_of,
 )
-from cysinga._launch cimport CS_BOOL, cs_launch, cs_min, cs_view
+from cysinga._launch cimport CS_BOOL, CS_MAX_INTS, cs_itemsize, cs_launch, cs_min, cs_view
 
 cdef enum:
     LONG_ROW = 128  # from here up, calling the loop once a row beats gathering rows
+    CHAINED = 256  # elements that go through a chain together, so that its values stay in L1
 
 
 cdef struct Job:
     Tiling tiling
     const cs_view* views
     cs_loop loop
+    const int64_t* chain  # the launch's ints, if there is no single loop
     int dtypes[MAX_WALKED]  # those that the loop reads and writes
 
 
@@ -59,7 +61,10 @@ cdef void run_tiles(void* data, int64_t task, int thread) noexcept nogil:
                     tile.rows,
                     tile.columns,
                 )
-        job.loop(tile.rows * tile.columns, operands)
+        if job.loop != NULL:
+            job.loop(tile.rows * tile.columns, operands)
+        else:
+            follow_chain(job.chain, tile.rows * tile.columns, operands, tiling.operands - 1)
         if operands[0] != patch.data:
             convert(
                 patch,
@@ -68,6 +73,31 @@ cdef void run_tiles(void* data, int64_t task, int thread) noexcept nogil:
                 tile.columns,
             )
         previous = tile
+
+
+cdef void follow_chain(
+    const int64_t* ints, int64_t count, char** operands, int inputs
+) noexcept nogil:
+    """ints: the dtype, the number of rows, and for each row its index in the table followed, from
+    bit 16, by a byte for each value that it reads: 1 + its number among the inputs and results."""
+    cdef int64_t results[CS_MAX_INTS][CHAINED]
+    cdef char* values[MAX_WALKED + CS_MAX_INTS]
+    cdef char* arguments[MAX_WALKED]
+    cdef const cs_row* table = simd().rows
+    cdef int64_t done = 0, reads, rows = ints[1]
+    cdef int value, row
+    while done < count:
+        for value in range(inputs + 1):
+            values[value] = operands[value] + done * cs_itemsize(ints[0])
+        for row in range(rows):
+            values[1 + inputs + row] = <char*>results[row]
+            arguments[0] = <char*>results[row] if row < rows - 1 else values[0]
+            reads, value = ints[2 + row] >> 16, 1
+            while reads:
+                arguments[value] = values[reads & 255]
+                reads, value = reads >> 8, value + 1
+            table[ints[2 + row] & 0xFFFF].loops[ints[0]](cs_min(CHAINED, count - done), arguments)
+        done += CHAINED
 
 
 cdef inline bint is_same_patch(const Tile* a, const Tile* b, int operand) noexcept nogil:
@@ -81,9 +111,10 @@ cdef void run_row(cs_launch* launch) noexcept nogil:
     cdef Tiling* tiling = &job.tiling
     cdef int operand, dtype = <int>launch.ints[0]
     cdef int64_t columns
-    job.views, job.loop = launch.views, row.loops[dtype]
+    job.views, job.chain = launch.views, launch.ints
+    job.loop = NULL if row == NULL else row.loops[dtype]
     for operand in range(launch.operands):
-        job.dtypes[operand] = CS_BOOL if operand == 0 and row.gives_bool else dtype
+        job.dtypes[operand] = CS_BOOL if operand == 0 and row and row.gives_bool else dtype
     merge_axes(tiling, launch.views, launch.operands, True)
     columns = tiling.shape[tiling.ndim - 1]
     cut_tiles(tiling, columns if LONG_ROW <= columns < TILE and not tiling.crossed else TILE)
@@ -91,3 +122,4 @@ cdef void run_row(cs_launch* launch) noexcept nogil:
 
 
 register_row_driver(run_row)
+register(b"chain", run_row)

@@ -1,10 +1,10 @@
-"""Matrix products: BLAS for floats, split among the pool's threads, and exact loops for integers."""
+"""Matrix products: BLAS for floats, split among the pool's threads; exact loops for integers."""
 
 from cython cimport floating
 from libc.stdint cimport int32_t, int64_t
 
-from cysinga._blas cimport BLAS_LIMIT, Lie, dot, gemm, gemv
-from cysinga._cpu.runtime cimport CS_ANY_DTYPE, CS_CALLS_BLAS, parallel, register
+from cysinga._blas cimport Lie, dot, gemm, gemv
+from cysinga._cpu.runtime cimport CS_ANY_DTYPE, CS_CALLS_BLAS, CS_DECLINE, parallel, register
 from cysinga._launch cimport (
     CS_FLOAT32,
     CS_FLOAT64,
@@ -23,7 +23,7 @@ ctypedef fused integer:
     int64_t
 
 cdef enum:
-    C, A, B
+    C, A, B, BIAS
 cdef enum:
     TASK_PRODUCTS = 1 << 19  # multiplications worth handing to another thread
     VECTOR_COST = 8  # a product with a vector waits on memory, so it is worth sharing sooner
@@ -31,14 +31,11 @@ cdef enum:
     DOT_BLOCK = 4096  # BLAS sums this many terms; the blocks are added in double
     DOT_PARTS = 64
 
-LIMIT = BLAS_LIMIT
-
 
 cdef struct Job:
     const cs_view* views
     int64_t m, n, k, batch
     int64_t piece_rows, piece_columns, row_pieces, column_pieces, pieces_per_task
-    double alpha, beta
     double dot_parts[DOT_PARTS]
 
 
@@ -93,37 +90,38 @@ cdef double blocked_dot(
 
 
 cdef inline void store_dot(const Job* job, floating* c, double total) noexcept nogil:
-    c[0] = job.alpha * total + (job.beta * c[0] if job.beta else 0)
+    c[0] = total + ((<const floating*>job.views[BIAS].data)[0] if job.views[BIAS].data else 0)
 
 
 cdef void multiply_floats(
-    const Job* job, floating* c, const floating* a, const floating* b, int64_t m, int64_t n
+    const Job* job, floating* c, const floating* a, const floating* b, int64_t m, int64_t n,
+    int64_t column
 ) noexcept nogil:
     cdef Lie a_lie = lie_of(&job.views[A]), b_lie = lie_of(&job.views[B])
-    cdef int64_t c_step = lie_of(&job.views[C]).step, index
-    cdef floating alpha = job.alpha, beta = job.beta
+    cdef int64_t c_step = lie_of(&job.views[C]).step, i, j
+    cdef const floating* bias = <const floating*>job.views[BIAS].data
+    # Some gemv kernels scale the old values even by 0, and so keep a NaN among them.
+    cdef floating one = 1, beta = bias != NULL or job.m == 1 or job.n == 1
+    for i in range(m if beta else 0):
+        for j in range(n):
+            c[i * c_step + j] = 0 if bias == NULL else bias[column + j]
     if job.m == 1 and job.n == 1:
         store_dot(job, c, blocked_dot(job, a, b, 0, job.k))
-    elif job.m == 1 or job.n == 1:
-        if beta == 0:  # some gemv kernels scale the old values, and so keep a NaN among them
-            for index in range(m * n):
-                c[index * (c_step if job.n == 1 else 1)] = 0
-            beta = 1
-        if job.n == 1:
-            gemv(m, job.k, alpha, a, a_lie, b, step_down(b_lie), beta, c, c_step)
-        else:
-            gemv(n, job.k, alpha, b, flipped(b_lie), a, step_across(a_lie), beta, c, 1)
+    elif job.n == 1:
+        gemv(m, job.k, one, a, a_lie, b, step_down(b_lie), beta, c, c_step)
+    elif job.m == 1:
+        gemv(n, job.k, one, b, flipped(b_lie), a, step_across(a_lie), beta, c, 1)
     else:
-        gemm(m, n, job.k, alpha, a, a_lie, b, b_lie, beta, c, c_step)
+        gemm(m, n, job.k, one, a, a_lie, b, b_lie, beta, c, c_step)
 
 
 cdef void multiply_integers(
     const Job* job, integer* c, const integer* a, const integer* b, int64_t m, int64_t n
 ) noexcept nogil:
     cdef Lie a_lie = lie_of(&job.views[A]), b_lie = lie_of(&job.views[B])
-    cdef int64_t a_step = step_across(a_lie), i, j, p
+    cdef int64_t a_step = step_across(a_lie), j, p
     cdef integer value
-    for i in range(m):
+    for _ in range(m):
         if b_lie.transposed:
             for j in range(n):
                 value = 0
@@ -157,9 +155,9 @@ cdef void multiply_pieces(void* data, int64_t task, int thread) noexcept nogil:
         b = corner(&job.views[B], piece // pieces, 0, column)
         c = corner(&job.views[C], piece // pieces, row, column)
         if dtype == CS_FLOAT32:
-            multiply_floats(job, <float*>c, <const float*>a, <const float*>b, m, n)
+            multiply_floats(job, <float*>c, <const float*>a, <const float*>b, m, n, column)
         elif dtype == CS_FLOAT64:
-            multiply_floats(job, <double*>c, <const double*>a, <const double*>b, m, n)
+            multiply_floats(job, <double*>c, <const double*>a, <const double*>b, m, n, column)
         elif dtype == CS_INT32:
             multiply_integers(job, <int32_t*>c, <const int32_t*>a, <const int32_t*>b, m, n)
         else:
@@ -192,7 +190,8 @@ cdef void long_dot(Job* job, int threads) noexcept nogil:
 
 cdef void cut_pieces(Job* job, int threads) noexcept nogil:
     """One piece a thread, as square as can be, since each piece packs its operands afresh."""
-    cdef double cost = <double>job.m * job.n * job.k * (VECTOR_COST if min(job.m, job.n) == 1 else 1)
+    cdef double cost = <double>job.m * job.n * job.k
+    cost *= VECTOR_COST if min(job.m, job.n) == 1 else 1
     cdef int64_t pieces = <int64_t>max(1, min(cost / TASK_PRODUCTS, threads)), down, best = 1
     if job.batch % threads == 0 or job.batch >= 4 * threads:
         pieces = 1
@@ -209,13 +208,13 @@ cdef void cut_pieces(Job* job, int threads) noexcept nogil:
 
 
 cdef void run_matmul(cs_launch* launch) noexcept nogil:
-    """c <- alpha * a @ b + beta * c over equal batch axes. reals: alpha and beta (floats only).
+    """c <- a, b over equal batch axes, and a contiguous bias for the columns (floats only) or None.
 
     Each matrix has a unit stride along one axis, c along its last. The inner size is not 0.
     """
     cdef Job job
     cdef int axis, ndim = launch.views[C].ndim
-    job.views, job.alpha, job.beta = launch.views, launch.reals[0], launch.reals[1]
+    job.views = launch.views
     job.m, job.n = launch.views[C].shape[ndim - 2], launch.views[C].shape[ndim - 1]
     job.k, job.batch = launch.views[A].shape[ndim - 1], 1
     for axis in range(ndim - 2):
@@ -233,4 +232,8 @@ cdef void run_matmul(cs_launch* launch) noexcept nogil:
     )
 
 
-register(b"matmul", run_matmul, NULL, CS_ANY_DTYPE, CS_CALLS_BLAS)
+cdef int64_t plan_matmul(const cs_launch* launch) noexcept nogil:
+    return CS_DECLINE if launch.operands > BIAS + 1 else 0  # it has no epilogue
+
+
+register(b"matmul", run_matmul, plan_matmul, CS_ANY_DTYPE, CS_CALLS_BLAS)

@@ -61,4 +61,4 @@ cdef int register(
     bytes name, Runner run, Planner plan=*, int dtype=*, int flags=*, const void* table=*
 ) except -1
 cdef int register_row_driver(Runner run) except -1
-cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except NULL
+cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except? NULL

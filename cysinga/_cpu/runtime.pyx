@@ -96,7 +96,8 @@ cdef dict build_table(const cs_variant* chosen):
     return table
 
 
-cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except NULL:
+cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except? NULL:
+    """NULL if no kernel of that name takes the launch."""
     cdef Candidate candidate = candidates.get(name)
     launch.threads = threads
     while candidate is not None:
@@ -106,7 +107,16 @@ cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* worksp
             if workspace[0] != CS_DECLINE:
                 return &candidate.kernel
         candidate = candidate.fallback
-    raise TypeError(f"{name}: the CPU has no kernel for these operands")
+    return NULL
+
+
+def row_numbers():
+    """The index of each row in the elementwise table."""
+    numbers = {}
+    while variant.rows[len(numbers)].name != NULL:
+        name = variant.rows[len(numbers)].name.decode()
+        numbers[name] = len(numbers)
+    return numbers
 
 
 def runnable_variants():

@@ -4,6 +4,8 @@ from cysinga._core import Tensor
 from cysinga._ops.arguments import Operand
 from cysinga._ops.row import Row
 
+KERNELS: dict[str, bool]
+
 class RangeError(OverflowError, ValueError): ...
 
 def fit_number(name: str, number: float, dtype: DTypeLike) -> float: ...

@@ -26,6 +26,8 @@ from cysinga._ops.row import KINDS, variables_in
 cdef tuple dtype_arguments = tuple([(code,) for code in range(len(DTYPES))])
 cdef tuple operand_types = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
 
+KERNELS = {}  # every kernel of the table, and whether its result has the dtype that it computes in
+
 
 class RangeError(OverflowError, ValueError):
     """A Python number does not fit an integer dtype."""
@@ -103,6 +105,8 @@ cdef class Elementwise:
             (None if gradient == "g" else row.gradient_kernel(place), variables_in(gradient))
             for place, gradient in enumerate(row.gradients)
         ])
+        KERNELS[row.name] = not self.compares
+        KERNELS.update({kernel: True for kernel, _ in self.gradients if kernel is not None})
 
     def __call__(self, *operands):
         return self.compute(operands)

@@ -41,21 +41,21 @@ def _for_blas(x: Tensor) -> Tensor:
     return x if _lies_by_rows(x) or _lies_by_rows(_flipped(x)) else contiguous(x)
 
 
-def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
-    """a @ b + plus, for matrices or batches of one dtype that the kernels have. Records nothing."""
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias, for matrices or batches of one dtype that the kernels have. Records nothing."""
     *a_batch, rows, inner = a.shape
     *b_batch, _, columns = b.shape
     if max(rows, inner, columns) > _BLAS_LIMIT:
         raise ValueError(f"matmul: BLAS takes no axis over 2**31 - 1, as in {a.shape} @ {b.shape}")
     batch = broadcast_shapes("matmul", tuple(a_batch), tuple(b_batch)) if a_batch or b_batch else ()
     result = empty((*batch, rows, columns), a.dtype, a.device)
-    if plus is not None or inner == 0:
-        launch("copy", (result,), (0 if plus is None else plus,))
-    if inner:
+    if inner == 0:
+        launch("copy", (result,), (0 if bias is None else bias,))
+    else:
         a, b = _for_blas(a), _for_blas(b)
         if batch:
             a, b = broadcast_to(a, (*batch, rows, inner)), broadcast_to(b, (*batch, inner, columns))
-        launch("matmul", (result,), (a, b), (), (1, plus is not None))
+        launch("matmul", (result,), (a, b, None if bias is None else contiguous(bias)))
     return result
 
 

@@ -2,7 +2,8 @@
  * The choice depends on the shapes alone. */
 #include "conv.h"
 
-enum { FORWARD, INPUT_GRADIENT, FILTER_GRADIENT };
+enum { FORWARD, INPUT_GRADIENT, FILTER_GRADIENT, PREPARE };
+enum { PREPARED_OPERAND = 6 };
 
 static conv_method *choose(const conv *problem, int algorithms, int direction) {
     int filters = direction == FILTER_GRADIENT;
@@ -86,7 +87,7 @@ static int64_t solve_input_gradient(const conv *forward, int algorithms, char *m
 
 /* Returns the workspace needed. Without `memory`, that is all it does. */
 static int64_t convolve(const cs_launch *launch, char *memory) {
-    static const int places[3][3] = {{1, 2, 0}, {0, 2, 1}, {1, 0, 2}}; /* of x, w and y */
+    static const int places[4][3] = {{1, 2, 0}, {0, 2, 1}, {1, 0, 2}, {1, 2, 3}}; /* of x, w and y */
     const int64_t *ints = launch->ints;
     int direction = *(const int *)launch->table, algorithms = (int)ints[CS_ALGORITHMS];
     conv problem = {
@@ -97,13 +98,22 @@ static int64_t convolve(const cs_launch *launch, char *memory) {
         ints[CS_DILATION_H], ints[CS_DILATION_W],
         .depthwise = ints[CS_GROUPS] > 1,
         .bias = direction == FORWARD ? (const float *)launch->views[3].data : NULL,
-        .after = epilogue_of(launch, direction == FORWARD ? 4 : 3),
+        .after = epilogue_of(launch, direction == INPUT_GRADIENT ? 3 : 4),
         .threads = launch->threads,
     };
     if (!(algorithms & CS_DIRECT)) return CS_DECLINE;
     if (problem.depthwise && (problem.w.c != 1 || problem.y.c != problem.x.c)) return CS_DECLINE;
     if (direction == INPUT_GRADIENT) return solve_input_gradient(&problem, algorithms, memory);
-    return solve(&problem, algorithms, direction, memory);
+
+    cs_arena prepared = {NULL, 0};
+    if (direction == PREPARE || launch->operands > PREPARED_OPERAND) {
+        if (problem.depthwise) return CS_DECLINE;
+        prepared.memory = launch->views[direction == PREPARE ? 0 : PREPARED_OPERAND].data;
+        problem.stage = direction == PREPARE ? PACK_ONLY : RUN_ONLY;
+        problem.prepared = &prepared;
+    }
+    int64_t bytes = solve(&problem, algorithms, direction, memory);
+    return cs_size(&launch->views[0]) ? bytes : prepared.used;
 }
 
 /* Never 0, because a NULL workspace means "only measure". */
@@ -115,7 +125,10 @@ static int64_t plan(const cs_launch *launch) {
 static void run(cs_launch *launch) { convolve(launch, launch->workspace); }
 
 const cs_kernel OF_VARIANT(convolution)[] = {
-    /* y <- x, w, bias (or None) */
+    /* packed filters <- x, w, y, of which only w is read. Given an empty output, its plan is the
+     * number of bytes that the output needs. */
+    {"conv2d_prepare", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){PREPARE}},
+    /* y <- x, w, bias (or None), and optionally an epilogue, and after that packed filters */
     {"conv2d", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){FORWARD}},
     /* dx <- dy, w */
     {"conv2d_input_gradient", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){INPUT_GRADIENT}},

@@ -1,8 +1,8 @@
-/* What the fast float32 convolutions share: the problem, and the register tile. */
+/* What the fast float32 convolutions share. */
 #ifndef CS_CONV_H
 #define CS_CONV_H
 
-#include "epilogue.h"
+#include "tile.h"
 
 /* y[n, k, h, w] = bias[k] + sum of x[n, c, h * stride + r * dilation - pad, ...] * w[k, c, r, s].
  *
@@ -16,7 +16,15 @@ typedef struct {
     const float *bias;
     epilogue after;
     int threads;
+    /* Constant filters can be packed ahead of time, into `prepared`, by a call that does no more. */
+    enum { PACK_AND_RUN, PACK_ONLY, RUN_ONLY } stage;
+    cs_arena *prepared;
 } conv;
+
+/* Room for the packed filters. */
+INLINE float *take_filters(const conv *problem, cs_arena *arena, int64_t count) {
+    return cs_take(problem->stage == PACK_AND_RUN ? arena : problem->prepared, count * sizeof(float));
+}
 
 /* A method lays its buffers out in the arena. It only computes if the arena has memory. */
 typedef void conv_method(const conv *problem, cs_arena *arena);
@@ -41,47 +49,9 @@ int winograd_pays(const conv *problem);
  * padding is part of the copy, so that every window lies inside x. */
 conv stage_input(const conv *problem, int padded, cs_arena *arena);
 
-/* The register tile is TILE_ROWS by PANEL. Filters are handled a panel at a time. */
-enum { TILE_ROWS = 6, TILE_VECTORS = 2, PANEL = TILE_VECTORS * LANES };
-
 /* Between w[k..k + PANEL, c, :, :] and taps[tap * tap_step + 0..PANEL]. Missing filters are 0. */
 void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t tap_step);
 void scatter_filters(const grid *w, int64_t k, int64_t c, const float *taps, int64_t tap_step);
-
-/* Four rows still keep the multipliers busy; one or two would not. */
-enum { FEWER_ROWS = 4 };
-
-/* The height of the next tile. A multiple of TILE_ROWS is never overshot; another count by up to 3. */
-INLINE int64_t rows_to_take(int64_t left) {
-    return left <= FEWER_ROWS || (left > TILE_ROWS && left <= 2 * FEWER_ROWS) ? FEWER_ROWS : TILE_ROWS;
-}
-
-typedef vec tile[TILE_ROWS][TILE_VECTORS];
-
-INLINE void clear_tile(tile sums, int rows) {
-    UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = splat(0);
-}
-
-/* sums[i] += a[i][at] * b[0..PANEL] */
-INLINE void add_outer_product(tile sums, int rows, int vectors, const float *const *a, int64_t at,
-                              const float *b) {
-    vec right[TILE_VECTORS];
-    UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
-    UNROLL for (int i = 0; i < rows; i++) {
-        vec left = splat(a[i][at]);
-        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += left * right[v];
-    }
-}
-
-/* Into consecutive rows of a panel. */
-INLINE void store_tile(float *c, tile sums, int rows, int accumulate) {
-    UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            float *to = c + i * PANEL + v * LANES;
-            store(to, accumulate ? load(to) + sums[i][v] : sums[i][v]);
-        }
-}
 
 /* Add the later parts of a sum to the first, in order. */
 INLINE void add_parts(float *sums, int64_t count, int64_t parts, int64_t part_step) {
@@ -104,11 +74,6 @@ INLINE void advance(position *at, int64_t height, int64_t width) {
     if (++at->h < height) return;
     at->h = 0;
     at->n++;
-}
-
-/* The size of each piece when `total` is cut evenly into pieces of about `most`, in whole `unit`s. */
-INLINE int64_t even_piece(int64_t total, int64_t most, int64_t unit) {
-    return cs_round_up(cs_ceil_div(total, cs_ceil_div(total, cs_max(most, 1))), unit);
 }
 
 #endif

@@ -91,10 +91,11 @@ void direct_forward(const conv *problem, cs_arena *arena) {
     job.block = even_piece(job.pixels, PIXEL_BLOCK, TILE_ROWS);
     job.blocks = cs_ceil_div(job.pixels, job.block);
     job.panels_per_task = even_piece(job.panels, job.panels * job.blocks / ENOUGH_TASKS, 1);
-    job.packed = cs_take(arena, job.panels * job.depth * PANEL * sizeof(float));
+    job.packed = take_filters(p, arena, job.panels * job.depth * PANEL);
     if (!arena->memory) return;
     int threads = job.pixels * job.depth * p->y.c > TASK_PRODUCTS ? p->threads : 1;
-    cs_parallel(threads, job.panels, pack_panel, &job);
+    if (p->stage != RUN_ONLY) cs_parallel(threads, job.panels, pack_panel, &job);
+    if (p->stage == PACK_ONLY) return;
     cs_parallel(threads, job.blocks * cs_ceil_div(job.panels, job.panels_per_task), forward_task, &job);
 }
 

@@ -40,6 +40,7 @@ static void stage_rows(void *data, int64_t task, int thread) {
 conv stage_input(const conv *problem, int padded, cs_arena *arena) {
     const grid *x = &problem->x;
     conv staged = *problem;
+    if (problem->stage == PACK_ONLY) return staged;
     staging job = {.from = *x, .to = *x};
     if (padded) {
         job.top = problem->pad_h, job.left = problem->pad_w;

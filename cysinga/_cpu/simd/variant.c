@@ -8,7 +8,7 @@
     EACH(pooling), EACH(lrn), EACH(batch_norm), EACH(softmax), EACH(update), EACH(random)
 #define ARRAYS(name) OF_VARIANT(name##_float)[], OF_VARIANT(name##_double)[]
 
-extern const cs_kernel FAMILIES(ARRAYS), OF_VARIANT(convolution)[];
+extern const cs_kernel FAMILIES(ARRAYS), OF_VARIANT(convolution)[], OF_VARIANT(matmul)[];
 extern const cs_row OF_VARIANT(rows)[];
 extern const cs_loop *const OF_VARIANT(casts)[];
 extern const cs_reducer ARRAYS(reducers), OF_VARIANT(reducers_uint8)[], OF_VARIANT(reducers_int32)[],
@@ -17,7 +17,7 @@ extern const cs_reducer ARRAYS(reducers), OF_VARIANT(reducers_uint8)[], OF_VARIA
 const cs_variant OF_VARIANT(variant) = {
     .name = TEXT(CS_VARIANT),
     .rows = OF_VARIANT(rows),
-    .kernels = (const cs_kernel *const[]){FAMILIES(BOTH), OF_VARIANT(convolution), NULL},
+    .kernels = (const cs_kernel *const[]){FAMILIES(BOTH), OF_VARIANT(convolution), OF_VARIANT(matmul), NULL},
     .casts = OF_VARIANT(casts),
     .reducers =
         (const cs_reducer *const[CS_DTYPES]){

@@ -207,9 +207,11 @@ static void block_task(void *data, int64_t block, int thread) {
 
 static void panel_task(void *data, int64_t panel, int thread) {
     const forward *job = data;
-    spread_panel(job, panel, filters_in(job, thread));
+    int is_prepared = job->t.p.stage == RUN_ONLY;
+    float *filters = filters_in(job, is_prepared ? panel : thread);
+    if (!is_prepared) spread_panel(job, panel, filters);
     for (int64_t block = 0; block < job->blocks; block++)
-        finish_block(job, block, panel, inputs_in(job, block), filters_in(job, thread), thread);
+        finish_block(job, block, panel, inputs_in(job, block), filters, thread);
 }
 
 void winograd_forward(const conv *problem, cs_arena *arena) {
@@ -224,12 +226,15 @@ void winograd_forward(const conv *problem, cs_arena *arena) {
     job.input_plane = plane_of(job.block * job.channels);
     job.product_plane = plane_of(job.block * PANEL);
     int64_t bytes = t->area * sizeof(float);
-    job.filters = cs_take(arena, (job.shares_filters ? t->panels : threads) * job.filter_plane * bytes);
+    int64_t slots = job.shares_filters || problem->stage != PACK_AND_RUN ? t->panels : threads;
+    job.filters = take_filters(problem, arena, slots * t->area * job.filter_plane);
     job.inputs = cs_take(arena, (job.shares_filters ? threads : job.blocks) * job.input_plane * bytes);
     job.products = cs_take(arena, threads * job.product_plane * bytes);
     if (!arena->memory) return;
-    if (job.shares_filters) {
+    if (problem->stage == PACK_ONLY || (problem->stage == PACK_AND_RUN && job.shares_filters))
         cs_parallel(threads, t->panels, share_panel, &job);
+    if (problem->stage == PACK_ONLY) return;
+    if (job.shares_filters) {
         cs_parallel(threads, job.blocks, block_task, &job);
     } else {
         cs_parallel(threads, cs_ceil_div(t->tiles, 2), share_tiles, &job);

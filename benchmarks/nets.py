@@ -1,0 +1,75 @@
+"""The nets that are timed."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cysinga as cs
+from cysinga import layer, zoo
+
+
+class Work(NamedTuple):
+    make: Callable[[], cs.FeedForwardNet]
+    shape: tuple[int, ...]  # of a batch
+    trains: bool = True
+    spread: float = 1  # of the inputs
+
+
+def mlp(*sizes: int) -> cs.FeedForwardNet:
+    layers = [part for size in sizes for part in (layer.Linear(size), layer.ReLU())]
+    return cs.FeedForwardNet(layers[:-1])
+
+
+def stage(filters: int, size: int = 3, **options: int) -> list[layer.Layer]:
+    convolution = layer.Conv2d(filters, size, padding=size // 2, bias=False, **options)
+    return [convolution, layer.BatchNorm2d(), layer.ReLU()]
+
+
+def vgg(*widths: int) -> cs.FeedForwardNet:
+    layers = [part for n in widths for part in (*stage(n), *stage(n), layer.MaxPool2d(2))]
+    return cs.FeedForwardNet([*layers, layer.Flatten(), layer.Linear(10)])
+
+
+def alexnet_without_lrn() -> cs.FeedForwardNet:
+    return cs.FeedForwardNet([part for part in zoo.alexnet() if not isinstance(part, layer.LRN)])
+
+
+def plain_convnet(size: int, first: int, second: int, hidden: int) -> cs.FeedForwardNet:
+    layers = [
+        part
+        for filters in (first, second)
+        for part in (layer.Conv2d(filters, size), layer.ReLU(), layer.MaxPool2d(2))
+    ]
+    return cs.FeedForwardNet([*layers, layer.Flatten(), *mlp(hidden, 10)])
+
+
+def separable() -> cs.FeedForwardNet:
+    layers, width = stage(32, stride=2), 32
+    for wider, stride in ((64, 1), (128, 2), (128, 1), (256, 2), (256, 1)):
+        layers += [*stage(width, stride=stride, groups=width), *stage(wider, 1)]
+        width = wider
+    return cs.FeedForwardNet([*layers, layer.GlobalAvgPool2d(), layer.Linear(10)])
+
+
+def strided() -> cs.FeedForwardNet:
+    layers = [part for filters in (24, 48, 96) for part in stage(filters, stride=2)]
+    return cs.FeedForwardNet([*layers, layer.Flatten(), layer.Linear(10)])
+
+
+MAIN = {
+    "alexnet": Work(zoo.alexnet, (100, 3, 32, 32), spread=60),
+    "alexnet-no-lrn": Work(alexnet_without_lrn, (100, 3, 32, 32), spread=60),
+    "vgg": Work(lambda: vgg(64, 128, 256), (64, 3, 32, 32)),
+    "resnet18": Work(zoo.resnet18, (16, 3, 224, 224)),
+    "mlp": Work(lambda: mlp(512, 256, 10), (128, 784)),
+    "tiny-mlp": Work(lambda: mlp(32, 4), (32, 16)),
+    "resnet18-inference": Work(zoo.resnet18, (1, 3, 224, 224), trains=False),
+}
+OTHERS = {
+    "lenet": Work(lambda: plain_convnet(5, 6, 16, 120), (64, 1, 28, 28)),
+    "mnist-convnet": Work(lambda: plain_convnet(3, 32, 64, 128), (128, 1, 28, 28)),
+    "odd-vgg": Work(lambda: vgg(20, 50), (7, 3, 45, 45)),
+    "separable": Work(separable, (32, 3, 96, 96)),
+    "strided": Work(strided, (48, 3, 64, 64)),
+    "resnet18-small": Work(lambda: zoo.resnet18(10), (32, 3, 32, 32)),
+    "wide-mlp": Work(lambda: mlp(2048, 2048, 100), (512, 1024)),
+}

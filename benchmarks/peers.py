@@ -1,0 +1,119 @@
+"""The same nets in stock PyTorch layers, and in ONNX Runtime."""
+
+import copy
+import io
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import cysinga as cs
+from cysinga import layer, tensor
+
+RECIPE = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 0.004}
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        for name in ("conv1", "bn1", "conv2", "bn2", "downsample"):
+            part = getattr(block, name)
+            setattr(self, name, nn.Identity() if part is None else _module(part))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return residual.add_(self.downsample(x)).relu_()
+
+
+def _module(part: Any) -> nn.Module:
+    match part:
+        case cs.FeedForwardNet():
+            names = [each.name or str(place) for place, each in enumerate(part)]
+            return nn.Sequential(OrderedDict(zip(names, map(_module, part), strict=True)))
+        case layer.Conv2d():
+            sizes = part.in_channels, part.out_channels, part.kernel_size, part.stride, part.padding
+            return nn.Conv2d(*sizes, part.dilation, part.groups, part.bias is not None)
+        case layer.Linear():
+            return nn.Linear(part.in_features, part.out_features)
+        case layer.BatchNorm2d():
+            return nn.BatchNorm2d(part.num_features)
+        case layer.MaxPool2d():
+            return nn.MaxPool2d(part.kernel_size, part.stride, part.padding)
+        case layer.AvgPool2d():
+            return nn.AvgPool2d(part.kernel_size, part.stride, part.padding, False, False)
+        case layer.GlobalAvgPool2d():
+            return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        case layer.LRN():
+            return nn.LocalResponseNorm(part.size, part.alpha, part.beta, part.k)
+        case layer.ReLU():
+            return nn.ReLU(inplace=True)
+        case layer.Flatten():
+            return nn.Flatten()
+    return BasicBlock(part)
+
+
+def to_torch(net: cs.FeedForwardNet) -> nn.Module:
+    module = _module(net)
+    state = {name: torch.from_numpy(tensor.to_numpy(t)) for name, t in net.state_dict().items()}
+    module.load_state_dict(state)
+    return module
+
+
+def torch_step(
+    net: cs.FeedForwardNet, module: nn.Module, x: np.ndarray, y: np.ndarray, mode: str
+) -> Callable[[], torch.Tensor]:
+    """A training step that changes `module`. `mode` may name "channels-last" and "compiled"."""
+    inputs, labels = torch.from_numpy(x), torch.from_numpy(y)
+    if "channels-last" in mode:
+        module.to(memory_format=torch.channels_last)
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
+    groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+    for name, ours in net.named_parameters():
+        rates = RECIPE["lr"] * ours.lr_mult, RECIPE["weight_decay"] * ours.decay_mult
+        groups.setdefault(rates, []).append(module.get_parameter(name))
+    optimizer = torch.optim.SGD(
+        [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()],
+        momentum=RECIPE["momentum"],
+        fused=True,
+    )
+
+    def loss_of(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(module(inputs), labels)
+
+    compute = torch.compile(loss_of, dynamic=False) if "compiled" in mode else loss_of
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = compute(inputs, labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def torch_steps(
+    net: cs.FeedForwardNet, x: np.ndarray, y: np.ndarray, compiled: bool
+) -> dict[str, Callable[[], torch.Tensor]]:
+    """Each way that PyTorch might be quickest, on its own copy of the weights."""
+    torch.compiler.reset()
+    modes = ["eager", "channels-last"] if x.ndim == 4 else ["eager"]
+    modes += [f"{modes[-1]}, compiled".removeprefix("eager, ")] if compiled else []
+    module = to_torch(net)
+    return {f"PyTorch {m}": torch_step(net, copy.deepcopy(module), x, y, m) for m in modes}
+
+
+def onnx_runtime_call(net: cs.FeedForwardNet, x: np.ndarray) -> Callable[[], np.ndarray]:
+    import onnxruntime
+
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(to_torch(net).eval(), torch.from_numpy(x), file, input_names=["x"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = cs.get_num_threads()
+    session = onnxruntime.InferenceSession(file.getvalue(), options)
+    return lambda: session.run(None, {"x": x})[0]

@@ -1,0 +1,135 @@
+"""Whole training and inference steps beside PyTorch and ONNX Runtime: float32, all cores.
+
+Each net's numbers are checked against the peer's before it is timed.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+from collections.abc import Callable
+
+import numpy as np
+from contest import medians
+from nets import MAIN, OTHERS, Work
+
+import cysinga as cs
+from cysinga import loss, opt, tensor
+
+WORKS = MAIN | OTHERS
+Calls = dict[str, Callable[[], object]]
+
+
+def prepare(work: Work) -> tuple[cs.FeedForwardNet, np.ndarray, np.ndarray]:
+    cs.seed(0)
+    random = np.random.default_rng(0)
+    net = work.make().build(work.shape)
+    net.compile(opt.SGD(lr=1e-3, momentum=0.9, weight_decay=0.004), loss.SoftmaxCrossEntropy())
+    x = work.spread * random.standard_normal(work.shape, dtype=np.float32)
+    return net, x, random.integers(len(net.parameters()[-1]), size=len(x))
+
+
+def our_step(net: cs.FeedForwardNet, x: np.ndarray, y: np.ndarray) -> Callable[[], object]:
+    batch = tensor.from_numpy(x), tensor.from_numpy(y)
+    return lambda: net.train_on_batch(*batch)
+
+
+def require_close(what: str, ours: object, theirs: object, tolerance: float) -> None:
+    error = np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(theirs)
+    if not error < tolerance:
+        sys.exit(f"{what} differs from the peer's by {error:.2g}")
+
+
+def training_calls(work: Work, compiled: bool) -> Calls:
+    import peers
+
+    net, x, y = prepare(work)
+    calls = {"cysinga": our_step(net, x, y), **peers.torch_steps(net, x, y, compiled)}
+    module = peers.to_torch(net).double()
+    expected = peers.torch_step(net, module, x.astype("float64"), y, "eager")()
+    require_close("the loss", net.train_on_batch(x, y)[0].item(), expected.item(), 1e-5)
+    for name, parameter in net.named_parameters():
+        # In a deep net, a ReLU or a maximum that rounding tips the other way moves the gradient.
+        theirs = module.get_parameter(name)
+        require_close(f"the gradient of {name}", parameter.grad, theirs.grad.numpy(), 2e-2)
+        require_close(f"the new {name}", parameter, theirs.detach().numpy(), 2e-2)
+    return calls
+
+
+def inference_calls(work: Work) -> Calls:
+    import peers
+
+    net, x, y = prepare(work)
+    net.train_on_batch(np.concatenate([x, -x]), np.tile(y, 2))  # statistics that are not 0 and 1
+    calls = {"cysinga": lambda: net.predict(x), "ONNX Runtime": peers.onnx_runtime_call(net, x)}
+    require_close("the output", *(call() for call in calls.values()), 1e-4)
+    return calls
+
+
+def gigaflops_in(call: Callable[[], object]) -> float:
+    with cs.profile() as profile:
+        call()
+    return sum(row["flops"] for row in profile.rows()) / 1e9
+
+
+def time_works(names: list[str], compiled: bool) -> None:
+    import torch
+
+    torch.set_num_threads(cs.get_num_threads())
+    print(f"{cs.get_num_threads()} threads, PyTorch {torch.__version__}\n")
+    print("| Work | cysinga, ms | GFLOP/s | Quickest peer | Peer, ms | Ratio |\n|---|--:|--:|---|--:|--:|")
+    for name in names:
+        work = WORKS[name]
+        calls = training_calls(work, compiled) if work.trains else inference_calls(work)
+        times = medians(calls)
+        ours, peer = times.pop("cysinga"), min(times, key=times.__getitem__)
+        speed = gigaflops_in(calls["cysinga"]) / ours
+        cells = f"{ours * 1e3:.3g} | {speed:.0f} | {peer} | {times[peer] * 1e3:.4g}"
+        print(f"| {name} | {cells} | {times[peer] / ours:.2f}x |", flush=True)
+
+
+def take_steps(name: str, side: str) -> None:
+    """Print this process's peak memory after a few steps."""
+    net, x, y = prepare(WORKS[name])
+    if side == "cysinga":
+        step = our_step(net, x, y)
+    else:
+        import peers
+
+        step = peers.torch_step(net, peers.to_torch(net), x, y, side)
+        del net
+        cs.device.get_default_device().empty_cache()
+    for _ in range(4):
+        step()
+    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(kilobytes / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+
+
+def compare_memory(name: str) -> None:
+    def peak(side: str) -> float:
+        return float(subprocess.check_output([sys.executable, __file__, name, "--steps-of", side]))
+
+    ours, theirs = peak("cysinga"), min(peak("eager"), peak("channels-last"))
+    print(f"Peak memory of {name}: {ours:.0f} MB, PyTorch {theirs:.0f} MB, {ours / theirs:.2f} of it")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", help=f"of {', '.join(WORKS)}; by default the first {len(MAIN)}")
+    parser.add_argument("--others", action="store_true", help="time the rest instead")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--steps-of", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    names = options.works or list(OTHERS if options.others else MAIN)
+    if unknown := set(names) - set(WORKS):
+        parser.error(f"no such work: {', '.join(unknown)}")
+    if options.steps_of:
+        take_steps(names[0], options.steps_of)
+        return
+    if "resnet18" in names:  # first, since a child inherits its parent's peak
+        compare_memory("resnet18")
+    time_works(names, not options.no_compile)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+cdef bint hold_blas() noexcept
+cdef void release_blas() noexcept

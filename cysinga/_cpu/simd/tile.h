@@ -1,0 +1,50 @@
+/* The register tile of the float32 matrix products and convolutions. */
+#ifndef CS_TILE_H
+#define CS_TILE_H
+
+#include "epilogue.h"
+
+/* The register tile is TILE_ROWS by PANEL. */
+enum { TILE_ROWS = 6, TILE_VECTORS = 2, PANEL = TILE_VECTORS * LANES };
+
+/* Four rows still keep the multipliers busy; one or two would not. */
+enum { FEWER_ROWS = 4 };
+
+/* The height of the next tile. A multiple of TILE_ROWS is never overshot; another count by up to 3. */
+INLINE int64_t rows_to_take(int64_t left) {
+    return left <= FEWER_ROWS || (left > TILE_ROWS && left <= 2 * FEWER_ROWS) ? FEWER_ROWS : TILE_ROWS;
+}
+
+typedef vec tile[TILE_ROWS][TILE_VECTORS];
+
+INLINE void clear_tile(tile sums, int rows) {
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = splat(0);
+}
+
+/* sums[i] += a[i][at] * b[0..PANEL] */
+INLINE void add_outer_product(tile sums, int rows, int vectors, const float *const *a, int64_t at,
+                              const float *b) {
+    vec right[TILE_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
+    UNROLL for (int i = 0; i < rows; i++) {
+        vec left = splat(a[i][at]);
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += left * right[v];
+    }
+}
+
+/* Into consecutive rows of a panel. */
+INLINE void store_tile(float *c, tile sums, int rows, int accumulate) {
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            float *to = c + i * PANEL + v * LANES;
+            store(to, accumulate ? load(to) + sums[i][v] : sums[i][v]);
+        }
+}
+
+/* The size of each piece when `total` is cut evenly into pieces of about `most`, in whole `unit`s. */
+INLINE int64_t even_piece(int64_t total, int64_t most, int64_t unit) {
+    return cs_round_up(cs_ceil_div(total, cs_ceil_div(total, cs_max(most, 1))), unit);
+}
+
+#endif

@@ -1,0 +1,91 @@
+"""Placing temporaries in one arena, so that those whose lives do not overlap share memory."""
+
+import bisect
+from collections.abc import Iterator
+
+from cysinga._graph.fusion import OWN_INPUTS
+from cysinga._graph.steps import Buffer, Place, Step
+from cysinga._graph.tidying import overwrites
+
+ALIGNMENT = 64
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # (start, end), in order
+
+    def take(self, size: int) -> int:
+        """The tightest gap that fits, or else more room at the end."""
+        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
+        if not fitting:
+            at_end = self._gaps and self._gaps[-1][1] == self.size
+            start = self._gaps.pop()[0] if at_end else self.size
+            self.size = start + size
+            return start
+        start, end = min(fitting, key=lambda gap: gap[1] - gap[0])
+        index = self._gaps.index((start, end))
+        self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        end, index = start + size, bisect.bisect(self._gaps, (start,))
+        if index < len(self._gaps) and self._gaps[index][0] == end:
+            end = self._gaps.pop(index)[1]
+        if index and self._gaps[index - 1][1] == start:
+            index -= 1
+            start = self._gaps.pop(index)[0]
+        self._gaps.insert(index, (start, end))
+
+
+def _padded(size: int) -> int:
+    return max(1, -(-size // ALIGNMENT)) * ALIGNMENT
+
+
+def _replaceable(step: Step) -> Iterator[Buffer]:
+    """The inputs that the first output may overwrite.
+
+    The kernel must read each of their elements only to make the same element of the output, and
+    no other operand may be a different window on their buffer.
+    """
+    if overwrites(step) or step.kernel in ("batch_norm", "batch_norm_input_gradient"):
+        start, end = 0, len(step.inputs)
+    elif step.kernel in OWN_INPUTS and step.kernel != "matmul":  # it sums in its output
+        start, end = OWN_INPUTS[step.kernel], OWN_INPUTS[step.kernel] + 2
+    else:
+        return
+    output, others = step.outputs[0], step.inputs[:start] + step.inputs[end:]
+    for value in step.inputs[start:end]:
+        if isinstance(value, Place) and value.is_whole_temporary and value.lies_like(output):
+            sharing = [x for x in step.inputs if isinstance(x, Place) and x.buffer is value.buffer]
+            if all(map(value.is_same, sharing)) and not any(map(value.is_same, others)):
+                assert value.buffer is not None
+                yield value.buffer
+
+
+def plan_memory(steps: list[Step], workspaces: list[int]) -> tuple[dict[object, int], int]:
+    """The offset of each temporary and of each step's workspace, and the size of the arena."""
+    used = [
+        [b for b in dict.fromkeys((*step.read(), *step.written())) if b.role == "temporary"]
+        for step in steps
+    ]
+    last_use = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
+    arena = Arena()
+    offsets: dict[object, int] = {}
+    for position, (step, workspace) in enumerate(zip(steps, workspaces, strict=True)):
+        dying = [buffer for buffer in used[position] if last_use[buffer] == position]
+        output = step.outputs[0] if step.outputs else None
+        if output and output.is_whole_temporary and output.buffer not in offsets:
+            for buffer in _replaceable(step):
+                if buffer in dying and buffer in offsets:
+                    offsets[output.buffer] = offsets[buffer]
+                    dying.remove(buffer)
+                    break
+        for buffer in used[position]:
+            if buffer not in offsets:
+                offsets[buffer] = arena.take(_padded(buffer.size))
+        offsets[step] = arena.take(_padded(workspace))
+        arena.give_back(offsets[step], _padded(workspace))
+        for buffer in dying:
+            arena.give_back(offsets[buffer], _padded(buffer.size))
+    return offsets, arena.size

@@ -1,0 +1,146 @@
+"""A recording as plain data: a list of steps over places in buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from cysinga._core import Block
+
+Role = Literal[
+    "temporary",  # lives only within the step, in the arena
+    "result",  # made afresh by each replay, and handed out
+    "given",  # an argument or an existing gradient: other memory on each replay
+    "fixed",  # the same memory on each replay, such as a parameter
+    "constant",  # derived from fixed buffers, and kept until they change
+]
+
+
+@dataclass(eq=False)
+class Buffer:
+    role: Role
+    size: int
+    block: Block | None = None
+
+
+class Place(NamedTuple):
+    """A tensor's window on a buffer. With no buffer, it only tells a kernel a shape."""
+
+    buffer: Buffer | None
+    offset: int  # in bytes
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_whole_temporary(self) -> bool:
+        """Whether it covers a temporary buffer, each element once."""
+        if self.buffer is None or self.buffer.role != "temporary" or self.offset:
+            return False
+        expected = 1
+        for step, length in sorted(self._layout()):
+            if step != expected:
+                return False
+            expected *= length
+        return self.nbytes == self.buffer.size
+
+    def lies_like(self, other: Place) -> bool:
+        same_kind = self.shape == other.shape and self.dtype is other.dtype
+        return same_kind and self._layout() == other._layout()
+
+    def is_same(self, other: object) -> bool:
+        return isinstance(other, Place) and self[:2] == other[:2] and self.lies_like(other)
+
+    def fresh(self) -> Place:
+        """A new temporary that lies like this dense place."""
+        return self._replace(buffer=Buffer("temporary", self.nbytes), offset=0)
+
+    def _layout(self) -> list[tuple[int, int]]:
+        return [pair for pair in zip(self.steps, self.shape, strict=True) if pair[1] != 1]
+
+
+def new_place(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Place:
+    """A new row-major temporary."""
+    steps = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Place(None, 0, shape, steps, dtype).fresh()
+
+
+@dataclass(eq=False)
+class Step:
+    """One launch or, with `host`, a call to Python. Operands are Places, numbers or None."""
+
+    kernel: str
+    outputs: list[Any] = field(default_factory=list)
+    inputs: list[Any] = field(default_factory=list)
+    ints: tuple[int, ...] = ()
+    reals: tuple[float, ...] = ()
+    fault: Callable[[int], Exception] | None = None
+    scope: Any = None
+    host: Callable[[], object] | None = None
+    absorbed: tuple[str, ...] = ()  # the kernels that were fused into this one
+    # Of a "chain": rows of the elementwise table, each with the values that it reads. Values are
+    # numbered through the inputs, and then through the results of the rows.
+    chain: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    def written(self) -> Iterator[Buffer]:
+        return buffers_in(self.outputs)
+
+    def read(self) -> Iterator[Buffer]:
+        return buffers_in(self.inputs)
+
+
+def buffers_in(operands: list[Any]) -> Iterator[Buffer]:
+    return (x.buffer for x in operands if isinstance(x, Place) and x.buffer is not None)
+
+
+class Uses:
+    """Which steps, by position, read and write each buffer."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.readers: dict[Buffer | None, set[int]] = {}
+        self.writers: dict[Buffer | None, set[int]] = {}
+        self.host_calls = [place for place, step in enumerate(steps) if step.host]
+        for position, step in enumerate(steps):
+            self.add(position, step)
+
+    def add(self, position: int, step: Step) -> None:
+        for buffer in step.read():
+            self.readers.setdefault(buffer, set()).add(position)
+        for buffer in step.written():
+            self.writers.setdefault(buffer, set()).add(position)
+
+    def remove(self, position: int, step: Step) -> None:
+        for buffer in step.read():
+            self.readers[buffer].discard(position)
+        for buffer in step.written():
+            self.writers[buffer].discard(position)
+
+    def only_writer(self, place: object) -> int | None:
+        """The one step that writes this whole temporary, if there is just one."""
+        if not isinstance(place, Place) or not place.is_whole_temporary:
+            return None
+        writers = self.writers.get(place.buffer, ())
+        return min(writers) if len(writers) == 1 else None
+
+    def private_writer(self, place: object, reader: int) -> int | None:
+        """The same, if only `reader` reads it."""
+        if isinstance(place, Place) and self.readers.get(place.buffer) == {reader}:
+            return self.only_writer(place)
+        return None
+
+    def unchanged(self, operands: list[Any], start: int, end: int) -> bool:
+        """Whether nothing between two positions writes these operands."""
+        for buffer in buffers_in(operands):
+            changes = [*self.writers.get(buffer, ())]
+            changes += self.host_calls if buffer.role == "fixed" else ()
+            if any(start < position < end for position in changes):
+                return False
+        return True

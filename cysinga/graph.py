@@ -1,0 +1,46 @@
+"""Graph mode: record a step's kernels once, then replay them with no Python in between."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cysinga._graph import replayer
+from cysinga._graph.recording import map_leaves
+from cysinga._graph.replayer import EagerWarning, Replayer
+from cysinga._ops.exchange import from_numpy
+
+__all__ = ["EagerWarning", "replay", "set_enabled"]
+
+_Result = TypeVar("_Result")
+
+
+def replay(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Decorate a whole step: forward, and any ``backward`` and optimizer update.
+
+    Its Python runs only when there is no recording for the shapes of the tensor arguments and the
+    values of the others. NumPy arrays among the arguments become tensors. Results are new tensors
+    on every call, and have no history.
+    """
+    if not callable(function):
+        raise TypeError(f"replay: expected a function, not {type(function).__name__}")
+    name = getattr(function, "__qualname__", type(function).__name__)
+    replaying = Replayer(lambda args, kwargs: function(*args, **kwargs), name, function)
+
+    @functools.wraps(function)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        return replaying(*map_leaves(_as_argument, (args, kwargs)))
+
+    return step
+
+
+def _as_argument(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return from_numpy(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def set_enabled(enabled: bool) -> None:
+    """Switch graph mode on or off everywhere. ``CYSINGA_GRAPH=0`` starts with it off."""
+    replayer.enabled = bool(enabled)
