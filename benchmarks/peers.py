@@ -76,7 +76,10 @@ def torch_step(
         rates = RECIPE["lr"] * ours.lr_mult, RECIPE["weight_decay"] * ours.decay_mult
         groups.setdefault(rates, []).append(module.get_parameter(name))
     optimizer = torch.optim.SGD(
-        [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()],
+        [
+            {"params": group, "lr": lr, "weight_decay": decay}
+            for (lr, decay), group in groups.items()
+        ],
         momentum=RECIPE["momentum"],
         fused=True,
     )
@@ -112,7 +115,9 @@ def onnx_runtime_call(net: cs.FeedForwardNet, x: np.ndarray) -> Callable[[], np.
 
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(to_torch(net).eval(), torch.from_numpy(x), file, input_names=["x"], dynamo=False)
+        torch.onnx.export(
+            to_torch(net).eval(), torch.from_numpy(x), file, input_names=["x"], dynamo=False
+        )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = cs.get_num_threads()
     session = onnxruntime.InferenceSession(file.getvalue(), options)

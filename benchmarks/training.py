@@ -77,7 +77,9 @@ def time_works(names: list[str], compiled: bool) -> None:
 
     torch.set_num_threads(cs.get_num_threads())
     print(f"{cs.get_num_threads()} threads, PyTorch {torch.__version__}\n")
-    print("| Work | cysinga, ms | GFLOP/s | Quickest peer | Peer, ms | Ratio |\n|---|--:|--:|---|--:|--:|")
+    print(
+        "| Work | cysinga, ms | GFLOP/s | Quickest peer | Peer, ms | Ratio |\n|---|--:|--:|---|--:|--:|"
+    )
     for name in names:
         work = WORKS[name]
         calls = training_calls(work, compiled) if work.trains else inference_calls(work)
@@ -110,12 +112,16 @@ def compare_memory(name: str) -> None:
         return float(subprocess.check_output([sys.executable, __file__, name, "--steps-of", side]))
 
     ours, theirs = peak("cysinga"), min(peak("eager"), peak("channels-last"))
-    print(f"Peak memory of {name}: {ours:.0f} MB, PyTorch {theirs:.0f} MB, {ours / theirs:.2f} of it")
+    print(
+        f"Peak memory of {name}: {ours:.0f} MB, PyTorch {theirs:.0f} MB, {ours / theirs:.2f} of it"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="*", help=f"of {', '.join(WORKS)}; by default the first {len(MAIN)}")
+    parser.add_argument(
+        "works", nargs="*", help=f"of {', '.join(WORKS)}; by default the first {len(MAIN)}"
+    )
     parser.add_argument("--others", action="store_true", help="time the rest instead")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--steps-of", help=argparse.SUPPRESS)

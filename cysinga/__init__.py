@@ -16,6 +16,7 @@ from cysinga import (
     data,
     device,
     functional,
+    graph,
     initializer,
     layer,
     loss,
@@ -24,6 +25,7 @@ from cysinga import (
     tensor,
     zoo,
 )
+from cysinga._graph.profiler import profile
 from cysinga._model import FeedForwardNet, Model, Preprocessing, load
 from cysinga._ops.random import seed
 from cysinga._settings import get_num_threads, set_num_threads, set_winograd
@@ -39,12 +41,14 @@ __all__ = [
     "device",
     "functional",
     "get_num_threads",
+    "graph",
     "initializer",
     "layer",
     "load",
     "loss",
     "metric",
     "opt",
+    "profile",
     "seed",
     "set_num_threads",
     "set_winograd",

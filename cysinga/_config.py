@@ -6,7 +6,7 @@ Their names and arguments are part of the file format.
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 __all__ = ["Configurable", "NotSaveableError", "decode", "encode", "is_saveable", "saveable"]
 
@@ -21,6 +21,8 @@ class NotSaveableError(TypeError):
 
 class Configurable:
     """An object that keeps its constructor's arguments as attributes of the same names."""
+
+    _unwatched: ClassVar[tuple[str, ...]] = ()  # graph mode watches all the other attributes
 
     def _arguments(self) -> dict[str, Any]:
         """The keyword arguments that would make this object again."""

@@ -113,9 +113,6 @@ class MSE(_Loss):
 
 
 def _one_hot(labels: Tensor, scores: Tensor) -> Tensor:
-    try:
-        # Ranking checks the labels on the device, while indexing would take -1 for the last class.
-        top_k_hits(scores, labels, 1)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"CrossEntropy: {str(error).partition(': ')[2]}") from None
+    # Ranking checks the labels on the device, while indexing would take -1 for the last class.
+    top_k_hits(scores, labels, 1, "CrossEntropy")
     return tensor.expand_dims(labels, 1) == tensor.arange(scores.shape[1], device=scores.device)

@@ -60,7 +60,10 @@ def gate_before_pooling(steps: list[Step]) -> list[Step]:
     """
     editor = Editor(steps)
     for position, gate in enumerate(steps):
-        if gate.kernel != GATE or (source := editor.movable_source(position, gate.inputs[0])) is None:
+        if (
+            gate.kernel != GATE
+            or (source := editor.movable_source(position, gate.inputs[0])) is None
+        ):
             continue
         spread, activation = editor.steps[source], gate.inputs[1]
         if spread.kernel != "max_pool2d_gradient" or not gate.outputs[0].lies_like(gate.inputs[0]):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from cysinga._core import Block, Tensor, observer, set_observer
 
+_NOTHING = contextlib.nullcontext()
+
 
 class Scope(NamedTuple):
     """On whose behalf a kernel runs."""
@@ -80,7 +82,7 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
 
 def running_as(owner: object) -> contextlib.AbstractContextManager[None]:
     watching = observer()
-    return contextlib.nullcontext() if watching is None else watching.inside(owner)
+    return _NOTHING if watching is None else watching.inside(owner)
 
 
 def on_host(action: Callable[[], object]) -> None:

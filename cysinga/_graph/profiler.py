@@ -52,7 +52,9 @@ class _Timer(Observer):
 
     def _add(self, step: Step, start: float, end: float) -> None:
         outputs = [x for x in step.outputs if x is not None]
-        fused = [name.partition("_gradient")[0] + "'" * ("_gradient" in name) for name in step.absorbed]
+        fused = [
+            name.partition("_gradient")[0] + "'" * ("_gradient" in name) for name in step.absorbed
+        ]
         self.events.append(
             Event(
                 " + ".join(fused if step.chain else [step.kernel, *fused]),
@@ -143,7 +145,9 @@ class Profile:
                 when | {"ph": "C", "name": "memory", "args": {"bytes": event.in_use}},
             ]
         for track, name in enumerate(("layers", "operations")):
-            entries.append({"ph": "M", "pid": 0, "tid": track, "name": "thread_name", "args": {"name": name}})
+            entries.append(
+                {"ph": "M", "pid": 0, "tid": track, "name": "thread_name", "args": {"name": name}}
+            )
         with open(path, "w", encoding="utf-8") as file:
             json.dump({"traceEvents": entries, "displayTimeUnit": "ms"}, file)
 

@@ -38,8 +38,8 @@ class Entry(NamedTuple):
 
 class Replayer:
     def __init__(self, function: Callable[..., Any], name: str, origin: object = None) -> None:
-        """`origin` is the user's own function or model, if it was they who asked for replay.
-        Then they are told if recordings never fit."""
+        """`origin` is the function that the user asked to have replayed. If they did not ask, only
+        the library's own code is recorded, and running eagerly is no cause for a warning."""
         self._function, self._name, self._origin = function, name, origin
         self._entries: list[Entry] = []  # the most recently used first
         self._credit: float = MOST_RECORDINGS
@@ -66,14 +66,17 @@ class Replayer:
             self._credit -= 1
             return self._record(key, arguments, tensors)
         self._credit += EAGER_CREDIT
-        if self._origin is not None:
-            self._warn("keeps changing its shapes, or changes Python state that it depends on")
+        self._warn("keeps changing its shapes, or changes Python state that it depends on")
         return self._function(*arguments)
 
     def _record(self, key: object, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Any:
         snapshot = Snapshot()
         for root in (self._origin, *_leaves(arguments)):
             snapshot.add(root)
+        kept = rebuild(arguments, itertools.repeat(_PLACEHOLDER))
+        if snapshot.has_users_code and self._origin is None:
+            self._remember(Entry(key, None, None, kept))
+            return self._function(*arguments)
         recorder = Recorder(snapshot)
         stand_ins = [stand_in(tensor) for tensor in tensors]
         given = [recorder.give(tensor) for tensor in stand_ins]
@@ -88,7 +91,6 @@ class Replayer:
         finally:
             for tensor, used in zip(tensors, stand_ins, strict=True):
                 tensor._memory._version += used._memory._version
-        kept = rebuild(arguments, itertools.repeat(_PLACEHOLDER))
         if recorder.obstacle:
             self._remember(Entry(key, None, None, kept))
             self._warn(recorder.obstacle)
@@ -108,7 +110,7 @@ class Replayer:
         self._entries = [entry, *self._entries[: MOST_RECORDINGS - 1]]
 
     def _warn(self, reason: str) -> None:
-        if not self._warned:
+        if self._origin is not None and not self._warned:
             self._warned = True
             warnings.warn(f"{self._name} runs eagerly, because it {reason}", EagerWarning, 4)
 

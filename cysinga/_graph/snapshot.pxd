@@ -5,6 +5,7 @@ cimport cython
 cdef class Snapshot:
     cdef list dicts, lists, lookups, cells
     cdef dict seen
+    cdef readonly bint has_users_code  # whose behaviour might depend on more than is watched
 
     cdef follow(self, value)
     cdef add_dict(self, mapping, unwatched)

@@ -45,15 +45,18 @@ cdef class Snapshot:
                 self.follow(member)
         elif type(getattr(value, "__dict__", None)) is dict:
             self.add_dict(vars(value), getattr(value, "_unwatched", ()))
-            for method in (getattr(type(value), "forward", None), type(value).__call__):
-                self.follow(method)
+            self.has_users_code |= not is_ours(type(value))
+            for name in ("forward", "__call__"):
+                if isinstance(getattr(type(value), name, None), FunctionType):
+                    self.follow(getattr(type(value), name))
 
     cdef follow(self, value):
-        if isinstance(value, FunctionType):
-            if not (value.__module__ or "").startswith("cysinga."):
-                self.add(value)
-        elif isinstance(value, (dict, list, tuple)) or hasattr(type(value), "_unwatched"):
+        if isinstance(value, (dict, list, tuple)) or hasattr(type(value), "_unwatched"):
             self.add(value)
+        elif callable(value) and not isinstance(value, type) and not is_ours(value):
+            self.has_users_code = True
+            if isinstance(value, (FunctionType, MethodType, functools.partial)):
+                self.add(value)
 
     cdef add_dict(self, mapping, unwatched):
         items = list(dict.items(mapping)) if len(mapping) <= LARGEST else []
@@ -90,7 +93,8 @@ cdef class Snapshot:
                     return False
                 if not is_alike(<object>key, members[place]):
                     return False
-                if members[place + 1] is not MISSING and not is_alike(<object>value, members[place + 1]):
+                then = members[place + 1]
+                if then is not MISSING and not is_alike(<object>value, then):
                     return False
         for record in self.lists:
             if len(record[0]) != record[1]:
@@ -106,6 +110,12 @@ cdef class Snapshot:
             if not is_alike(contents_of(record[0]), record[1]):
                 return False
         return True
+
+
+cdef bint is_ours(value) except -1:
+    if isinstance(value, MethodType):
+        return False  # its object could be anything
+    return str(getattr(value, "__module__", "")).startswith("cysinga.")
 
 
 cdef inline bint is_alike(now, then) except -1:

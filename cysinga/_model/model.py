@@ -6,12 +6,14 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from cysinga import _validate, autograd, tensor
+from cysinga._graph.observer import running_as
+from cysinga._graph.replayer import Replayer
 from cysinga._model import fileformat
 from cysinga._model.objective import Measure, Metrics, Objective, Totals
 from cysinga._model.preprocessing import Preprocessing
@@ -25,6 +27,22 @@ from cysinga.tensor import Tensor
 
 __all__ = ["Model"]
 
+_TRANSIENT = ("_in_use", "_last_census", "_replayers")
+
+
+class Replayers:
+    """A model's recorded steps."""
+
+    def __init__(self) -> None:
+        self._made: dict[object, Replayer] = {}
+
+    def of(self, step: Callable[..., Any], model: Model) -> Replayer:
+        key = step, model.use_graph
+        if key not in self._made:
+            asked_for = type(model).forward if model.use_graph else None
+            self._made[key] = Replayer(step, model._title, asked_for)
+        return self._made[key]
+
 
 class Model(Layer):
     """A layer that can train itself. Subclass it and write `forward`.
@@ -36,23 +54,29 @@ class Model(Layer):
     Attributes:
         preprocessing: Applied to the input whenever the model is called, and saved with it.
         class_names: The name of each output, saved with the model.
+        use_graph: Whether steps are recorded and replayed. None, the default, does so if all the
+            code that they run is the library's.
     """
 
     preprocessing: Preprocessing | None = None
     class_names: Sequence[str] | None = None
+    use_graph: bool | None = None
     _optimizer: Optimizer | None = None
     _objective: Objective | None = None
     _last_census: Census | None = None
     _in_use: threading.RLock
+    _replayers: Replayers
+    _unwatched = (*_TRANSIENT, "_optimizer", "_objective")
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         model = super().__new__(cls)
         # Or one thread's predict could restore training mode under another's.
         model._in_use = threading.RLock()
+        model._replayers = Replayers()
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_in_use", "_last_census")}
+        return {k: v for k, v in vars(self).items() if k not in _TRANSIENT}
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         if self.preprocessing is not None:
@@ -60,8 +84,9 @@ class Model(Layer):
                 raise ValueError(
                     f"{self._title}: preprocessing is for one input, not {len(inputs) + len(named)}"
                 )
-            inputs, named = map_leaves(self.preprocessing, (inputs, named))
-        return self.forward(*inputs, **named)
+            with running_as(self.preprocessing):
+                inputs, named = map_leaves(self.preprocessing, (inputs, named))
+        return super().__call__(*inputs, **named)
 
     def compile(self, optimizer: Optimizer | None, loss: Measure, metrics: Metrics = None) -> Self:
         """Choose how to train.
@@ -145,7 +170,7 @@ class Model(Layer):
         samples, results, done = Samples("predict", x), None, 0
         with self._in_use, self._mode(training=False), autograd.no_grad():
             for count, (inputs,) in samples.batches(batch_size, self._input_device()):
-                outputs = _output_arrays(self._predict_step(inputs), count)
+                outputs = _output_arrays(self._run(Model._predict_step, inputs), count)
                 if results is None:
                     results = map_leaves(
                         lambda part: np.empty((len(samples), *part.shape[1:]), part.dtype), outputs
@@ -199,11 +224,16 @@ class Model(Layer):
             return self(inputs)
         return self(**inputs) if isinstance(inputs, Mapping) else self(*inputs)
 
+    def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        if self.use_graph is None or self.use_graph:
+            return self._replayers.of(step, self)(self, *arguments)
+        return step(self, *arguments)
+
     def _train_batch(
         self, optimizer: Optimizer, objective: Objective, inputs: Any, targets: Any
     ) -> list[Tensor]:
         optimizer._prepare()
-        means = self._train_step(optimizer, objective, inputs, targets)
+        means = self._run(Model._train_step, optimizer, objective, inputs, targets)
         optimizer.steps += 1
         return means
 
@@ -256,7 +286,7 @@ class Model(Layer):
         totals = Totals(self._objective)
         with self._in_use, self._mode(training=False), autograd.no_grad():
             for count, (inputs, targets) in samples.batches(batch_size, self._input_device()):
-                totals.add(self._evaluate_step(self._objective, inputs, targets), count)
+                totals.add(self._run(Model._evaluate_step, self._objective, inputs, targets), count)
         return totals.means()
 
     def _require_trainable(self, caller: str) -> tuple[Optimizer, Objective]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cysinga import tensor
+from cysinga._graph.observer import running_as
 from cysinga._model.samples import map_leaves
 from cysinga.tensor import Tensor
 
@@ -17,6 +18,8 @@ _TAKEN = ("epoch", "lr", "loss", "seconds")  # the other headings of a history
 
 class Objective:
     """The loss and the named metrics."""
+
+    _unwatched = ()
 
     def __init__(self, loss: Measure, metrics: Metrics) -> None:
         self.loss = _checked("the loss", loss)
@@ -38,11 +41,13 @@ class Objective:
 
     def measure(self, outputs: Any, targets: Any) -> list[Tensor]:
         """The batch's means: the loss, with its history, and then each metric."""
-        means = [_mean("the loss", self.loss(outputs, targets))]
+        with running_as(self.loss):
+            means = [_mean("the loss", self.loss(outputs, targets))]
         if self.metrics:
             detached = map_leaves(_detached, outputs)
             for name, metric in self.metrics.items():
-                means.append(_mean(name, metric(detached, targets)))
+                with running_as(metric):
+                    means.append(_mean(name, metric(detached, targets)))
         return means
 
     def as_given(self, means: list[Tensor]) -> Tensor | tuple[Tensor, ...] | None:

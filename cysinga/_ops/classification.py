@@ -127,11 +127,11 @@ def softmax_cross_entropy(
     return as_type(total, logits.dtype)
 
 
-def top_k_hits(scores: Tensor, labels: Tensor, k: int) -> Tensor:
+def top_k_hits(scores: Tensor, labels: Tensor, k: int, name: str = "accuracy") -> Tensor:
     """float32 1 for each sample whose label is among its `k` best scores, none being NaN; else 0."""
-    _require_scores("accuracy", scores)
-    inputs = contiguous(widened(scores.detach())), _class_indices("accuracy", scores, labels)
+    _require_scores(name, scores)
+    inputs = contiguous(widened(scores.detach())), _class_indices(name, scores, labels)
     hits = empty(len(scores), inputs[0].dtype, scores.device)
-    k = min(whole_number("accuracy", "top_k", k, least=1), scores.shape[1])
-    launch("top_k_hits", (hits,), inputs, (k,), (), _bad_label("accuracy", scores.shape[1]))
+    k = min(whole_number(name, "top_k", k, least=1), scores.shape[1])
+    launch("top_k_hits", (hits,), inputs, (k,), (), _bad_label(name, scores.shape[1]))
     return as_type(hits, "float32")

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from cysinga import _config, _validate, autograd, tensor
+from cysinga._core import observer
 from cysinga.device import Device, get_default_device
 from cysinga.layer._loading import checked_state
 from cysinga.layer._parameter import Parameter
@@ -54,7 +55,11 @@ class Layer(Node, _config.Configurable):
                 )
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        return self.forward(*inputs, **named)
+        watching = observer()
+        if watching is None:
+            return self.forward(*inputs, **named)
+        with watching.inside(self, lambda: walk(self)):
+            return self.forward(*inputs, **named)
 
     # Any, so that a subclass is free to choose its own signature.
     def forward(self, *inputs: Any, **named: Any) -> Any:

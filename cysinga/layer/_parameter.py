@@ -36,6 +36,8 @@ class Parameter(Tensor):
             the optimizer's.
     """
 
+    _unwatched = ("initializer",)
+
     def __init__(
         self,
         data: Tensor,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from cysinga import _config, _validate, initializer, tensor
+from cysinga._graph.observer import unobserved
 from cysinga.device import Device
 from cysinga.layer._base import Layer
 from cysinga.layer._loading import shape_of
@@ -38,6 +39,7 @@ class SizedLayer(Layer):
 
     _size_name: ClassVar[str]  # the attribute that holds the size
     _built = False
+    _unwatched = ("_specs",)
 
     def __init__(
         self, *, weight_spec: Spec | None, bias_spec: Spec | None, dtype: Any, name: str | None
@@ -74,7 +76,8 @@ class SizedLayer(Layer):
                 raise ValueError(
                     f"{self._title}: give {self._size_name} before assigning its parameters"
                 )
-            self._create(size, self._device or device)
+            with unobserved():
+                self._create(size, self._device or device)
             self._built = True
         setattr(self, self._size_name, size)
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from cysinga import _validate, tensor
+from cysinga._core import observer
+from cysinga._graph.observer import on_host, running_as, unobserved
 from cysinga.device import Device
 from cysinga.opt._schedules import Schedule
 from cysinga.tensor import Tensor
@@ -28,6 +30,9 @@ class Optimizer:
         steps: How many steps have been taken.
         epoch: How many epochs are complete. `fit` advances it; a hand-written loop does so itself.
     """
+
+    # A replay does not depend on these: the host's half of a step deals with them.
+    _unwatched: tuple[str, ...] = ("lr", "steps", "epoch", "_rates", "_prepared_for", "_owner")
 
     def __init__(
         self,
@@ -59,8 +64,16 @@ class Optimizer:
 
     def step(self) -> None:
         """Update each parameter that has a gradient and is not frozen."""
-        self._prepare()
+        if observer() is None:
+            self._prepare()
+        else:
+            with unobserved():
+                self._prepare()
+            on_host(self._prepare)
         self._launch()
+        on_host(self._count_step)
+
+    def _count_step(self) -> None:
         self.steps += 1
 
     def _current_rates(self) -> tuple[float, ...]:
@@ -85,27 +98,29 @@ class Optimizer:
             self._rates = rates
         if parameters is not self._prepared_for:
             self._prepared_for = parameters
-            self._state = {p: self._state[p] for p in parameters if p in self._state}
+            for dropped in self._state.keys() - set(parameters):
+                del self._state[dropped]
             for parameter in parameters:
                 if parameter.requires_grad:
                     self._rates_on(parameter.device)
                     self._state_of(parameter)
 
     def _launch(self) -> None:
-        for parameter in self._parameters():
-            gradient = parameter.grad
-            if gradient is None or not parameter.requires_grad:
-                continue
-            # A plain tensor can be trained too, and has no spec.
-            spec = getattr(parameter, "__dict__", {})
-            constraint = spec.get("constraint") or self.constraint
-            if constraint is not None:
-                gradient = self._constrained(constraint, gradient)
-            regularizer = spec.get("regularizer")
-            decay = self.weight_decay if regularizer is None else regularizer.coefficient
-            self._update(
-                parameter, gradient, spec.get("lr_mult", 1.0), decay * spec.get("decay_mult", 1.0)
-            )
+        with running_as(self):
+            for parameter in self._parameters():
+                if parameter.requires_grad and parameter.grad is not None:
+                    self._apply(parameter, parameter.grad)
+
+    def _apply(self, parameter: Tensor, gradient: Tensor) -> None:
+        spec = getattr(parameter, "__dict__", {})  # a plain tensor can be trained too
+        constraint = spec.get("constraint") or self.constraint
+        if constraint is not None:
+            gradient = self._constrained(constraint, gradient)
+        regularizer = spec.get("regularizer")
+        decay = self.weight_decay if regularizer is None else regularizer.coefficient
+        self._update(
+            parameter, gradient, spec.get("lr_mult", 1.0), decay * spec.get("decay_mult", 1.0)
+        )
 
     def _constrained(self, constraint: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
         result = constraint(gradient)
@@ -125,7 +140,8 @@ class Optimizer:
 
     def _rates_on(self, device: Device) -> Tensor:
         if device not in self._rate_tensors:
-            held = tensor.from_numpy(self._rates, device=device)
+            with unobserved():
+                held = tensor.from_numpy(self._rates, device=device)
             self._rate_tensors[device] = held, list(held)
         return self._rate_tensors[device][0]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from cysinga import tensor
+from cysinga._graph.observer import unobserved
 from cysinga._ops.updates import sgd_update
 from cysinga.opt._optimizer import Optimizer, Rate
 from cysinga.tensor import Tensor
@@ -25,6 +26,8 @@ class SGD(Optimizer):
         constraint: Such as `ClipNorm`, for parameters with none of their own.
     """
 
+    _unwatched = (*Optimizer._unwatched, "_momentum")
+
     def __init__(
         self,
         parameters: Iterable[Tensor] | None = None,
@@ -40,15 +43,24 @@ class SGD(Optimizer):
             if not callable(rate):
                 self._value_of(name, rate)
 
+    @property
+    def momentum(self) -> Rate:
+        return self._momentum
+
+    @momentum.setter
+    def momentum(self, momentum: Rate) -> None:
+        self._momentum, self._has_velocity = momentum, bool(momentum)
+
     def _current_rates(self) -> tuple[float, float]:
-        return self._value_of("lr", self.lr), self._value_of("momentum", self.momentum)
+        return self._value_of("lr", self.lr), self._value_of("momentum", self._momentum)
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
-        if not self.momentum:
+        if not self._has_velocity:
             return {}
         state = self._state.get(parameter)
         if state is None:
-            state = self._state[parameter] = {"velocity": tensor.zeros_like(parameter)}
+            with unobserved():
+                state = self._state[parameter] = {"velocity": tensor.zeros_like(parameter)}
         return state
 
     def _update(self, parameter: Tensor, gradient: Tensor, lr_mult: float, decay: float) -> None:
