@@ -95,7 +95,7 @@ def to_capsule(Tensor tensor not None, bint versioned, bint copied):
     cdef cs_view* view = &held.view
     cdef DLTensor described = DLTensor(
         view.data, DL_CPU, 0, view.ndim, DL_KINDS[view.dtype], 8 * cs_itemsize(view.dtype), 1,
-        view.shape, view.strides, 0,
+        &view.shape[0], &view.strides[0], 0,
     )
     cdef bint read_only = tensor.memory.read_only or is_tracked(tensor) or repeats_elements(view)
     if read_only and not versioned:
@@ -110,7 +110,8 @@ def to_capsule(Tensor tensor not None, bint versioned, bint copied):
     held.memory.lenders += 1
     if versioned:
         (<Versioned*>managed)[0] = Versioned(
-            1, 0, <void*>held, delete_versioned, read_only * DL_READ_ONLY + copied * DL_COPIED, described
+            1, 0, <void*>held, delete_versioned, read_only * DL_READ_ONLY + copied * DL_COPIED,
+            described,
         )
         return PyCapsule_New(managed, "dltensor_versioned", delete_if_unused)
     (<Unversioned*>managed)[0] = Unversioned(described, <void*>held, delete_unversioned)
