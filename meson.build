@@ -91,7 +91,7 @@ foreach folder, modules : {
     'runtime', 'select', 'sequences', 'strided',
   ],
   'cysinga/_graph': ['recording', 'snapshot'],
-  'cysinga/_ops': ['elementwise', 'host'],
+  'cysinga/_ops': ['elementwise', 'host', 'windows'],
 }
   foreach module : modules
     py.extension_module(

@@ -17,7 +17,9 @@ from cysinga._core cimport (
 from cysinga._launch cimport CS_FLOAT16
 from cysinga._layout cimport extent, is_dense, repeats_elements, same_layout
 
+import os
 from heapq import heappop, heappush
+from threading import RLock
 
 from cysinga._core import empty, empty_like
 
@@ -27,6 +29,15 @@ cdef extern from *:
     bint paused "cs_paused"
 
 cdef uint64_t steps_recorded = 0
+cdef object accumulating = RLock()  # a kernel that adds to a gradient lets other threads run
+
+
+def _forget_other_threads():
+    global accumulating
+    accumulating = RLock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 class GradientError(ValueError, RuntimeError):
@@ -154,22 +165,31 @@ cdef object own_output(object value, list others):
     return copy_of(tensor) if shared else alias(tensor)
 
 
+cdef bint hides_gradients(tuple arguments) except -1:
+    for argument in arguments:
+        if isinstance(argument, (list, tuple)):
+            for part in argument:
+                if isinstance(part, Tensor) and is_tracked(<Tensor>part):
+                    return True
+    return False
+
+
 def apply(function, *arguments):
-    """Call ``forward`` with these arguments, and record the call if any of them wants gradients."""
+    """Call ``forward`` with these arguments, and record that if any of them wants gradients."""
     global paused
     cdef Context context = open_record(function, arguments)
     cdef bint was_paused = paused
     cdef list others
+    if not paused and hides_gradients(arguments):
+        raise TypeError(
+            f"{function.__name__}: tensors inside a list or tuple would get no gradients; "
+            "pass each as an argument"
+        )
     paused = True
     try:
         result = function.forward(context, *arguments)
     finally:
         paused = was_paused
-    if function._makes_view:
-        link_view(<Tensor?>result, <Tensor?>arguments[0])
-        if context.edges is not None:
-            close_record(context, <Tensor>result, context.saved)
-        return result
     if context.edges is None:
         return result
 
@@ -200,12 +220,28 @@ def apply(function, *arguments):
 # Views and writes in place. A write through any view becomes a step in the history of the base.
 # The base's other views notice when they are next used, and take their history from it afresh.
 
-cdef void link_view(Tensor view, Tensor source) noexcept:
+def link_view(Tensor view not None, Tensor source not None):
+    """Make a new window on the memory of `source` a view of it. Says whether to `record_view`."""
     cdef Tensor base = base_of(source)
-    if paused and is_tracked(source):
-        return  # under no_grad, a view is detached
+    if (paused and is_tracked(source)) or (source.severed and not is_tracked(source)):
+        view.severed = True
+        return False
     view.base = source if base is None else base
     view.writes = view.base.writes
+    return is_tracked(source)
+
+
+def record_view(Tensor view not None, Tensor source not None, undo):
+    """`undo` turns the view's gradient into the source's. It must not keep a tensor alive."""
+    cdef Context context = open_record(View, (source,))
+    context.undo = undo
+    set_history(view, context, 0)
+
+
+class View:
+    @staticmethod
+    def backward(context, Tensor gradient):
+        return context.undo(gradient)
 
 
 @cython.final
@@ -282,6 +318,11 @@ def check_writable(str name, Tensor target not None, *, bint initialising=False)
         raise GradientError(
             f"{name}: cannot change a tensor with requires_grad=True in place while recording; "
             "use `with autograd.no_grad():`"
+        )
+    if target.severed and not (paused or initialising):
+        raise GradientError(
+            f"{name}: this view was made under no_grad, so a write through it cannot be recorded; "
+            "write under no_grad too, or make the view outside it"
         )
 
 
@@ -403,7 +444,7 @@ cdef class Walk:
                 return 0
         if observer() is not None:
             observer().going_back(context.scope)
-        returned = context.function.backward(context, *incoming(context, slots))
+        returned = call_backward(context, incoming(context, slots))
         if context.saved and not retain_graph:
             context.saved = None
         fitted = outgoing(context, returned if isinstance(returned, tuple) else (returned,))
@@ -451,6 +492,25 @@ cdef list incoming(Context context, dict slots):
     return gradients
 
 
+cdef uint64_t total_version(list gradients) noexcept:
+    cdef uint64_t total = 0
+    for gradient in gradients:
+        if gradient is not None:
+            total += (<Tensor>gradient).memory.version
+    return total
+
+
+cdef object call_backward(Context context, list gradients):
+    cdef uint64_t version = total_version(gradients)
+    returned = context.function.backward(context, *gradients)
+    if total_version(gradients) != version:
+        raise GradientError(
+            f"{context.function.__name__}: backward changed a gradient in place, which other "
+            "steps may share"
+        )
+    return returned
+
+
 cdef list outgoing(Context context, tuple returned):
     if len(returned) > len(context.edges) or any(context.needs_input_grad[len(returned):]):
         raise GradientError(
@@ -477,11 +537,25 @@ def accumulate_gradients(outputs, gradients, bint retain_graph):
     cdef Walk walk = Walk()
     cdef Tensor leaf, gradient
     walk.run(outputs, gradients, retain_graph)
+    cdef set targets = {
+        leaf.gradient.memory for leaf in walk.leaves if leaf.gradient is not None
+    }
     for leaf, gradient in walk.leaves.items():
-        if (leaf.shape, leaf.dtype, leaf.device) != (gradient.shape, gradient.dtype, gradient.device):
+        if leaf.shape != gradient.shape or leaf.view.dtype != gradient.view.dtype or (
+            leaf.memory.device is not gradient.memory.device
+        ):
             raise GradientError("backward: a tensor was reset or moved after it had been used")
-    while walk.leaves:
-        leaf, gradient = walk.leaves.popitem()
+        if gradient.memory in targets:  # a `grad` was passed in, and is about to change
+            walk.leaves[leaf] = copy_of(gradient)
+    gradient = None
+    with accumulating:
+        add_to_leaves(walk.leaves)
+
+
+cdef int add_to_leaves(dict leaves) except -1:
+    cdef Tensor leaf, gradient
+    while leaves:
+        leaf, gradient = leaves.popitem()
         if not leaf.wants_grad:
             continue
         if leaf.grad is None:  # through the property, which tells a recorder
@@ -490,6 +564,7 @@ def accumulate_gradients(outputs, gradients, bint retain_graph):
             launch("add", (leaf.gradient,), (leaf.gradient, gradient), (leaf.view.dtype,))
         else:
             leaf.gradient = laid_out_like(added(gradient, alias(leaf.gradient)), leaf)
+    return 0
 
 
 def compute_gradients(outputs, gradients, inputs, bint retain_graph):
@@ -499,8 +574,12 @@ def compute_gradients(outputs, gradients, inputs, bint retain_graph):
     cdef list targets = [edge_to(<Tensor?>tensor) for tensor in inputs]
     walk.keep_to(outputs, targets)
     walk.run(outputs, gradients, retain_graph)
-    found = [
-        walk.tapped[edge.node, edge.output] if edge.leaf is None else walk.leaves.get(edge.leaf)
-        for edge in targets
-    ]
-    return [None if x is None else laid_out_like(x, tensor) for x, tensor in zip(found, inputs)]
+    found = []
+    for edge, tensor in zip(targets, inputs):
+        if edge.leaf is None:
+            gradient = walk.tapped[edge.node, edge.output]
+        else:
+            gradient = walk.leaves.get(edge.leaf)
+        # The alias stops an input that is given twice from getting the same memory twice.
+        found.append(None if gradient is None else alias(laid_out_like(gradient, tensor)))
+    return found

@@ -20,8 +20,6 @@ class Function:
       must not change the gradients in place. Broadcasting is undone for it.
     """
 
-    _makes_view: ClassVar[bool] = False  # the result is a window on the first argument
-
     # Each subclass has its own arguments, so these are declared and not defined.
     forward: ClassVar[Any]
     backward: ClassVar[Any]

@@ -75,6 +75,8 @@ def gradcheck(
 
     random = np.random.default_rng(0)
     outputs = float_outputs(arguments)
+    if not outputs:
+        raise ValueError("gradcheck: the function gives no float tensor")
     weights = [random.standard_normal(y.shape) for y in outputs]
     recorded = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
     gradients = grad(
@@ -97,10 +99,11 @@ def gradcheck(
             numerical = sum(rises) / (2 * eps)
             terms = np.zeros(()) if gradient is None else to_numpy(gradient) * direction
             # The terms may cancel by chance, so the tolerance goes by their size, not their sum's.
-            if not abs(terms.sum() - numerical) <= atol + rtol * np.sqrt((terms**2).sum()):
+            allowed = atol + rtol * np.sqrt((terms**2).sum())
+            if not (np.isfinite(allowed) and abs(terms.sum() - numerical) <= allowed):
                 raise GradientError(
                     f"gradcheck: along a random direction of input {place}, backward gives "
-                    f"{terms.sum():.9g} and differences give {numerical:.9g}"
+                    f"{sum(terms.ravel().tolist()):.9g} and differences give {numerical:.9g}"
                 )
     return True
 

@@ -23,6 +23,7 @@ from cysinga._ops.exchange import from_dlpack, from_numpy, to_numpy
 from cysinga._ops.joining import (
     concatenate,
     diag,
+    meshgrid,
     pad,
     repeat,
     roll,
@@ -32,7 +33,7 @@ from cysinga._ops.joining import (
     tril,
     triu,
 )
-from cysinga._ops.pointwise import clip, div, isclose, pow, where
+from cysinga._ops.pointwise import clip, div, isclose, nan_to_num, pow, where
 from cysinga._ops.products import dot, matmul, outer, tensordot
 from cysinga._ops.random import permutation, rand, randint, randn
 from cysinga._ops.reductions import (
@@ -80,7 +81,7 @@ from cysinga._ops.singa import (
     sum_rows,
     threshold,
 )
-from cysinga._ops.sorting import argsort, sort, topk
+from cysinga._ops.sorting import argsort, median, searchsorted, sort, topk, unique
 from cysinga._ops.table import (
     abs,
     add,
@@ -95,6 +96,7 @@ from cysinga._ops.table import (
     bitwise_or,
     bitwise_xor,
     ceil,
+    copysign,
     cos,
     cosh,
     divide,
@@ -106,6 +108,7 @@ from cysinga._ops.table import (
     floor_divide,
     greater,
     greater_equal,
+    hypot,
     invert,
     isfinite,
     isinf,
@@ -164,21 +167,22 @@ __all__ = [
     "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort",
     "as_type", "average", "axpy", "bitwise_and", "bitwise_or", "bitwise_xor", "bool",
     "broadcast_to", "ceil", "clip", "clone", "concatenate", "concatenate_columns",
-    "concatenate_rows", "contiguous", "copy_columns", "copy_data_to_from", "copy_rows", "cos",
-    "cosh", "cumprod", "cumsum", "diag", "diagonal", "div", "div_column", "div_row", "divide",
-    "dot", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip",
-    "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "from_numpy", "full",
-    "full_like", "gather", "greater", "greater_equal", "int32", "int64", "invert", "isclose",
-    "isfinite", "isinf", "isnan", "l1", "l2", "left_shift", "less", "less_equal", "linspace", "log",
-    "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum",
-    "moveaxis", "mult", "mult_column", "mult_row", "multiply", "negative", "nonzero", "norm",
-    "not_equal", "ones", "ones_like", "outer", "pad", "permutation", "pow", "prod", "rand",
-    "randint", "randn", "reciprocal", "relu", "remainder", "repeat", "reset_like", "reshape",
-    "right_shift", "roll", "round", "row_max", "rsqrt", "scale", "scatter_add", "sigmoid", "sign",
-    "sin", "sinh", "slice_rows", "softmax", "softplus", "sort", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "sub_column", "sub_row", "subtract", "sum", "sum_all", "sum_columns",
-    "sum_rows", "swapaxes", "take", "tan", "tanh", "tensordot", "threshold", "tile", "to_numpy",
-    "topk", "transpose", "tril", "triu", "trunc", "uint8", "var", "where", "zeros", "zeros_like",
+    "concatenate_rows", "contiguous", "copy_columns", "copy_data_to_from", "copy_rows", "copysign",
+    "cos", "cosh", "cumprod", "cumsum", "diag", "diagonal", "div", "div_column", "div_row",
+    "divide", "dot", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten",
+    "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "from_numpy",
+    "full", "full_like", "gather", "greater", "greater_equal", "hypot", "int32", "int64", "invert",
+    "isclose", "isfinite", "isinf", "isnan", "l1", "l2", "left_shift", "less", "less_equal",
+    "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean",
+    "median", "meshgrid", "min", "minimum", "moveaxis", "mult", "mult_column", "mult_row",
+    "multiply", "nan_to_num", "negative", "nonzero", "norm", "not_equal", "ones", "ones_like",
+    "outer", "pad", "permutation", "pow", "prod", "rand", "randint", "randn", "reciprocal", "relu",
+    "remainder", "repeat", "reset_like", "reshape", "right_shift", "roll", "round", "row_max",
+    "rsqrt", "scale", "scatter_add", "searchsorted", "sigmoid", "sign", "sin", "sinh", "slice_rows",
+    "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "sub_column", "sub_row", "subtract", "sum", "sum_all", "sum_columns", "sum_rows", "swapaxes",
+    "take", "tan", "tanh", "tensordot", "threshold", "tile", "to_numpy", "topk", "transpose",
+    "tril", "triu", "trunc", "uint8", "unique", "var", "where", "zeros", "zeros_like",
 ]
 # fmt: on

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias, TypeVar
 import numpy as np
 from numpy.exceptions import AxisError
 
-from cysinga._core import DTYPES, Tensor, bind
+from cysinga._core import DTYPES, MAX_DIMS, Tensor, bind
 
 Shape: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -19,6 +19,9 @@ Operand: TypeAlias = Tensor | Scalar | np.ndarray[Any, Any] | Sequence[Any]
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
 bool_, uint8, int32, int64, float16, float32, float64 = DTYPES
+
+_SEQUENCES = (list, tuple, range)
+_ALL_AXES = tuple(tuple(range(ndim)) for ndim in range(MAX_DIMS + 1))
 
 
 def method(function: AnyFunction) -> AnyFunction:
@@ -70,14 +73,22 @@ def whole_number(name: str, role: str, value: SupportsIndex, least: int | None =
 def real_number(name: str, role: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name}: {role} must be a number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name}: {role} is too large for a float") from None
 
 
 def whole_numbers(name: str, role: str, values: Any) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    if isinstance(values, list | tuple | range) or getattr(values, "ndim", 0):
-        return tuple([whole_number(name, role, value) for value in values])
-    return (whole_number(name, role, values),)
+    if type(values) is int:
+        return (values,)
+    if not (isinstance(values, _SEQUENCES) or getattr(values, "ndim", 0)):
+        return (whole_number(name, role, values),)
+    for value in values:
+        if type(value) is not int:
+            return tuple([whole_number(name, role, value) for value in values])
+    return tuple(values)
 
 
 def height_and_width(name: str, role: str, value: Any, least: int) -> tuple[int, int]:
@@ -90,17 +101,20 @@ def height_and_width(name: str, role: str, value: Any, least: int) -> tuple[int,
 
 
 def one_axis(name: str, axis: SupportsIndex, ndim: int) -> int:
-    axis = whole_number(name, "axis", axis)
-    if not -ndim <= axis < ndim:
-        raise AxisError(axis, ndim, name)
-    return axis % ndim
+    number = axis if type(axis) is int else whole_number(name, "axis", axis)
+    if not -ndim <= number < ndim:
+        raise AxisError(number, ndim, name)
+    return number % ndim
 
 
 def some_axes(name: str, axes: Axes, ndim: int) -> tuple[int, ...]:
     """None stands for all of them."""
     if axes is None:
-        return tuple(range(ndim))
-    found = tuple([one_axis(name, axis, ndim) for axis in whole_numbers(name, "axis", axes)])
+        return _ALL_AXES[ndim]
+    if type(axes) is int:
+        return (one_axis(name, axes, ndim),)
+    listed = axes if isinstance(axes, _SEQUENCES) else whole_numbers(name, "axis", axes)
+    found = tuple([one_axis(name, axis, ndim) for axis in listed])
     if len(set(found)) != len(found):
         raise ValueError(f"{name}: an axis is repeated in {axes}")
     return found

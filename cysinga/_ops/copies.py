@@ -93,7 +93,12 @@ def as_value(name: str, value: Operand, dtype: DType, device: Device) -> Tensor 
         value = value.item()
     if isinstance(value, int | float):
         return fit_number(name, value, dtype)
-    return as_tensor(name, value, device, float64)
+    source = as_tensor(name, value, device, float64)
+    if isinstance(value, list | tuple | range) and source.size:  # Python's numbers never wrap
+        numbers = np.asarray(value)
+        for end in (numbers.min(), numbers.max()):
+            fit_number(name, end.item(), dtype)
+    return source
 
 
 def assign(name: str, target: Tensor, value: Operand, *, initialising: bool = False) -> Tensor:
@@ -111,7 +116,9 @@ def assign(name: str, target: Tensor, value: Operand, *, initialising: bool = Fa
 
 
 def without_leading_ones(name: str, source: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`source` as something that broadcasts to `shape`. As in NumPy, it may have extra unit axes."""
+    """`source` as something that broadcasts to `shape`. As in NumPy, extra unit axes go."""
+    if source.shape == shape:
+        return source
     extra = max(0, source.ndim - len(shape))
     if any(n != 1 for n in source.shape[:extra]) or not broadcasts_to(source.shape[extra:], shape):
         raise ValueError(

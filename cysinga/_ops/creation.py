@@ -127,8 +127,8 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`."""
     num = whole_number("linspace", "num", num, least=0)
     start, stop = real_number("linspace", "start", start), real_number("linspace", "stop", stop)
-    step = (stop - start) / max(1, num - 1 if endpoint else num)
-    values = as_type(count_up(num, device), float64) * step + start
+    counts = as_type(count_up(num, device), float64)
+    values = counts * ((stop - start) / max(1, num - 1 if endpoint else num)) + start
     if endpoint and num > 1:
         values[-1] = stop
     return as_type(values if as_dtype(dtype).kind == "f" else floor(values), dtype)

@@ -1,6 +1,7 @@
 """What every row of the elementwise table shares: promotion, broadcasting, launch and gradient."""
 
 cimport cython
+from libc.math cimport INFINITY
 from libc.stdint cimport INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN
 
 from cysinga._autograd cimport Context, close_record, is_grad_enabled, open_record
@@ -30,7 +31,7 @@ KERNELS = {}  # every kernel of the table, and whether its result has the dtype 
 
 
 class RangeError(OverflowError, ValueError):
-    """A Python number does not fit an integer dtype."""
+    """A Python number does not fit a dtype."""
 
 
 cdef bint fits(object number, int dtype) except -1:
@@ -42,15 +43,21 @@ cdef bint fits(object number, int dtype) except -1:
 
 
 cdef object number_for(str name, object number, int dtype):
-    if dtype >= CS_FLOAT16:
-        return float(number)
     if dtype == CS_BOOL:
         return number != 0
-    if isinstance(number, float) and number - number == 0:
-        number = int(number)
-    if not fits(number, dtype):
-        raise RangeError(f"{name}: {number} is out of range for {DTYPES[dtype]}")
-    return number
+    if dtype >= CS_FLOAT16:
+        try:
+            return float(number)
+        except OverflowError:
+            pass
+    else:
+        if isinstance(number, float) and number - number == 0:
+            number = int(number)
+        if fits(number, dtype):
+            return number
+    if isinstance(number, int) and number.bit_length() > 128:
+        number = f"an integer of {number.bit_length()} bits"
+    raise RangeError(f"{name}: {number} is out of range for {DTYPES[dtype]}")
 
 
 def fit_number(str name, number, dtype):
@@ -59,7 +66,7 @@ def fit_number(str name, number, dtype):
 
 
 cdef Tensor allocate_result(str name, tuple operands, int dtype):
-    """With the broadcast shape, and in the memory order of the first operand that has that shape."""
+    """With the broadcast shape, in the memory order of the first operand that has that shape."""
     cdef cs_view shape
     cdef const cs_view* model = &shape
     cdef const cs_view* view
@@ -185,9 +192,10 @@ cdef class Elementwise:
             raise TypeError(f"{self.__name__}: not defined for {DTYPES[widest]} operands")
         if has_number:
             if self.compares:
-                operands = comparable(operands, &widest)
+                operands = comparable(self.__name__, operands, &widest)
             operands = tuple([
-                x if isinstance(x, Tensor) else number_for(self.__name__, x, widest) for x in operands
+                x if isinstance(x, Tensor) else number_for(self.__name__, x, widest)
+                for x in operands
             ])
         result_dtype[0] = CS_BOOL if self.compares else widest
         dtype[0] = CS_FLOAT32 if widest == CS_FLOAT16 else widest
@@ -253,12 +261,17 @@ cdef bint stretches_to(const cs_view* view, const cs_view* target) noexcept:
     return True
 
 
-cdef tuple comparable(tuple operands, int* dtype):
-    """As in NumPy, an integer outside the dtype's range can be compared, and a float is rounded."""
-    if dtype[0] == CS_FLOAT16:
-        with np.errstate(over="ignore"):
-            return tuple([x if isinstance(x, Tensor) else float(np.float16(x)) for x in operands])
-    for operand in operands:
-        if CS_BOOL < dtype[0] < CS_FLOAT16 and isinstance(operand, int) and not fits(operand, dtype[0]):
-            dtype[0] = CS_INT64 if fits(operand, CS_INT64) else CS_FLOAT64
-    return operands
+cdef tuple comparable(str name, tuple operands, int* dtype):
+    """As in NumPy, an integer beyond the dtype's range can be compared, and a float is rounded."""
+    cdef list values = list(operands)
+    for place, x in enumerate(operands):
+        if isinstance(x, Tensor):
+            continue
+        if dtype[0] == CS_FLOAT16:
+            with np.errstate(over="ignore"):
+                values[place] = float(np.float16(number_for(name, x, CS_FLOAT16)))
+        elif CS_BOOL < dtype[0] < CS_FLOAT16 and not fits(x, dtype[0]):
+            dtype[0] = CS_INT64
+            if not fits(x, CS_INT64):
+                dtype[0], values[place] = CS_FLOAT64, INFINITY if x > 0 else -INFINITY
+    return tuple(values)

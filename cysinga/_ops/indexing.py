@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from cysinga._autograd import link_view, record_view
 from cysinga._core import Tensor, bind
+from cysinga._ops import windows
 from cysinga._ops.arguments import Operand, bool_, broadcast_shapes, int64
 from cysinga._ops.copies import assign
 from cysinga._ops.exchange import from_numpy
 from cysinga._ops.selection import Selection, Take, put, true_positions
-from cysinga._ops.views import among_zeros, reshape, view
+from cysinga._ops.views import among_zeros, reshape
 
 _ALL = slice(None)
 BasicKey = list[int | slice | None]
@@ -19,8 +21,11 @@ BasicKey = list[int | slice | None]
 
 def _entry(entry: Any, x: Tensor) -> Any:
     """One part of a key as None, Ellipsis, a slice, an int, or a tensor of integers or bools."""
-    if entry is None or entry is Ellipsis or type(entry) in (slice, int):
+    if entry is None or entry is Ellipsis or type(entry) is int:
         return entry
+    if type(entry) is slice:  # its bounds may be tensors, which could change later
+        bounds = entry.start, entry.stop, entry.step
+        return slice(*(n if n is None else operator.index(n) for n in bounds))
     if isinstance(entry, bool | np.bool_ | list | tuple | range | np.ndarray):
         array = np.asarray(entry)
         if array.dtype.kind == "b":
@@ -44,27 +49,12 @@ def _axes_used(entry: Any) -> int:
     return int(entry is not None and entry is not Ellipsis)
 
 
-def _sliced(x: Tensor, key: BasicKey) -> Tensor:
-    """The view for a key that covers every axis with integers and slices."""
-    lengths, strides = x.shape, x._steps
-    shape, steps, shift, axis = [], [], 0, 0
-    for entry in key:
-        if entry is None:
-            shape.append(1)
-            steps.append(0)
-            continue
-        length, stride = lengths[axis], strides[axis]
-        if isinstance(entry, slice):
-            picked = range(*entry.indices(length))
-            shape.append(len(picked))
-            steps.append(stride * picked.step if len(picked) > 1 else stride)
-            shift += stride * picked.start
-        elif -length <= entry < length:
-            shift += stride * (entry % length)
-        else:
-            raise IndexError(f"index: {entry} is out of bounds for axis {axis} of length {length}")
-        axis += 1
-    return view(x, shape, steps, shift, among_zeros(lengths, lambda dx: _sliced(dx, key)))
+def _sliced(x: Tensor, key: Any) -> Any:
+    """The view for a plain key, such as a `BasicKey`. For any other key, None."""
+    result = windows.sliced(x, key)
+    if result is not None and link_view(result, x):
+        record_view(result, x, among_zeros(x.shape, lambda dx: _sliced(dx, key)))
+    return result
 
 
 def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tensor, ...]]:
@@ -87,16 +77,7 @@ def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tenso
         if isinstance(entry, int | Tensor):
             gathering.append((place, view_axis))
         parts: BasicKey = [_ALL] * spare if entry is Ellipsis else [entry]
-        if isinstance(entry, slice):  # its bounds may be tensors, which could change later
-            parts = [
-                slice(
-                    *(
-                        n if n is None else operator.index(n)
-                        for n in (entry.start, entry.stop, entry.step)
-                    )
-                )
-            ]
-        elif isinstance(entry, Tensor):
+        if isinstance(entry, Tensor):
             parts = [_ALL] * _axes_used(entry) or [None]
             if entry.dtype is bool_:
                 if entry.shape != (covered := x.shape[axis : axis + entry.ndim]):
@@ -110,7 +91,7 @@ def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tenso
         basic += parts
         axis += sum(part is not None for part in parts)
         view_axis += sum(not isinstance(part, int) for part in parts)
-    source = _sliced(x, basic)
+    source = _sliced(x, tuple(basic))
     if not indices:
         return source, None, ()
 
@@ -131,13 +112,16 @@ def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tenso
     return source, selection, tuple([reshape(index, index.shape + trailing) for index in indices])
 
 
-def _get_item(x: Tensor, key: Any) -> Tensor:
+def _get_item(x: Tensor, key: Any) -> Any:
+    if (plain := _sliced(x, key)) is not None:
+        return plain
     source, selection, indices = _resolve(x, key)
     return source if selection is None else Take.apply(source, selection, *indices)
 
 
 def _set_item(x: Tensor, key: Any, value: Operand) -> None:
-    target, selection, indices = _resolve(x, key)
+    plain = _sliced(x, key)
+    target, selection, indices = _resolve(x, key) if plain is None else (plain, None, ())
     if selection is None:
         assign("index", target, value)
     else:
@@ -147,11 +131,15 @@ def _set_item(x: Tensor, key: Any, value: Operand) -> None:
 def _rows(x: Tensor) -> Iterator[Tensor]:
     if x.ndim == 0:
         raise TypeError("iter: a 0-d tensor has nothing to iterate over")
-    rest: BasicKey = [_ALL] * (x.ndim - 1)
-    return (_sliced(x, [row, *rest]) for row in range(len(x)))
+    return (_sliced(x, row) for row in range(len(x)))
+
+
+def _contains(x: Tensor, value: Operand) -> bool:
+    matches = x == value  # False itself, for something that is not an operand
+    return isinstance(matches, Tensor) and bool(matches.any())
 
 
 bind("__getitem__", _get_item)
 bind("__setitem__", _set_item)
 bind("__iter__", _rows)
-bind("__contains__", lambda x, value: bool((x == value).any()))
+bind("__contains__", _contains)

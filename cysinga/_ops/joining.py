@@ -136,6 +136,8 @@ def repeat(x: Tensor, repeats: Operand, axis: int | None = None) -> Tensor:
     if counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
         raise ValueError(f"repeat: expected 1 or {length} counts, none of them negative")
     ends = cumsum(broadcast_to(counts, length))
+    if (ends < 0).any():
+        raise ValueError("repeat: the result is too large for any memory")
     total = int(ends[-1]) if length else 0
     ended_here = scatter_add(zeros(total + 1, int64, device=x.device), ends, 1, 0)
     return take(x, cumsum(ended_here[:-1]), axis)
@@ -210,6 +212,21 @@ def roll(x: Tensor, shift: ShapeLike, axis: Axes = None) -> Tensor:
         moved = int(steps) % max(length, 1)
         result = concatenate(_pieces(result, rolled, [length - moved, moved])[::-1], rolled)
     return clone(x) if result is x else result
+
+
+def meshgrid(*vectors: Tensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """The coordinates of a grid, as read-only views. As in NumPy, "xy" swaps the first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing must be 'xy' or 'ij', not {indexing!r}")
+    lines = [flatten(vector) for vector in _parts("meshgrid", vectors)]
+    axes = list(range(len(lines)))
+    if indexing == "xy" and len(lines) > 1:
+        axes[:2] = 1, 0
+    shape = [len(lines[axis]) for axis in axes]
+    return tuple(
+        broadcast_to(reshape(line, len(line), *[1] * (len(lines) - 1 - axis)), shape)
+        for line, axis in zip(lines, axes, strict=True)
+    )
 
 
 def _triangle(name: str, x: Tensor, k: int, keep: Any) -> Tensor:

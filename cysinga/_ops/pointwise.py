@@ -8,7 +8,7 @@ import numpy as np
 
 from cysinga._core import Tensor, bind
 from cysinga._ops import table
-from cysinga._ops.arguments import Operand, bool_, float64, method, require_tensor
+from cysinga._ops.arguments import Operand, bool_, float64, method, real_number, require_tensor
 from cysinga._ops.copies import as_type, assign, clone
 from cysinga._ops.exchange import as_tensor
 
@@ -59,7 +59,7 @@ def div(a: Operand, b: Operand, rounding: Literal["trunc", "floor"] | None = Non
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     """`a` where `condition` is true, and `b` elsewhere."""
-    return table.choose(as_type(as_tensor("where", condition), bool_), a, b)
+    return table.choose(as_type(as_tensor("where", condition, None, float64), bool_), a, b)
 
 
 @method
@@ -80,8 +80,22 @@ def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> T
 
 def isclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
     """Whether ``abs(a - b) <= atol + rtol * abs(b)``. An infinity is close only to itself."""
+    rtol, atol = real_number("isclose", "rtol", rtol), real_number("isclose", "atol", atol)
     a, b = (as_type(as_tensor("isclose", x, None, float64), float64) for x in (a, b))
     return (table.abs(a - b) <= atol + rtol * table.abs(b)) & table.isfinite(b) | (a == b)
+
+
+def nan_to_num(
+    x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """A copy with NaN replaced, and the infinities too: by default, with the largest floats."""
+    require_tensor("nan_to_num", x)
+    if not x._is_float:
+        return clone(x)
+    largest = float(np.finfo(x.dtype).max)
+    result = where(x == math.inf, largest if posinf is None else posinf, x)
+    result = where(x == -math.inf, -largest if neginf is None else neginf, result)
+    return where(table.isnan(x), nan, result)
 
 
 bind("__pow__", pow)

@@ -3,6 +3,7 @@
 import math
 import secrets
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from cysinga._core import Device, Tensor, as_dtype, empty, empty_like, host_device, launch
@@ -71,6 +72,8 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     low, high = _finite("uniform", "low", low), _finite("uniform", "high", high)
     if low > high:
         raise ValueError(f"uniform: low {low} is above high {high}")
+    if max(-low, high) > float(np.finfo(x.dtype).max):
+        raise ValueError(f"uniform: {low} to {high} is out of range for {x.dtype}")
     values = _floats("uniform", x.shape, x.dtype, x.device, low, high)
     return assign("uniform", x, values, initialising=True)
 
@@ -127,6 +130,8 @@ def randint(
     """Integers drawn evenly from ``[low, high)``."""
     low = whole_number("randint", "low", low)
     last = whole_number("randint", "high", high, least=low + 1) - 1
+    if as_dtype(dtype).kind == "b" and not 0 <= low <= last <= 1:
+        raise ValueError(f"randint: {low} to {last} is out of range for bool")
     for end in (low, last):
         fit_number("randint", fit_number("randint", end, int64), dtype)
     return as_type(_draw("integers", empty(shape, int64, device), (low, last), ()), dtype)

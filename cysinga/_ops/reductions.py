@@ -4,9 +4,9 @@ import builtins
 import math
 from typing import Any
 
-from cysinga._core import Tensor, empty, launch
+from cysinga._core import Tensor, launch
 from cysinga._function import Function
-from cysinga._ops import table
+from cysinga._ops import table, windows
 from cysinga._ops.arguments import (
     Axes,
     DType,
@@ -24,7 +24,8 @@ from cysinga._ops.arguments import (
 )
 from cysinga._ops.copies import as_type, contiguous, widened
 from cysinga._ops.pointwise import where
-from cysinga._ops.views import broadcast_to, reshape
+from cysinga._ops.scans import product_of_others
+from cysinga._ops.views import broadcast_to, without_axes
 
 
 def reduce(
@@ -36,7 +37,7 @@ def reduce(
     divisor: float = 1,
 ) -> Tensor:
     """Launch a reduction. The reduced axes stay, with length 1."""
-    result = empty([1 if axis in axes else n for axis, n in enumerate(x.shape)], dtype, x.device)
+    result = windows.empty_reduction(x, axes, dtype)
     launch(kernel, (result,), (x, centre), (), (divisor,))
     return result
 
@@ -52,9 +53,7 @@ def _count(x: Tensor, axes: Shape) -> int:
 
 
 def _finish(result: Tensor, axes: Shape, keepdims: bool) -> Tensor:
-    if keepdims:
-        return result
-    return reshape(result, [n for axis, n in enumerate(result.shape) if axis not in axes])
+    return result if keepdims else without_axes(result, axes)
 
 
 def _total_dtype(x: Tensor) -> DType:
@@ -130,11 +129,7 @@ class Product(Function):
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> Tensor:
-        (x,) = context.saved_tensors
-        is_zero = x == 0
-        factors = as_type(where(is_zero, 1, x), float64)
-        other_zeros = reduce("sum", is_zero, context.axes, int64) - is_zero
-        return where(other_zeros, 0, reduce("prod", factors, context.axes, float64) / factors) * dy
+        return product_of_others(context.saved_tensors[0], context.axes) * dy
 
 
 @method
@@ -161,7 +156,7 @@ class Extreme(Function):
 
 def _axes_with_elements(name: str, x: Tensor, axis: Axes) -> Shape:
     axes = _axes(name, x, axis)
-    if _count(x, axes) == 0:
+    if not x.size and _count(x, axes) == 0:
         raise ValueError(f"{name}: shape {x.shape} has no elements along axes {axes}")
     return axes
 

@@ -1,13 +1,14 @@
 """Running totals along an axis."""
 
+import math
 from typing import Any
 
 from cysinga._core import Tensor, empty, launch
 from cysinga._function import Function
-from cysinga._ops.arguments import float64, int64, method
+from cysinga._ops.arguments import Shape, float64, int64, method
 from cysinga._ops.copies import as_type, assign
 from cysinga._ops.creation import ones_like, zeros_like
-from cysinga._ops.views import along_one_axis, around, flip, narrow, reshape
+from cysinga._ops.views import along_one_axis, around, flip, moveaxis, narrow, reshape
 
 
 def _scan(x: Tensor, axis: int, product: bool) -> Tensor:
@@ -16,6 +17,18 @@ def _scan(x: Tensor, axis: int, product: bool) -> Tensor:
         lanes = around(x, axis)
         launch("scan", (reshape(result, lanes),), (reshape(x, lanes),), (product,))
     return result
+
+
+def product_of_others(x: Tensor, axes: Shape) -> Tensor:
+    """For each element, the float64 product of the rest along `axes`, found without dividing."""
+    ends = range(-len(axes), 0)
+    moved = moveaxis(as_type(x, float64), axes, ends)
+    split = x.ndim - len(axes)
+    rows = reshape(moved, math.prod(moved.shape[:split]), math.prod(moved.shape[split:]))
+    others = ones_like(rows)
+    others[:, 1:] = _scan(rows[:, :-1], 1, True)
+    others[:, :-1] *= _scan(rows[:, :0:-1], 1, True)[:, ::-1]
+    return moveaxis(reshape(others, moved.shape), ends, axes)
 
 
 class RunningSum(Function):

@@ -232,6 +232,7 @@ def copy_data_to_from(
 @method
 def reset_like(x: Tensor, like: Tensor) -> Tensor:
     """Give `x` new memory, of zeros, with the shape, dtype and device of `like`. Returns `x`."""
+    require_tensor("reset_like", x)
     require_tensor("reset_like", like, "the model")
     if x._has_history:
         raise ValueError("reset_like: this tensor has a recorded history; use zeros_like")

@@ -1,10 +1,25 @@
-"""Sorting. It is stable, and NaN counts as the largest value."""
+"""Sorting, and what follows from it. It is stable, and NaN counts as the largest value."""
+
+from typing import Literal
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._ops.arguments import int64, method, whole_number
-from cysinga._ops.copies import contiguous
-from cysinga._ops.selection import gather
-from cysinga._ops.views import along_one_axis, reshape, swapaxes
+from cysinga._ops import table
+from cysinga._ops.arguments import (
+    Operand,
+    bool_,
+    float64,
+    float_for,
+    int64,
+    method,
+    require_tensor,
+    whole_number,
+)
+from cysinga._ops.copies import as_type, contiguous
+from cysinga._ops.creation import ones_like, zeros
+from cysinga._ops.exchange import as_tensor
+from cysinga._ops.pointwise import where
+from cysinga._ops.selection import gather, take
+from cysinga._ops.views import along_one_axis, flatten, narrow, reshape, squeeze, swapaxes
 
 
 def _first_indices(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
@@ -40,3 +55,51 @@ def topk(
         raise ValueError(f"topk: k is {k}, but axis {axis} of shape {x.shape} has fewer elements")
     indices = _first_indices(x, axis, k, largest)
     return gather(x, indices.clone(), axis), indices
+
+
+def median(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The middle value, or the mean of the middle two; NaN if there is one. Integers give float32."""
+    lines, along = along_one_axis("median", x, axis)
+    if not (length := lines.shape[along]):
+        raise ValueError(f"median: shape {x.shape} has no elements along axis {axis}")
+    ordered = sort(lines, along)
+    middle = narrow(ordered, along, (length - 1) // 2, 2 - length % 2)
+    last = narrow(ordered, along, length - 1, 1)
+    result = where(table.isnan(last), last, as_type(middle, float64).mean(along, keepdims=True))
+    result = as_type(result, float_for(x.dtype))
+    if not keepdims:
+        return squeeze(result, along)
+    return reshape(result, (1,) * x.ndim) if axis is None else result
+
+
+def unique(x: Tensor) -> Tensor:
+    """The distinct values, in order. All NaNs count as one."""
+    require_tensor("unique", x)
+    ordered = sort(flatten(x))
+    is_first = ones_like(ordered, bool_)
+    is_first[1:] = (ordered[1:] != ordered[:-1]) & ~table.isnan(ordered[:-1])
+    return ordered[is_first]
+
+
+def searchsorted(
+    ordered: Tensor, values: Operand, side: Literal["left", "right"] = "left"
+) -> Tensor:
+    """For each value, the first (or last) place in a sorted vector at which it could go."""
+    require_tensor("searchsorted", ordered)
+    if ordered.ndim != 1:
+        raise ValueError(f"searchsorted: expected a vector first, not shape {ordered.shape}")
+    if side not in ("left", "right"):
+        raise ValueError(f"searchsorted: side must be 'left' or 'right', not {side!r}")
+    floats = ordered.dtype if ordered._is_float else float64
+    wanted = as_tensor("searchsorted", values, ordered.device, floats)
+    places, length = zeros(wanted.shape, int64, device=ordered.device), len(ordered)
+    for bit in reversed(range(length.bit_length())):
+        further = table.minimum(places + 2**bit, length)
+        passed = take(ordered.detach(), further - 1)
+        goes_on = _before(passed, wanted) if side == "left" else ~_before(wanted, passed)
+        places = where(goes_on, further, places)
+    return places
+
+
+def _before(a: Tensor, b: Tensor) -> Tensor:
+    return ~((a >= b) | table.isnan(a))

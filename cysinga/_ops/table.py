@@ -32,6 +32,8 @@ positive = unary("positive", "a", "g", rule="number", operator="pos")
 abs = unary("abs", "fabs(a)", "a > 0 ? g : a < 0 ? -g : 0", rule="any", integer="a < 0 ? -a : a",
             operator="abs", doc="The absolute value.")
 sign = unary("sign", "a != a ? a : (T)((a > 0) - (a < 0))", "0", rule="number", doc="-1, 0 or 1.")
+copysign = binary("copysign", "copysign(a, b)", "a == 0 ? 0 : (a < 0) == (y < 0) ? g : -g", "0",
+                  doc="The size of `a` with the sign of `b`.")
 square = unary("square", "a * a", "g * 2 * a", rule="any", doc="``x * x``.")
 sqrt = unary("sqrt", "sqrt(a)", "g / (2 * y)", doc="The square root.")
 rsqrt = unary("rsqrt", "1 / sqrt(a)", "g * y * y * y / -2", doc="``1 / sqrt(x)``.")
@@ -79,9 +81,11 @@ tan = unary("tan", "tan(a)", "g * (1 + y * y)",
 arcsin = unary("arcsin", "asin(a)", "g / sqrt((1 - a) * (1 + a))", doc="The inverse sine.")
 arccos = unary("arccos", "acos(a)", "-g / sqrt((1 - a) * (1 + a))", doc="The inverse cosine.")
 arctan = unary("arctan", "atan(a)", "g / (1 + a * a)", doc="The inverse tangent.")
-arctan2 = binary("arctan2", "atan2(a, b)", "a == 0 && b == 0 ? 0 : g * b / (a * a + b * b)",
-                 "a == 0 && b == 0 ? 0 : -g * a / (a * a + b * b)",
+arctan2 = binary("arctan2", "atan2(a, b)", "b == 0 ? 0 : g * (b / hypot(a, b)) / hypot(a, b)",
+                 "a == 0 ? 0 : -g * (a / hypot(a, b)) / hypot(a, b)",
                  doc="The angle of the point ``(b, a)``.")
+hypot = binary("hypot", "hypot(a, b)", "y == 0 ? 0 : g * (a / y)", "y == 0 ? 0 : g * (b / y)",
+               doc="``sqrt(a * a + b * b)``, without overflow.")
 sinh = unary("sinh", "sinh(a)", "g * cosh(a)", doc="The hyperbolic sine.")
 cosh = unary("cosh", "cosh(a)", "g * sinh(a)", doc="The hyperbolic cosine.")
 tanh = unary("tanh", "tanh(a)", "g * (1 - y * y)", doc="The hyperbolic tangent.")

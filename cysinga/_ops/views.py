@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cysinga._autograd import link_view, record_view
 from cysinga._core import Tensor, bind, empty, launch
-from cysinga._function import Function
+from cysinga._ops import windows
 from cysinga._ops.arguments import (
     Axes,
     Shape,
@@ -24,26 +25,14 @@ from cysinga._ops.copies import contiguous
 Rearrangement = Callable[[Tensor], Tensor]
 
 
-class View(Function):
-    _makes_view = True
-
-    @staticmethod
-    def forward(
-        context: Any, x: Tensor, shape: Shape, steps: Shape, shift: int, undo: Rearrangement
-    ) -> Tensor:
-        context.undo = undo
-        return x._view(shape, steps, shift)
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Any:
-        return context.undo(dy)
-
-
 def view(
     x: Tensor, shape: Sequence[int], steps: Sequence[int], shift: int, undo: Rearrangement
 ) -> Tensor:
     """`undo` turns the view's gradient into that of `x`. It must not keep a tensor alive."""
-    return View.apply(x, tuple(shape), steps, shift, undo)
+    result = x._view(shape, steps, shift)
+    if link_view(result, x):
+        record_view(result, x, undo)
+    return result
 
 
 def among_zeros(shape: Shape, select: Rearrangement) -> Rearrangement:
@@ -58,23 +47,16 @@ def among_zeros(shape: Shape, select: Rearrangement) -> Rearrangement:
     return undo
 
 
-def _reshaped_steps(x: Tensor, shape: Shape) -> list[int] | None:
-    """Strides that give `shape` without a copy, if there are any."""
-    runs: list[tuple[int, int]] = []  # (length, step) of stretches with one stride, outermost first
-    for length, step in zip(x.shape, x._steps, strict=True):
-        if runs and runs[-1][1] == length * step:
-            runs[-1] = (runs[-1][0] * length, step)
-        elif length != 1:
-            runs.append((length, step))
-    steps, left, step = [], 1, 1
-    for length in reversed(shape):
-        if left == 1 and length != 1:
-            left, step = runs.pop()
-        if left % length:
-            return None
-        steps.append(step)
-        left, step = left // length, step * length
-    return steps[::-1]
+def _as_reshape_of(x: Tensor, result: Tensor) -> Tensor:
+    if link_view(result, x):
+        original = x.shape
+        record_view(result, x, lambda dy: reshape(dy, original))
+    return result
+
+
+def without_axes(x: Tensor, axes: Shape) -> Tensor:
+    """Drop axes that the caller knows to have length 1."""
+    return _as_reshape_of(x, windows.without_axes(x, axes))
 
 
 @method
@@ -84,16 +66,9 @@ def reshape(x: Tensor, *shape: ShapeLike) -> Tensor:
     One length may be -1, for whatever is left.
     """
     require_tensor("reshape", x)
-    asked = wanted = whole_numbers("reshape", "each length", shape[0] if len(shape) == 1 else shape)
-    if asked.count(-1) == 1 and (known := -math.prod(asked)):
-        wanted = replaced(asked, asked.index(-1), x.size // known)
-    if math.prod(wanted) != x.size or min(wanted, default=0) < 0:
-        raise ValueError(f"reshape: shape {x.shape} cannot become {asked}")
-    steps = _reshaped_steps(x, wanted) if x.size else [1] * len(wanted)
-    if steps is None:
-        return reshape(contiguous(x), wanted)
-    original = x.shape
-    return view(x, wanted, steps, 0, lambda dy: reshape(dy, original))
+    asked = whole_numbers("reshape", "each length", shape[0] if len(shape) == 1 else shape)
+    result = windows.reshaped(x, asked)
+    return reshape(contiguous(x), asked) if result is None else _as_reshape_of(x, result)
 
 
 @method
@@ -115,14 +90,15 @@ def transpose(x: Tensor, *axes: Axes) -> Tensor:
     order = some_axes("transpose", asked, x.ndim)[:: -1 if asked is None else 1]
     if len(order) != x.ndim:
         raise ValueError(f"transpose: {asked} is not an order of all the axes of shape {x.shape}")
-    shape, steps = x.shape, x._steps
-    return view(
-        x,
-        [shape[axis] for axis in order],
-        [steps[axis] for axis in order],
-        0,
-        lambda dy: transpose(dy, sorted(range(len(order)), key=order.__getitem__)),
-    )
+    return _permuted(x, order)
+
+
+def _permuted(x: Tensor, order: Shape) -> Tensor:
+    result = windows.permuted(x, order)
+    if link_view(result, x):
+        back = tuple(sorted(range(len(order)), key=order.__getitem__))
+        record_view(result, x, lambda dy: windows.permuted(dy, back))
+    return result
 
 
 @method
@@ -132,7 +108,7 @@ def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     order = list(range(x.ndim))
     first, second = one_axis("swapaxes", axis1, x.ndim), one_axis("swapaxes", axis2, x.ndim)
     order[first], order[second] = second, first
-    return transpose(x, order)
+    return _permuted(x, tuple(order))
 
 
 def moveaxis(x: Tensor, source: ShapeLike, destination: ShapeLike) -> Tensor:
@@ -157,16 +133,18 @@ def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
     axes, shape = some_axes("squeeze", axis, x.ndim), x.shape
     if axis is not None and any(shape[dropped] != 1 for dropped in axes):
         raise ValueError(f"squeeze: axis {axis} of shape {shape} does not have length 1")
-    return reshape(x, [n for place, n in enumerate(shape) if n != 1 or place not in axes])
+    return without_axes(x, tuple([dropped for dropped in axes if shape[dropped] == 1]))
 
 
 @method
 def expand_dims(x: Tensor, axis: ShapeLike) -> Tensor:
     """Insert axes of length 1, at these places in the result."""
     require_tensor("expand_dims", x)
-    ndim = x.ndim + len(whole_numbers("expand_dims", "axis", axis))
-    axes, lengths = some_axes("expand_dims", axis, ndim), iter(x.shape)
-    return reshape(x, [1 if place in axes else next(lengths) for place in range(ndim)])
+    shape = list(x.shape)
+    ndim = len(shape) + len(whole_numbers("expand_dims", "axis", axis))
+    for place in sorted(some_axes("expand_dims", axis, ndim)):
+        shape.insert(place, 1)
+    return reshape(x, shape)
 
 
 @method
@@ -227,5 +205,8 @@ def around(x: Tensor, axis: int) -> Shape:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
-bind("T", property(transpose, doc="The axes reversed."))
+bind(
+    "T",
+    property(lambda x: _permuted(x, some_axes("T", None, x.ndim)[::-1]), doc="The axes reversed."),
+)
 bind("mT", property(lambda x: swapaxes(x, -1, -2), doc="The last two axes exchanged."))

@@ -41,7 +41,8 @@ INLINE real fraction(const uint32_t *words, int i) {
 static void make_uniform(real *out, const uint32_t *words, real low, real high) {
     real below_high = nextafter(high, low);
     INDEPENDENT for (int i = 0; i < BLOCK; i++) {
-        real u = fraction(words, i), value = low + (u * high - u * low);
+        /* In halves, since the width of the range may itself be too large for a real. */
+        real value = 2 * (low / 2 + fraction(words, i) * (high / 2 - low / 2));
         out[i] = value < high ? value : below_high;
     }
 }
