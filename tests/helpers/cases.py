@@ -339,6 +339,8 @@ elementwise("sigmoid", 1, in_floats(lambda x: np.exp(np.minimum(x, 0)) / (1 + np
 elementwise("softplus", 1, in_floats(lambda x: np.logaddexp(x, 0)), ulps=3)
 elementwise("logaddexp", 2, in_floats(np.logaddexp), ulps=2, slack=2)
 elementwise("arctan2", 2, in_floats(np.arctan2), ulps=2)
+elementwise("hypot", 2, in_floats(np.hypot), ulps=1)
+elementwise("copysign", 2, in_floats(np.copysign))
 elementwise("maximum", 2, promoted(np.maximum))
 elementwise("minimum", 2, promoted(np.minimum))
 elementwise("truncated_divide", 2, promoted(truncated, precise=False), "uif", POSITIVE)
@@ -359,6 +361,7 @@ case("where", lambda d: Call(d.array(d.part_of(np.shape((xs := d.operands(2))[0]
 case("clip", on(lambda d, x: d.pick((-1.5, 1), (None, 1), (1, None), (3, 2))), promoted(np.clip))
 case("isclose", lambda d: Call(*d.operands(2), rtol=0.25, atol=0.3),
      lambda a, b, **options: np.isclose(np.float64(a), np.float64(b), **options))
+case("nan_to_num", on(lambda d, x: Call(**d.pick({}, {"nan": 1, "posinf": 2, "neginf": 3}))))
 case("threshold", on(lambda d, x: (0.5,)), lambda x, alpha: (x < alpha).astype(x.dtype))
 
 reduction("sum", total(np.sum))
@@ -393,6 +396,11 @@ case("sort", on(lambda d, x: Call(d.axis(x), descending=d.flag()), SOME),
      lambda x, axis, descending: top(x, x.shape[axis], axis, descending)[0])
 case("topk", on(lambda d, x: Call(d.int(0, min(40, x.shape[a := d.axis(x)])), a, largest=d.flag()),
                 SOME), top)
+case("median", on(lambda d, x: Call(d.pick(None, d.axis(x)), keepdims=d.flag()), SOME, 1, tame=True),
+     total(np.median, floats=True))
+case("unique", on(), reads_values=True)
+case("searchsorted", lambda d: Call(x := np.sort(d.array((d.length(),))), d.array(None, x.dtype),
+                                    d.pick("left", "right")))
 
 case("matmul", lambda d: Call(*matrices(d)), promoted(np.matmul))
 case("__matmul__", lambda d: Call(*matrices(d)), promoted(np.matmul))
@@ -419,6 +427,9 @@ case("broadcast_to", lambda d: Call(d.array(d.part_of(shape := d.shape())), shap
 case("flip", on(lambda d, x: (d.axes(x),)))
 case("diagonal", on(lambda d, x: (d.int(-3, 3), *two_axes(d, x)), (2, 4)))
 case("diag", lambda d: Call(d.array((d.length(), d.length())[: d.int(1, 2)]), d.int(-3, 3)))
+case("meshgrid", lambda d: Call(*(d.array((d.length(),)) for _ in range(d.int(1, 3))),
+                                indexing=d.pick("xy", "ij")),
+     lambda *xs, indexing: tuple(np.meshgrid(*xs, indexing=indexing)))
 case("tril", on(lambda d, x: (d.int(-3, 3),), (2, 4)))
 case("triu", on(lambda d, x: (d.int(-3, 3),), (2, 4)))
 case("concatenate", lambda d: Call(parts(d, (2, 4), axis := d.int(-2, 1)), d.pick(axis, axis, None)),
