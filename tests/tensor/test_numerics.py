@@ -1,6 +1,7 @@
 """Promotion, exactness and accuracy."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -207,3 +208,9 @@ def test_the_error_of_the_math_functions(name, dtype, variant):
     spread = random.uniform(*ERRORS[name][1], count), random.standard_normal(count)
     values = np.concatenate([any_bits, *(part.astype(dtype) for part in spread)])
     assert largest_error(name, values) <= ERRORS[name][2 + (dtype == np.float64)]
+
+
+def test_the_manual_states_these_errors():
+    manual = (Path(__file__).parents[2] / "docs" / "tensors.md").read_text()
+    for name, (_, _, single, double) in ERRORS.items():
+        assert f"| `{name}` | {single} | {double} |" in manual
