@@ -9,6 +9,7 @@ from libc.stdint cimport int64_t
 from cysinga._cpu.runtime cimport cs_loop, cs_row, parallel, register, register_row_driver, simd
 from cysinga._cpu.strided cimport (
     MAX_WALKED,
+    TASK,
     TILE,
     Patch,
     Tile,
@@ -21,10 +22,12 @@ from cysinga._cpu.strided cimport (
     packed_patch,
     patch_of,
 )
-from cysinga._launch cimport CS_BOOL, CS_MAX_INTS, cs_itemsize, cs_launch, cs_min, cs_view
+from cysinga._launch cimport CS_BOOL, CS_MAX_INTS, cs_itemsize, cs_launch, cs_min, cs_size, cs_view
+from cysinga._layout cimport is_contiguous
 
 cdef enum:
     LONG_ROW = 128  # from here up, calling the loop once a row beats gathering rows
+    REFILLED = 128  # copies of a value that changes with each row
     CHAINED = 256  # elements that go through a chain together, so that its values stay in L1
 
 
@@ -34,6 +37,88 @@ cdef struct Job:
     cs_loop loop
     const int64_t* chain  # the launch's ints, if there is no single loop
     int dtypes[MAX_WALKED]  # those that the loop reads and writes
+    int64_t piece  # for run_long_rows: the elements of one call
+
+
+cdef inline void run_loop(
+    const Job* job, int64_t count, char** operands, int inputs
+) noexcept nogil:
+    if job.loop != NULL:
+        job.loop(count, operands)
+    else:
+        follow_chain(job.chain, count, operands, inputs)
+
+
+cdef void run_long_rows(void* data, int64_t task, int thread) noexcept nogil:
+    """Each operand is read where it lies, or has one value along a row."""
+    cdef Job* job = <Job*>data
+    cdef Tiling* tiling = &job.tiling
+    cdef int64_t buffers[MAX_WALKED][TILE]
+    cdef char* operands[MAX_WALKED]
+    cdef char* buffered[MAX_WALKED]  # where the value in each buffer came from
+    cdef Tile tile
+    cdef int64_t index, done, first = task * tiling.tiles_per_task
+    cdef int operand, last = tiling.ndim - 1
+    for operand in range(tiling.operands):
+        buffered[operand] = NULL
+    for index in range(first, cs_min(first + tiling.tiles_per_task, tiling.tiles)):
+        find_tile(tiling, index, &tile)
+        for _ in range(tile.rows):
+            for operand in range(tiling.operands):
+                if tiling.steps[operand][last] == 0 and buffered[operand] != tile.data[operand]:
+                    buffered[operand] = tile.data[operand]
+                    operands[operand] = <char*>buffers[operand]
+                    convert(
+                        packed_patch(operands[operand], job.dtypes[operand], job.piece),
+                        Patch(tile.data[operand], 0, 0, job.views[operand].dtype), 1, job.piece,
+                    )
+            done = 0
+            while done < tile.columns:
+                for operand in range(tiling.operands):
+                    if tiling.steps[operand][last]:
+                        operands[operand] = tile.data[operand] + done * tiling.steps[operand][last]
+                run_loop(job, cs_min(job.piece, tile.columns - done), operands, tiling.operands - 1)
+                done += job.piece
+            for operand in range(tiling.operands):
+                tile.data[operand] += tiling.steps[operand][last - 1]
+
+
+cdef int64_t long_row_piece(const Job* job) noexcept nogil:
+    """How many elements `run_long_rows` should take at once, or 0 if it cannot be used."""
+    cdef const Tiling* tiling = &job.tiling
+    cdef int operand, last = tiling.ndim - 1
+    cdef int64_t step, piece = cs_min(tiling.shape[last], 4 * TILE)
+    if piece < LONG_ROW:
+        return 0
+    for operand in range(tiling.operands):
+        step = tiling.steps[operand][last]
+        if step == 0 and operand:
+            piece = cs_min(piece, REFILLED if tiling.steps[operand][last - 1] else TILE)
+        elif (
+            job.views[operand].dtype != job.dtypes[operand]
+            or step != cs_itemsize(job.dtypes[operand])
+        ):
+            return 0
+    return piece
+
+
+cdef bint run_at_once(const Job* job, int count) noexcept nogil:
+    """Small operands that already lie alike are not worth cutting into tiles."""
+    cdef char* operands[MAX_WALKED]
+    cdef const cs_view* view
+    cdef int64_t size = cs_size(job.views)
+    cdef int operand
+    if size > TASK:
+        return False
+    for operand in range(count):
+        view = &job.views[operand]
+        if view.data == NULL or view.dtype != job.dtypes[operand] or cs_size(view) != size:
+            return False
+        if not is_contiguous(view):
+            return False
+        operands[operand] = view.data
+    run_loop(job, size, operands, count - 1)
+    return True
 
 
 cdef void run_tiles(void* data, int64_t task, int thread) noexcept nogil:
@@ -61,10 +146,7 @@ cdef void run_tiles(void* data, int64_t task, int thread) noexcept nogil:
                     tile.rows,
                     tile.columns,
                 )
-        if job.loop != NULL:
-            job.loop(tile.rows * tile.columns, operands)
-        else:
-            follow_chain(job.chain, tile.rows * tile.columns, operands, tiling.operands - 1)
+        run_loop(job, tile.rows * tile.columns, operands, tiling.operands - 1)
         if operands[0] != patch.data:
             convert(
                 patch,
@@ -115,7 +197,14 @@ cdef void run_row(cs_launch* launch) noexcept nogil:
     job.loop = NULL if row == NULL else row.loops[dtype]
     for operand in range(launch.operands):
         job.dtypes[operand] = CS_BOOL if operand == 0 and row and row.gives_bool else dtype
+    if run_at_once(&job, launch.operands):
+        return
     merge_axes(tiling, launch.views, launch.operands, True)
+    job.piece = long_row_piece(&job)
+    if job.piece:
+        cut_tiles(tiling, TASK)
+        parallel(launch.threads, tiling.tasks, run_long_rows, &job)
+        return
     columns = tiling.shape[tiling.ndim - 1]
     cut_tiles(tiling, columns if LONG_ROW <= columns < TILE and not tiling.crossed else TILE)
     parallel(launch.threads, tiling.tasks, run_tiles, &job)

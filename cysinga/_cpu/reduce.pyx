@@ -165,7 +165,10 @@ cdef void lay_out(Job* job, const cs_launch* launch) noexcept nogil:
 
 cdef inline bint lies_ready(const Job* job, const Axes* axes) noexcept nogil:
     """Whether the reducer can read along these axes without a gather."""
-    return job.views[X].dtype == job.dtype and inner_step(axes, X) == cs_itemsize(job.dtype)
+    cdef int dtype = job.views[X].dtype
+    if dtype == CS_BOOL and job.kind in (CS_MIN, CS_MAX):
+        dtype = CS_UINT8  # any byte but 0 is true, which matters to a sum but not to these
+    return dtype == job.dtype and inner_step(axes, X) == cs_itemsize(job.dtype)
 
 
 cdef void start_totals(const Job* job, cs_total* totals, int64_t count) noexcept nogil:
@@ -185,7 +188,8 @@ cdef void start_totals(const Job* job, cs_total* totals, int64_t count) noexcept
 
 
 cdef void combine(
-    const Job* job, cs_total* totals, const cs_total* more, int64_t rows, int64_t step, int64_t width
+    const Job* job, cs_total* totals, const cs_total* more, int64_t rows, int64_t step,
+    int64_t width
 ) noexcept nogil:
     cdef int kind = job.kind
     kind = CS_MIN if kind == CS_FIND else CS_SUM if kind in (CS_SUM_ABS, CS_SUM_SQUARES) else kind
@@ -273,7 +277,9 @@ cdef inline int64_t find_block(const Job* job, int64_t block, int64_t* start) no
     return cs_min(job.width, inner_length(&job.kept) - column)
 
 
-cdef void reduce_block(const Job* job, int64_t block, int64_t part, cs_total* totals) noexcept nogil:
+cdef void reduce_block(
+    const Job* job, int64_t block, int64_t part, cs_total* totals
+) noexcept nogil:
     cdef int64_t centres[TILE]
     cdef int64_t zero = 0, start, length, width = find_block(job, block, &start)
     cdef int64_t position = part * job.part_length

@@ -67,9 +67,10 @@ cdef void run_nonzero(cs_launch* launch) noexcept nogil:
 
 
 cdef void move_row(
-    item* dense, const int64_t* offsets, item* picked, const int64_t* steps, int64_t count, int action
+    item* dense, const int64_t* offsets, item* picked, const int64_t* steps, int64_t count,
+    int action
 ) noexcept nogil:
-    cdef int64_t size = sizeof(item), column
+    cdef int64_t size = sizeof(item), column, place
     cdef int64_t dense_step = steps[DENSE] // size, picked_step = steps[PICKED] // size
     cdef int64_t offset_step = steps[OFFSETS] // 8
     if offset_step == 0 and dense_step == 1 and picked_step == 1:
@@ -81,15 +82,15 @@ cdef void move_row(
         else:
             for column in range(count):
                 picked[column] += dense[column]
-    elif action == TAKE:
-        for column in range(count):
-            dense[column * dense_step] = picked[column * picked_step + offsets[column * offset_step]]
-    elif action == PUT:
-        for column in range(count):
-            picked[column * picked_step + offsets[column * offset_step]] = dense[column * dense_step]
-    else:
-        for column in range(count):
-            picked[column * picked_step + offsets[column * offset_step]] += dense[column * dense_step]
+        return
+    for column in range(count):
+        place = column * picked_step + offsets[column * offset_step]
+        if action == TAKE:
+            dense[column * dense_step] = picked[place]
+        elif action == PUT:
+            picked[place] = dense[column * dense_step]
+        else:
+            picked[place] += dense[column * dense_step]
 
 
 cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:

@@ -1,5 +1,6 @@
 """Kernels whose results depend on order along an axis: counting, running totals and sorting."""
 
+from cython cimport floating
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
@@ -7,6 +8,7 @@ from cysinga._cpu.runtime cimport parallel, register
 from cysinga._cpu.strided cimport TASK, TILE, Patch, cast, convert, packed_patch
 from cysinga._launch cimport (
     CS_FLOAT16,
+    CS_FLOAT32,
     CS_FLOAT64,
     CS_INT64,
     cs_ceil_div,
@@ -51,6 +53,14 @@ cdef void accumulate(
         values += columns
 
 
+cdef void add_along(floating* out, const floating* x, int64_t count) noexcept nogil:
+    cdef double total = 0
+    cdef int64_t index
+    for index in range(count):
+        total += x[index]
+        out[index] = <floating>total
+
+
 cdef inline Patch lanes_of(const cs_view* view, int64_t outer, int64_t column) noexcept nogil:
     cdef int64_t size = cs_itemsize(view.dtype)
     return Patch(
@@ -73,7 +83,16 @@ cdef void scan_block(void* data, int64_t task, int thread) noexcept nogil:
     cdef Patch out = lanes_of(&launch.views[0], task // blocks, column)
     cdef Patch x = lanes_of(&launch.views[1], task // blocks, column)
     cdef Patch buffer = packed_patch(values, dtype, columns)
-    convert(packed_patch(running, dtype, columns), Patch(<char*>&product, 0, 0, CS_INT64), 1, columns)
+    if not product and columns == 1 and x.dtype == out.dtype and x.dtype >= CS_FLOAT32:
+        if x.row_step == out.row_step == cs_itemsize(x.dtype):  # nothing to gather or convert
+            if x.dtype == CS_FLOAT32:
+                add_along(<float*>out.data, <const float*>x.data, shape[1])
+            else:
+                add_along(<double*>out.data, <const double*>x.data, shape[1])
+            return
+    convert(
+        packed_patch(running, dtype, columns), Patch(<char*>&product, 0, 0, CS_INT64), 1, columns
+    )
     while done < shape[1]:
         rows = cs_min(TILE // columns, shape[1] - done)
         convert(buffer, x, rows, columns)
@@ -199,7 +218,9 @@ cdef void sort_rows(void* data, int64_t task, int thread) noexcept nogil:
     cdef Entry* entries = <Entry*>launch.workspace + thread * 2 * count
     cdef Entry* ordered
     for row in range(first, cs_min(first + rows_per_task(launch), x.shape[0])):
-        read_keys(entries, x.data + row * count * cs_itemsize(x.dtype), x.dtype, count, launch.ints[0])
+        read_keys(
+            entries, x.data + row * count * cs_itemsize(x.dtype), x.dtype, count, launch.ints[0]
+        )
         ordered = entries
         if wanted <= INSERTION:
             keep_smallest(entries, count, wanted)

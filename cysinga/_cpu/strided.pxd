@@ -30,7 +30,9 @@ cdef struct Patch:
     int dtype
 
 
-cdef void merge_axes(Tiling* tiling, const cs_view* views, int operands, bint reorder) noexcept nogil
+cdef void merge_axes(
+    Tiling* tiling, const cs_view* views, int operands, bint reorder
+) noexcept nogil
 cdef void cut_tiles(Tiling* tiling, int64_t tile_size) noexcept nogil
 cdef void find_tile(const Tiling* tiling, int64_t index, Tile* tile) noexcept nogil
 cdef void convert(Patch to, Patch source, int64_t rows, int64_t columns) noexcept nogil

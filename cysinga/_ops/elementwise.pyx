@@ -25,7 +25,7 @@ from cysinga._ops.exchange import as_tensor
 from cysinga._ops.row import KINDS, variables_in
 
 cdef tuple dtype_arguments = tuple([(code,) for code in range(len(DTYPES))])
-cdef tuple operand_types = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
+cdef tuple numpy_types = (np.ndarray, np.generic)
 
 KERNELS = {}  # every kernel of the table, and whether its result has the dtype that it computes in
 
@@ -119,7 +119,7 @@ cdef class Elementwise:
         return self.compute(operands)
 
     def operator(self, a, b):
-        if isinstance(a, operand_types) and isinstance(b, operand_types):
+        if is_operand(a) and is_operand(b):
             return self.compute((a, b))
         return NotImplemented
 
@@ -244,6 +244,10 @@ cdef class Elementwise:
                 launch(kernel, (result,), operands or (g,), dtype)
             results.append(result)
         return tuple(results)
+
+
+cdef inline bint is_operand(object value) except -1:
+    return isinstance(value, (Tensor, float, int, list, tuple)) or isinstance(value, numpy_types)
 
 
 cdef bint wants_record(tuple operands) noexcept:

@@ -4,9 +4,9 @@ import builtins
 import math
 from typing import Any
 
-from cysinga._core import Tensor, launch
+from cysinga._core import Tensor
 from cysinga._function import Function
-from cysinga._ops import table, windows
+from cysinga._ops import table
 from cysinga._ops.arguments import (
     Axes,
     DType,
@@ -26,20 +26,7 @@ from cysinga._ops.copies import as_type, contiguous, widened
 from cysinga._ops.pointwise import where
 from cysinga._ops.scans import product_of_others
 from cysinga._ops.views import broadcast_to, without_axes
-
-
-def reduce(
-    kernel: str,
-    x: Tensor,
-    axes: Shape,
-    dtype: DType,
-    centre: Tensor | None = None,
-    divisor: float = 1,
-) -> Tensor:
-    """Launch a reduction. The reduced axes stay, with length 1."""
-    result = windows.empty_reduction(x, axes, dtype)
-    launch(kernel, (result,), (x, centre), (), (divisor,))
-    return result
+from cysinga._ops.windows import reduce
 
 
 def _axes(name: str, x: Tensor, axis: Axes) -> Shape:
@@ -71,18 +58,23 @@ class Sum(Function):
         return broadcast_to(dy if context.divisor == 1 else dy / context.divisor, context.shape)
 
 
+def _sum(x: Tensor, axes: Shape, dtype: DType, divisor: float, keepdims: bool) -> Tensor:
+    if x.requires_grad:
+        return _finish(Sum.apply(x, axes, dtype, divisor), axes, keepdims)
+    return reduce("sum", x, axes, dtype, None, divisor, keepdims)
+
+
 @method
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The sum. Integers and bools give int64; floats are added in blocks, in float64."""
-    axes = _axes("sum", x, axis)
-    return _finish(Sum.apply(x, axes, _total_dtype(x), 1), axes, keepdims)
+    return _sum(x, _axes("sum", x, axis), _total_dtype(x), 1, keepdims)
 
 
 @method
 def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The mean. Integers give float32."""
     axes = _axes("mean", x, axis)
-    return _finish(Sum.apply(x, axes, float_for(x.dtype), _count(x, axes)), axes, keepdims)
+    return _sum(x, axes, float_for(x.dtype), _count(x, axes), keepdims)
 
 
 class SumOfSquares(Function):

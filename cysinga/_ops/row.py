@@ -1,4 +1,4 @@
-"""One row of the elementwise table. The build reads this file too, so it imports nothing of ours."""
+"""One row of the elementwise table. The build reads this file, so it imports nothing of ours."""
 
 import re
 from dataclasses import dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cysinga._autograd import link_view, record_view
-from cysinga._core import Tensor, bind, empty, launch
+from cysinga._core import MAX_DIMS, Tensor, bind, empty, launch
 from cysinga._ops import windows
 from cysinga._ops.arguments import (
     Axes,
@@ -23,6 +23,8 @@ from cysinga._ops.arguments import (
 from cysinga._ops.copies import contiguous
 
 Rearrangement = Callable[[Tensor], Tensor]
+
+_REVERSED = tuple(tuple(reversed(range(ndim))) for ndim in range(MAX_DIMS + 1))
 
 
 def view(
@@ -207,6 +209,6 @@ def around(x: Tensor, axis: int) -> Shape:
 
 bind(
     "T",
-    property(lambda x: _permuted(x, some_axes("T", None, x.ndim)[::-1]), doc="The axes reversed."),
+    property(lambda x: _permuted(x, _REVERSED[x.ndim]), doc="The axes reversed."),
 )
 bind("mT", property(lambda x: swapaxes(x, -1, -2), doc="The last two axes exchanged."))

@@ -6,7 +6,7 @@ The tensors that these return have no history.
 from cpython.slice cimport PySlice_GetIndicesEx
 from libc.stdint cimport int64_t
 
-from cysinga._core cimport Tensor, allocate, attach, dtype_code, read_shape
+from cysinga._core cimport Tensor, allocate, attach, dtype_code, launch, read_shape
 from cysinga._launch cimport CS_MAX_DIMS, cs_itemsize, cs_size, cs_view
 
 
@@ -135,7 +135,7 @@ def reshaped(Tensor x not None, tuple shape):
     return window(x, &view)
 
 
-def without_axes(Tensor x not None, tuple axes):
+cpdef Tensor without_axes(Tensor x, tuple axes):
     """They have length 1."""
     cdef cs_view view
     cdef int axis, dropped = 0
@@ -148,10 +148,14 @@ def without_axes(Tensor x not None, tuple axes):
     return window(x, &view)
 
 
-def empty_reduction(Tensor x not None, tuple axes, dtype):
-    """Room for a reduction of `x`, with length 1 along `axes`."""
+def reduce(
+    str kernel, Tensor x not None, tuple axes, dtype, centre=None, divisor=1, bint keepdims=True
+):
+    """Launch a reduction."""
     cdef cs_view shape = x.view
     cdef int axis
     for axis in axes:
         shape.shape[axis] = 1
-    return allocate(x.memory.device, &shape, dtype_code(dtype), False)
+    cdef Tensor result = allocate(x.memory.device, &shape, dtype_code(dtype), False)
+    launch(kernel, (result,), (x, centre), (), (divisor,))
+    return result if keepdims else without_axes(result, axes)

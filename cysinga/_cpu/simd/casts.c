@@ -33,7 +33,8 @@ INLINE int32_t float_to_int32(double value) {
 }
 
 INLINE int64_t float_to_int64(double value) {
-    return value >= 0x1p63 ? INT64_MAX : value >= -0x1p63 ? (int64_t)value : value < 0 ? INT64_MIN : 0;
+    if (value >= 0x1p63) return INT64_MAX;
+    return value >= -0x1p63 ? (int64_t)value : value < 0 ? INT64_MIN : 0;
 }
 
 #define IS_FLOAT(x) _Generic((x), float: 1, double: 1, default: 0)

@@ -4,7 +4,8 @@
  * The operands are a contiguous output and the int64 state [key, counter], which advances. */
 #include "scalar_math.h"
 
-enum { COUNTERS = 64, WORDS = 4 * COUNTERS, BLOCK = WORDS * 4 / sizeof(real), BLOCKS_PER_TASK = 32 };
+enum { COUNTERS = 64, WORDS = 4 * COUNTERS };
+enum { BLOCK = WORDS * 4 / sizeof(real), BLOCKS_PER_TASK = 32 };
 enum { UNIFORM, GAUSSIAN, INTEGERS };
 
 typedef struct {
@@ -24,7 +25,8 @@ static void draw_words(uint32_t *words, uint64_t key, uint64_t first) {
             c = (uint32_t)(from_a >> 32) ^ d ^ high_key, d = (uint32_t)from_a;
             low_key += 0x9E3779B9u, high_key += 0xBB67AE85u;
         }
-        words[i] = a, words[COUNTERS + i] = b, words[2 * COUNTERS + i] = c, words[3 * COUNTERS + i] = d;
+        words[i] = a, words[COUNTERS + i] = b;
+        words[2 * COUNTERS + i] = c, words[3 * COUNTERS + i] = d;
     }
 }
 
@@ -53,7 +55,8 @@ static void make_gaussian(real *out, const uint32_t *words, real mean, real devi
         real radius = deviation * sqrt(-2 * log(1 - fraction(words, i)));
         real angle = (real)6.283185307179586 * fraction(words, BLOCK / 2 + i);
         out[i] = mean + radius * (sizeof(real) == 4 ? near_cos((float)angle) : cos(angle));
-        out[BLOCK / 2 + i] = mean + radius * (sizeof(real) == 4 ? near_sin((float)angle) : sin(angle));
+        out[BLOCK / 2 + i] =
+            mean + radius * (sizeof(real) == 4 ? near_sin((float)angle) : sin(angle));
     }
 }
 

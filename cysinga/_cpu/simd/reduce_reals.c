@@ -1,11 +1,25 @@
 /* Reducers for `real`. No lane adds more than a few dozen terms before they join a double. */
 #include "vector.h"
 
-enum { STREAMS = 4, BLOCK = 16 * STREAMS * LANES };
+enum { STREAMS = 4 };
+
+/* These instructions keep `a` if either is NaN. Setting every bit then makes a NaN of `b` too. */
+#if defined(__AVX2__) && CS_VECTOR_BYTES == 32 && defined(CS_DOUBLE)
+#define EXTREME(name, beats, a, b) (vec)((ivec)_mm256_##name##_pd(b, a) | ((b) != (b)))
+#elif defined(__AVX2__) && CS_VECTOR_BYTES == 32
+#define EXTREME(name, beats, a, b) (vec)((ivec)_mm256_##name##_ps(b, a) | ((b) != (b)))
+#else
+#define EXTREME(name, beats, a, b) pick(((b)beats(a)) | ((b) != (b)), b, a)
+#endif
+
+/* How many terms a lane takes before they join the total. Only sums lose by waiting. */
+#define TERMS_ADD 16
+#define TERMS_SMALLER 4096
+#define TERMS_LARGER 4096
 
 #define VECTOR_ADD(a, b) ((a) + (b))
-#define VECTOR_SMALLER(a, b) pick(((b) < (a)) | ((b) != (b)), b, a)
-#define VECTOR_LARGER(a, b) pick(((b) > (a)) | ((b) != (b)), b, a)
+#define VECTOR_SMALLER(a, b) EXTREME(min, <, a, b)
+#define VECTOR_LARGER(a, b) EXTREME(max, >, a, b)
 #define VECTOR_ITSELF(x, centre) (x)
 #define VECTOR_MAGNITUDE(x, centre) keep(~(ivec)splat(-0.0f), x)
 #define VECTOR_SQUARED(x, centre) SQUARED(x, centre)
@@ -19,6 +33,7 @@ enum { STREAMS = 4, BLOCK = 16 * STREAMS * LANES };
                                   const void *centre_data, int64_t first) {                        \
         const real *x = data, centre = *(const real *)centre_data;                                 \
         const vec neutral = splat(NEUTRAL_##COMBINE);                                              \
+        enum { BLOCK = TERMS_##COMBINE * STREAMS * LANES };                                        \
         (void)centre, (void)first;                                                                 \
         for (; count > 0; count -= BLOCK, x += BLOCK) {                                            \
             int64_t i = 0, end = cs_min(count, BLOCK);                                             \
@@ -39,7 +54,7 @@ enum { STREAMS = 4, BLOCK = 16 * STREAMS * LANES };
                 vec other = swap_lanes(parts[0], half);                                            \
                 parts[0] = VECTOR_##COMBINE(parts[0], other);                                      \
             }                                                                                      \
-            total->real = COMBINE(total->real, parts[0][0]);                                       \
+            total->real = COMBINE(total->real, (double)parts[0][0]);                               \
         }                                                                                          \
     }
 

@@ -8,14 +8,16 @@
 
 #define ADD(a, b) ((a) + (b))
 #define MULTIPLY(a, b) ((a) * (b))
-#define SMALLER(a, b) ((b) < (a) || (b) != (b) ? (b) : (a))
-#define LARGER(a, b) ((b) > (a) || (b) != (b) ? (b) : (a))
+/* A NaN on either side wins. In this form the compiler finds the processor's min and max. */
+#define NAN_OR(b, value) ({ __auto_type best_ = (value); (b) != (b) ? (b) : best_; })
+#define SMALLER(a, b) NAN_OR(b, (b) < (a) ? (b) : (a))
+#define LARGER(a, b) NAN_OR(b, (b) > (a) ? (b) : (a))
 
 #define ITSELF(x, centre) (x)
 #define MAGNITUDE(x, centre) ((x) < 0 ? -(x) : (x))
 #define SQUARED(x, centre) (((x) - (centre)) * ((x) - (centre)))
 
-enum { ROWS_AT_ONCE = 8, SEARCH_BLOCK = 64 };
+enum { ROWS_AT_ONCE = 8, SEARCH_BLOCK = 64, MOST_COLUMNS = 1024 };
 
 #define COLUMNS(name, Part, TERM, COMBINE)                                                         \
     static void TYPED(name##_columns)(cs_total * totals, const void *data, int64_t rows,           \
@@ -38,6 +40,37 @@ enum { ROWS_AT_ONCE = 8, SEARCH_BLOCK = 64 };
                 Part term = TERM((Part)x[c], centres[c]);                                          \
                 out[c] = COMBINE(out[c], term);                                                    \
             }                                                                                      \
+    }
+
+/* Extremes lose nothing in the elements' own type, so they only widen once, at the end. */
+#define EXTREME_COLUMNS(name, COMBINE)                                                             \
+    static void TYPED(name##_columns)(cs_total * totals, const void *data, int64_t rows,           \
+                                      int64_t step, int64_t columns, const void *centres,          \
+                                      int64_t first) {                                             \
+        const T *x = data;                                                                         \
+        T best[MOST_COLUMNS];                                                                      \
+        __typeof__(totals->TOTAL) *out = &totals->TOTAL;                                           \
+        (void)centres, (void)first;                                                                \
+        if (rows <= 0) return;                                                                     \
+        memcpy(best, x, columns * sizeof(T));                                                      \
+        for (rows--, x += step; rows >= 4; rows -= 4, x += 4 * step)                               \
+            INDEPENDENT for (int64_t c = 0; c < columns; c++) {                                    \
+                T part = best[c];                                                                  \
+                UNROLL for (int r = 0; r < 4; r++) {                                               \
+                    T term = x[r * step + c];                                                      \
+                    part = COMBINE(part, term);                                                    \
+                }                                                                                  \
+                best[c] = part;                                                                    \
+            }                                                                                      \
+        for (; rows > 0; rows--, x += step)                                                        \
+            INDEPENDENT for (int64_t c = 0; c < columns; c++) {                                    \
+                T part = best[c], term = x[c];                                                     \
+                best[c] = COMBINE(part, term);                                                     \
+            }                                                                                      \
+        INDEPENDENT for (int64_t c = 0; c < columns; c++) {                                        \
+            __typeof__(*out) part = out[c], term = best[c];                                        \
+            out[c] = COMBINE(part, term);                                                          \
+        }                                                                                          \
     }
 
 /* One term after another. The compiler vectorises this for integers, where order cannot matter. */
@@ -66,8 +99,8 @@ ROW(sum_squares, PART, SQUARED, ADD)
 PLAIN_ROW(prod, __typeof__((cs_total){0}.TOTAL), ITSELF, MULTIPLY)
 
 COLUMNS(sum, PART, ITSELF, ADD)
-COLUMNS(min, T, ITSELF, SMALLER)
-COLUMNS(max, T, ITSELF, LARGER)
+EXTREME_COLUMNS(min, SMALLER)
+EXTREME_COLUMNS(max, LARGER)
 COLUMNS(sum_abs, PART, MAGNITUDE, ADD)
 COLUMNS(sum_squares, PART, SQUARED, ADD)
 COLUMNS(prod, __typeof__((cs_total){0}.TOTAL), ITSELF, MULTIPLY)
@@ -79,7 +112,8 @@ static void TYPED(find_row)(cs_total *total, const void *data, int64_t count, co
     if (total->integer < first) return;
     for (; i + SEARCH_BLOCK <= count; i += SEARCH_BLOCK) {
         int found = 0;
-        for (int j = 0; j < SEARCH_BLOCK; j++) found |= (x[i + j] == wanted) | (x[i + j] != x[i + j]);
+        for (int j = 0; j < SEARCH_BLOCK; j++)
+            found |= (x[i + j] == wanted) | (x[i + j] != x[i + j]);
         if (found) break;
     }
     while (i < count && x[i] != wanted && x[i] == x[i]) i++;
@@ -91,8 +125,10 @@ static void TYPED(find_columns)(cs_total *totals, const void *data, int64_t rows
     const T *x = data, *wanted = centres;
     int64_t *out = &totals->integer;
     for (int64_t position = first; position < first + rows; position++, x += step)
-        INDEPENDENT for (int64_t c = 0; c < columns; c++)
-            out[c] = ((x[c] == wanted[c]) | (x[c] != x[c])) & (position < out[c]) ? position : out[c];
+        INDEPENDENT for (int64_t c = 0; c < columns; c++) {
+            int found = (x[c] == wanted[c]) | (x[c] != x[c]);
+            out[c] = found & (position < out[c]) ? position : out[c];
+        }
 }
 
 const cs_reducer TYPED(reducers)[CS_REDUCTIONS] = {

@@ -56,7 +56,8 @@ INLINE float shifted_sine(float x, int32_t turns) {
     int32_t quadrant = (int32_t)nearest + turns;
     float sine = r * (z * (((2.72483648e-06f * z - 0.000198400747f) * z + 0.00833333185f) * z -
                            0.166666667f)) + r;
-    float cosine = 1 + z * (((2.44620746e-05f * z - 0.00138875759f) * z + 0.0416666504f) * z - 0.5f);
+    float cosine =
+        1 + z * (((2.44620746e-05f * z - 0.00138875759f) * z + 0.0416666504f) * z - 0.5f);
     float result = quadrant & 1 ? cosine : x == 0 ? x : sine;
     return quadrant & 2 ? -result : result;
 }
@@ -77,6 +78,7 @@ INLINE float positive_pow(float base, float exponent) {
 #undef tanh
 #undef erf
 #define exp(x) BY_ARGUMENT(exp, x)(x)
+#define falling_exp(x) BY_ARGUMENT(falling_exp, x)(x)
 #define expm1(x) BY_ARGUMENT(expm1, x)(x)
 #define log(x) BY_ARGUMENT(log, x)(x)
 #define log1p(x) BY_ARGUMENT(log1p, x)(x)

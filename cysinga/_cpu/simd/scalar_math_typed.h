@@ -28,24 +28,30 @@ INLINE T TYPED(two_to)(T whole) {
     return TYPED(from_bits)(exponent << FRACTION_BITS);
 }
 
-/* Returns q such that exp(x) = 2^n (1 + q). A NaN passes through the clamps. */
+/* Returns q such that exp(x) = 2^n (1 + q). A NaN passes through the clamp. */
 INLINE T TYPED(split_exp)(T x, T lowest, T *n) {
-    const T highest = BY_TYPE(89.0f, 710.0);
     x = lowest > x ? lowest : x;
-    x = highest < x ? highest : x;
     *n = TYPED(nearest)(x * (T)1.4426950408889634);
     T r = (x - *n * LN2_HIGH) - *n * LN2_LOW;
     return r + r * r * POLYNOMIAL(r, EXP_TERMS);
 }
 
+INLINE T TYPED(capped)(T x) { return BY_TYPE(89.0f, 710.0) < x ? BY_TYPE(89.0f, 710.0) : x; }
+
 INLINE T TYPED(exp)(T x) {
-    T n, q = TYPED(split_exp)(x, BY_TYPE(-105.0f, -746.0), &n);
+    T n, q = TYPED(split_exp)(TYPED(capped)(x), BY_TYPE(-105.0f, -746.0), &n);
     T half = TYPED(nearest)(n * (T)0.5); /* in two steps, to reach the denormals and infinity */
     return (1 + q) * TYPED(two_to)(half) * TYPED(two_to)(n - half);
 }
 
+/* For x <= 0. It cannot overflow, so a fixed second step is enough to reach the denormals. */
+INLINE T TYPED(falling_exp)(T x) {
+    T n, q = TYPED(split_exp)(x, BY_TYPE(-105.0f, -746.0), &n), scale = TYPED(two_to)(n + 64);
+    return (q * scale + scale) * (T)0x1p-64;
+}
+
 INLINE T TYPED(expm1)(T x) {
-    T n, q = TYPED(split_exp)(x, -40, &n), half = TYPED(two_to)(n - 1);
+    T n, q = TYPED(split_exp)(TYPED(capped)(x), -40, &n), half = TYPED(two_to)(n - 1);
     return n == 0 ? (x == 0 ? x : q) : 2 * (half * q + (half - (T)0.5));
 }
 
@@ -80,7 +86,7 @@ INLINE T TYPED(tanh)(T x) {
 }
 
 INLINE T TYPED(sigmoid)(T x) {
-    T small = TYPED(exp)(-fabs(x));
+    T small = TYPED(falling_exp)(-fabs(x));
     return (x < 0 ? small : 1) / (1 + small);
 }
 
@@ -88,8 +94,9 @@ INLINE T TYPED(erf)(T x) {
     const T saturated = BY_TYPE(4.0f, 6.0);
     T size = fabs(x), far = saturated < size ? saturated : size;
     T inner = size + size * POLYNOMIAL(size * size, ERF_TERMS);
-    T erfc = BY_TYPE(TYPED(exp)(POLYNOMIAL(far - 1, ERF_TAIL_TERMS)),
-                     TYPED(exp)(-far * far) * POLYNOMIAL((far - 3) / (far + 3), ERF_TAIL_TERMS));
+    T erfc = BY_TYPE(TYPED(falling_exp)(POLYNOMIAL(far - 1, ERF_TAIL_TERMS)),
+                     TYPED(falling_exp)(-far * far) *
+                         POLYNOMIAL((far - 3) / (far + 3), ERF_TAIL_TERMS));
     return copysign(size < 1 ? inner : 1 - erfc, x);
 }
 

@@ -3,7 +3,7 @@
 
 extern const cs_reducer OF_REAL(reducers)[];
 
-enum { BLOCK = 2048, COLUMNS = 256, SHORT_ROW = 12 };
+enum { BLOCK = 2048, COLUMNS = 1024, SHORT_ROW = 12, LONG_ROW = 256 };
 
 INLINE real reduce_row(int kind, const real *x, int64_t count) {
     cs_total total = {.real = kind == CS_MAX ? -INFINITY : 0};
@@ -18,8 +18,8 @@ INLINE real reduce_row(int kind, const real *x, int64_t count) {
     return result;
 }
 
-static void exponentiate(real *x, int64_t count) {
-    INDEPENDENT for (int64_t i = 0; i < count; i++) x[i] = exp(x[i]);
+static void exponentiate(real *out, const real *x, int64_t count, real largest) {
+    INDEPENDENT for (int64_t i = 0; i < count; i++) out[i] = falling_exp(x[i] - largest);
 }
 
 /* out = (x - shift) * scale + offset. `out` may be `x`. */
@@ -28,14 +28,17 @@ INLINE void map_row(real *out, const real *x, int64_t count, real shift, real sc
         store_first(out + i, (load_first(x + i, count - i) - shift) * scale + offset, count - i);
 }
 
-/* out = exp(x - row maximum). The exponentials go in one loop, so short rows fill the vectors. */
-static void shifted_exponentials(real *out, const real *x, int64_t rows, int64_t length, real *maxima,
-                                 real *sums) {
+/* out = exp(x - row maximum). Short rows share one loop of exponentials, to fill the vectors. */
+static void shifted_exponentials(real *out, const real *x, int64_t rows, int64_t length,
+                                 real *maxima, real *sums) {
     for (int64_t r = 0; r < rows; r++) {
         maxima[r] = reduce_row(CS_MAX, x + r * length, length);
-        map_row(out + r * length, x + r * length, length, maxima[r], 1, 0);
+        if (length < LONG_ROW)
+            map_row(out + r * length, x + r * length, length, maxima[r], 1, 0);
+        else
+            exponentiate(out + r * length, x + r * length, length, maxima[r]);
     }
-    exponentiate(out, rows * length);
+    if (length < LONG_ROW) exponentiate(out, out, rows * length, 0);
     for (int64_t r = 0; r < rows; r++) sums[r] = reduce_row(CS_SUM, out + r * length, length);
 }
 
@@ -57,23 +60,39 @@ static void softmax_rows(const cs_launch *launch, int64_t block) {
     }
 }
 
+/* Wide blocks read memory in long runs, but there must be one for each thread. */
+INLINE int64_t columns_per_block(const cs_launch *launch) {
+    const int64_t *shape = launch->views[0].shape;
+    int64_t blocks = cs_max(cs_ceil_div(shape[2], COLUMNS), cs_ceil_div(launch->threads, shape[0]));
+    return cs_round_up(cs_ceil_div(shape[2], blocks), 64);
+}
+
 static void softmax_columns(const cs_launch *launch, int64_t block) {
     int64_t length = launch->views[0].shape[1], step = launch->views[0].shape[2];
-    int64_t blocks = cs_ceil_div(step, COLUMNS), first = block % blocks * COLUMNS;
-    int64_t columns = cs_min(COLUMNS, step - first), start = block / blocks * length * step + first;
+    int64_t width = columns_per_block(launch);
+    int64_t blocks = cs_ceil_div(step, width), first = block % blocks * width;
+    int64_t columns = cs_min(width, step - first), start = block / blocks * length * step + first;
     real *out = (real *)launch->views[0].data + start, maxima[COLUMNS], scales[COLUMNS];
     const real *x = (const real *)launch->views[1].data + start;
-    double sums[COLUMNS] = {0};
+    double sums[COLUMNS];
     int logarithm = (int)launch->ints[0];
     memcpy(maxima, x, columns * sizeof(real));
+    memset(sums, 0, columns * sizeof(double));
     for (int64_t i = step; i < length * step; i += step)
-        for (int64_t c = 0; c < columns; c++) maxima[c] = x[i + c] > maxima[c] ? x[i + c] : maxima[c];
-    for (int64_t i = 0; i < length * step; i += step)
-        INDEPENDENT for (int64_t c = 0; c < columns; c++) sums[c] += out[i + c] = exp(x[i + c] - maxima[c]);
-    for (int64_t c = 0; c < columns; c++) scales[c] = logarithm ? log((real)sums[c]) : 1 / (real)sums[c];
+        for (int64_t c = 0; c < columns; c++)
+            maxima[c] = x[i + c] > maxima[c] ? x[i + c] : maxima[c];
     for (int64_t i = 0; i < length * step; i += step) {
+        INDEPENDENT for (int64_t c = 0; c < columns; c++)
+            out[i + c] = falling_exp(x[i + c] - maxima[c]);
+        for (int64_t c = 0; c < columns; c++) sums[c] += out[i + c];
+    }
+    for (int64_t c = 0; c < columns; c++)
+        scales[c] = logarithm ? log((real)sums[c]) : 1 / (real)sums[c];
+    /* From the end, where the cache is still warm. */
+    for (int64_t i = (length - 1) * step; i >= 0; i -= step) {
         if (logarithm)
-            INDEPENDENT for (int64_t c = 0; c < columns; c++) out[i + c] = x[i + c] - maxima[c] - scales[c];
+            INDEPENDENT for (int64_t c = 0; c < columns; c++)
+                out[i + c] = x[i + c] - maxima[c] - scales[c];
         else
             INDEPENDENT for (int64_t c = 0; c < columns; c++) out[i + c] *= scales[c];
     }
@@ -92,7 +111,7 @@ INLINE int threads_for(const cs_launch *launch, const cs_view *scores) {
 static void run_softmax(cs_launch *launch) {
     const int64_t *shape = launch->views[0].shape;
     int64_t blocks = shape[2] == 1 ? cs_ceil_div(shape[0], rows_per_block(shape[1]))
-                                   : shape[0] * cs_ceil_div(shape[2], COLUMNS);
+                                   : shape[0] * cs_ceil_div(shape[2], columns_per_block(launch));
     cs_parallel(threads_for(launch, launch->views), blocks, softmax_block, launch);
 }
 

@@ -8,7 +8,8 @@ INLINE void transpose_square(float *to, int64_t to_step, const float *from, int6
     UNROLL for (int half = 0; half < SIDE; half += 4) {
         __m256 rows[4]; /* the loads have already swapped the off-diagonal quarters */
         UNROLL for (int i = 0; i < 4; i++)
-            rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_step + half, from + i * from_step + half);
+            rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_step + half,
+                                         from + i * from_step + half);
         __m256 a = _mm256_unpacklo_ps(rows[0], rows[1]), b = _mm256_unpacklo_ps(rows[2], rows[3]);
         __m256 c = _mm256_unpackhi_ps(rows[0], rows[1]), d = _mm256_unpackhi_ps(rows[2], rows[3]);
         _mm256_storeu_ps(to + (half + 0) * to_step, _mm256_shuffle_ps(a, b, 0x44));
