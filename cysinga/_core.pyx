@@ -17,6 +17,7 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.type cimport PyType_Modified
 from libc.stdint cimport int64_t
+from libc.string cimport memmove
 
 from cysinga._launch cimport (
     CS_ABSENT,
@@ -558,10 +559,15 @@ cdef int check_size(const cs_view* view) except -1:
     return 0
 
 
+cdef inline void copy_view(cs_view* to, const cs_view* view) noexcept:
+    # Assigning the struct compiles to a string instruction, whose start-up dominates small calls.
+    memmove(to, view, <const char*>&view.strides[view.ndim] - <const char*>view)
+
+
 cdef int attach(Tensor tensor, Block block, const cs_view* view) except -1:
     block.references += 1
     tensor.memory.references -= 1
-    tensor.view = view[0]
+    copy_view(&tensor.view, view)
     tensor.memory = block
     return 0
 
@@ -686,7 +692,7 @@ cpdef object launch(
                     f"{kernel}: the tensors are on both {device} and {tensor.device}; "
                     "move them to one device"
                 )
-            view[0] = tensor.view
+            copy_view(view, &tensor.view)
             # Another thread may give the tensor a new Block while the kernel runs.
             Py_INCREF(tensor.memory)
             held[count] = <PyObject*>tensor.memory
