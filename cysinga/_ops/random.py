@@ -1,4 +1,4 @@
-"""Seeded random numbers. A generator's state is a tensor on its device, which the kernels advance."""
+"""Seeded random numbers. A generator's state is a tensor on its device, which kernels advance."""
 
 import math
 import secrets
@@ -144,7 +144,7 @@ def permutation(count: int, *, device: Device | None = None) -> Tensor:
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """In training, zero each element with probability `p`, and scale the rest by ``1 / (1 - p)``."""
+    """In training, zero each element with probability `p`; scale the rest by ``1 / (1 - p)``."""
     require_floats("dropout", x=x)
     if not 0 <= real_number("dropout", "p", p) <= 1:
         raise ValueError(f"dropout: p must be from 0 to 1, not {p}")

@@ -32,7 +32,7 @@ from cysinga._ops.views import along_one_axis, broadcast_to, reshape
 class Selection:
     """How indices pair the elements of a dense tensor with some of those of a source.
 
-    The indices themselves are kept apart, so that autograd can watch them. They broadcast to `shape`.
+    The indices are kept apart, so that autograd can watch them. They broadcast to `shape`.
     """
 
     name: str
@@ -64,9 +64,8 @@ class Selection:
                 length = math.prod(shape[axis] for axis in axes)
                 parts.append(self._checked(index, length, steps[axes[-1]], named))
                 continue
-            for axis in reversed(
-                axes
-            ):  # the positions in a mask, whose axes have gaps between them
+            # These are positions in a mask, whose axes have gaps between them.
+            for axis in reversed(axes):
                 parts.append(index % shape[axis] * steps[axis])
                 index = index // shape[axis]
         for part in parts[1:]:

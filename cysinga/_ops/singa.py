@@ -210,7 +210,7 @@ def concatenate_columns(tensors: Iterable[Tensor]) -> Tensor:
 def copy_data_to_from(
     dst: Tensor, src: Tensor, size: int, dst_offset: int = 0, src_offset: int = 0
 ) -> None:
-    """Copy `size` elements, counted in row-major order whatever the strides, from `src` to `dst`."""
+    """Copy `size` elements from `src` to `dst`, in row-major order whatever the strides."""
     name = "copy_data_to_from"
 
     def run_of(x: Tensor, role: str, offset: int) -> slice:

@@ -58,7 +58,7 @@ def topk(
 
 
 def median(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The middle value, or the mean of the middle two; NaN if there is one. Integers give float32."""
+    """The middle value, or the mean of the middle two, or NaN if any is. Integers give float32."""
     lines, along = along_one_axis("median", x, axis)
     if not (length := lines.shape[along]):
         raise ValueError(f"median: shape {x.shape} has no elements along axis {axis}")

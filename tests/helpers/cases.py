@@ -320,8 +320,8 @@ for name, reference, kinds in (
     ("square", np.square, "buif"), ("relu", lambda x: np.maximum(x, 0), "uif"),
 ):
     elementwise(name, 1, promoted(reference), kinds)
-for name in ("floor", "ceil", "trunc", "round"):
-    elementwise(name, 1, lambda x, f=getattr(np, name): f(x) if x.dtype.kind == "f" else x)
+for name, f in {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.round}.items():
+    elementwise(name, 1, lambda x, f=f: f(x) if x.dtype.kind == "f" else x)
 for name, domain, ulps in (
     ("sqrt", POSITIVE, 0), ("reciprocal", POSITIVE, 0), ("exp", (-2, 2), 1), ("expm1", (-2, 2), 2),
     ("log", POSITIVE, 1), ("log1p", POSITIVE, 2), ("log2", POSITIVE, 1), ("log10", POSITIVE, 2),
@@ -396,8 +396,8 @@ case("sort", on(lambda d, x: Call(d.axis(x), descending=d.flag()), SOME),
      lambda x, axis, descending: top(x, x.shape[axis], axis, descending)[0])
 case("topk", on(lambda d, x: Call(d.int(0, min(40, x.shape[a := d.axis(x)])), a, largest=d.flag()),
                 SOME), top)
-case("median", on(lambda d, x: Call(d.pick(None, d.axis(x)), keepdims=d.flag()), SOME, 1, tame=True),
-     total(np.median, floats=True))
+case("median", on(lambda d, x: Call(d.pick(None, d.axis(x)), keepdims=d.flag()), SOME, 1,
+                  tame=True), total(np.median, floats=True))
 case("unique", on(), reads_values=True)
 case("searchsorted", lambda d: Call(x := np.sort(d.array((d.length(),))), d.array(None, x.dtype),
                                     d.pick("left", "right")))
@@ -432,8 +432,8 @@ case("meshgrid", lambda d: Call(*(d.array((d.length(),)) for _ in range(d.int(1,
      lambda *xs, indexing: tuple(np.meshgrid(*xs, indexing=indexing)))
 case("tril", on(lambda d, x: (d.int(-3, 3),), (2, 4)))
 case("triu", on(lambda d, x: (d.int(-3, 3),), (2, 4)))
-case("concatenate", lambda d: Call(parts(d, (2, 4), axis := d.int(-2, 1)), d.pick(axis, axis, None)),
-     joined(np.concatenate))
+case("concatenate", lambda d: Call(parts(d, (2, 4), axis := d.int(-2, 1)),
+                                   d.pick(axis, axis, None)), joined(np.concatenate))
 case("stack", lambda d: Call(xs := parts(d, (0, 3)), d.int(-xs[0].ndim - 1, xs[0].ndim)),
      joined(np.stack))
 case("split", on(lambda d, x: (d.pick(1, [1, 3], [-1, 2, 99], []), d.axis(x)), SOME))
@@ -500,7 +500,7 @@ for lines, axis in {"row": 0, "column": 1}.items():
          lambda x, *ends, axis=axis: x.take(np.arange(*ends), axis))
     case(f"concatenate_{lines}s", lambda d, axis=axis: Call(parts(d, MATRIX, axis)),
          joined(lambda xs, axis=axis: np.concatenate(xs, axis)))
-    for name, f in {"add": np.add, "sub": np.subtract, "mult": np.multiply, "div": np.divide}.items():
+    for name, f in dict(add=np.add, sub=np.subtract, mult=np.multiply, div=np.divide).items():
         case(f"{name}_{lines}",
              on(lambda d, x, axis=axis: (d.array((x.shape[1 - axis],), x.dtype, domain=POSITIVE),),
                 MATRIX, kinds="f", writable=True),

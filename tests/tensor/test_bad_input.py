@@ -25,11 +25,11 @@ def matrix(dtype=tensor.float32):
     return tensor.ones((2, 3), dtype)
 
 
-@pytest.mark.parametrize(
-    "name",
-    """sum mean var std prod max min argmax argmin any all logsumexp cumsum cumprod sort argsort
-    softmax log_softmax flip squeeze expand_dims average""".split(),
-)
+TAKE_AN_AXIS = """sum mean var std prod max min argmax argmin any all logsumexp cumsum cumprod sort
+    argsort median softmax log_softmax flip squeeze expand_dims average"""
+
+
+@pytest.mark.parametrize("name", TAKE_AN_AXIS.split())
 @pytest.mark.parametrize("axis", [3, -4, 2**70, -(2**31)])
 def test_an_axis_out_of_range(name, axis):
     with pytest.raises(AxisError, match="mean" if name == "average" else name):

@@ -155,7 +155,8 @@ def test_mult_ignores_the_old_values_when_beta_is_zero():
 @pytest.mark.parametrize("dtype", DTYPES[4:], ids=str)
 def test_odd_functions_keep_the_sign_of_zero(dtype, variant):
     zeros = of([0.0, -0.0] * 20, dtype)
-    for name in "sqrt expm1 log1p sin tan tanh erf sinh arcsin arctan round trunc ceil".split():
+    names = "sqrt expm1 log1p sin tan tanh erf sinh arcsin arctan round trunc ceil"
+    for name in names.split():
         assert np.signbit(getattr(tensor, name)(zeros)).tolist() == [False, True] * 20, name
 
 
