@@ -50,7 +50,7 @@ rows = custom_target(
 float_sources = [rows]
 foreach name : [
   'casts', 'conv', 'conv_depthwise', 'conv_direct', 'conv_packing', 'matmul', 'reduce_integers',
-  'transpose', 'variant', 'winograd', 'winograd_transforms',
+  'transpose', 'variant', 'winograd', 'winograd_products', 'winograd_transforms',
 ]
   float_sources += files('cysinga/_cpu/simd' / name + '.c')
 endforeach

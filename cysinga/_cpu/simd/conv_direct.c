@@ -41,8 +41,8 @@ INLINE void forward_tile(const forward *job, int rows, int vectors, int64_t pane
     for (int64_t r = 0; r < p->w.h; r++)
         for (int64_t s = 0; s < job->runs_per_row; s++) {
             int64_t at = pixel_offset(&p->x, 0, r * p->dilation_h, s * p->dilation_w);
-            for (int64_t end = at + job->run; at < end; at++, b += PANEL)
-                add_outer_product(sums, rows, vectors, a, at, b);
+            add_products(sums, rows, vectors, a, at, 1, b, job->run);
+            b += job->run * PANEL;
         }
     float *y = p->y.data;
     const epilogue after = p->after;
@@ -118,7 +118,7 @@ INLINE void backward_tile(const backward *job, int rows, int vectors, int64_t ro
     tile sums;
     clear_tile(sums, rows);
     UNROLL for (int i = 0; i < rows; i++) a[i] = job->p.x.data + job->taps[row + i];
-    for (int64_t i = 0; i < count; i++) add_outer_product(sums, rows, vectors, a, in_x[i], dy + i * PANEL);
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; i++) add_outer_product(sums, rows, vectors, a, in_x[i], dy + i * PANEL);
     store_tile(out + row * PANEL, sums, rows, accumulate);
 }
 

@@ -77,8 +77,7 @@ INLINE void multiply_tile(int rows, int vectors, int is_full, const float *const
                           const float *b, int64_t depth, const target *to) {
     tile sums;
     clear_tile(sums, rows);
-    for (int64_t at = 0; depth > 0; depth--, at += a_step, b += PANEL)
-        add_outer_product(sums, rows, vectors, a, at, b);
+    add_products(sums, rows, vectors, a, 0, a_step, b, depth);
     const target out = *to;
     UNROLL for (int v = 0; v < vectors; v++) {
         int64_t lanes = is_full ? LANES : out.columns - v * LANES;

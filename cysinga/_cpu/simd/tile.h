@@ -22,6 +22,16 @@ INLINE void clear_tile(tile sums, int rows) {
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = splat(0);
 }
 
+INLINE vec multiply_add(vec a, vec b, vec sum) {
+#if defined(__FMA__) && CS_VECTOR_BYTES == 32
+    /* The tile needs 15 of the 16 registers. Left to choose the form, GCC moves and spills sums. */
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return a * b + sum;
+#endif
+}
+
 /* sums[i] += a[i][at] * b[0..PANEL] */
 INLINE void add_outer_product(tile sums, int rows, int vectors, const float *const *a, int64_t at,
                               const float *b) {
@@ -29,8 +39,17 @@ INLINE void add_outer_product(tile sums, int rows, int vectors, const float *con
     UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
     UNROLL for (int i = 0; i < rows; i++) {
         vec left = splat(a[i][at]);
-        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += left * right[v];
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = multiply_add(left, right[v], sums[i][v]);
     }
+}
+
+/* The same for `depth` consecutive rows of a panel, with `at` moving on by `step` for each. */
+INLINE void add_products(tile sums, int rows, int vectors, const float *const *a, int64_t at,
+                         int64_t step, const float *b, int64_t depth) {
+    for (; depth >= 4; depth -= 4)
+        UNROLL for (int i = 0; i < 4; i++, at += step, b += PANEL)
+            add_outer_product(sums, rows, vectors, a, at, b);
+    for (; depth > 0; depth--, at += step, b += PANEL) add_outer_product(sums, rows, vectors, a, at, b);
 }
 
 /* Into consecutive rows of a panel. */

@@ -1,10 +1,9 @@
 /* Winograd convolution for stride 1: transform, multiply position by position, transform back.
  * A task takes a few tiles through all three stages, so that they stay in its core's cache. */
 #include "winograd.h"
-#include <stdlib.h>
-static int64_t knob(const char *name, int64_t value) { const char *s = getenv(name); return s ? atoi(s) : value; }
 
-enum { ENOUGH_TASKS = 16 };
+/* Operands above FAR_BYTES come from beyond a core's own caches, and are worth fetching ahead. */
+enum { ENOUGH_TASKS = 16, FAR_BYTES = 4 << 20 };
 
 typedef struct {
     conv p;
@@ -34,7 +33,6 @@ static const scheme *best_scheme(const conv *p) {
     double least = (double)p->y.n * p->y.h * p->y.w * w->c * w->h * w->w * cs_ceil_div(w->n, LANES);
     for (const scheme *candidate = schemes; candidate->side; candidate++) {
         tiling t = tile_with(p, candidate);
-        if (candidate->taps == w->h && knob("SIDE", 0) == candidate->side) return candidate;
         if (candidate->taps == w->h && cost_of(&t) < least) best = candidate, least = cost_of(&t);
     }
     return best;
@@ -90,41 +88,33 @@ static void spread_tiles(const tiling *t, int of_input, int64_t first, int64_t c
     }
 }
 
-INLINE void multiply_tile(int rows, const float *a, int64_t row_step, int64_t depth_step,
-                          const float *b, int64_t depth, float *c, int accumulate) {
-    const float *a_rows[TILE_ROWS];
-    tile sums;
-    clear_tile(sums, rows);
-    UNROLL for (int i = 0; i < rows; i++) a_rows[i] = a + i * row_step;
-    for (int64_t at = 0, end = depth * depth_step; at < end; at += depth_step, b += PANEL)
-        add_outer_product(sums, rows, TILE_VECTORS, a_rows, at, b);
-    store_tile(c, sums, rows, accumulate);
-}
-
-/* c[rows][PANEL] (+)= a[rows][depth] b[depth][PANEL]. It may go past `rows`, to the next even number
- * or to FEWER_ROWS, so a and c have room for that. */
-INLINE void multiply(int64_t count, const float *a, int64_t row_step, int64_t depth_step,
-                     const float *b, int64_t depth, float *c, int accumulate) {
-    for (int64_t i = 0, rows; i < count; i += rows) {
-        rows = rows_to_take(count - i);
-        if (rows == TILE_ROWS)
-            multiply_tile(TILE_ROWS, a + i * row_step, row_step, depth_step, b, depth, c + i * PANEL, accumulate);
-        else
-            multiply_tile(FEWER_ROWS, a + i * row_step, row_step, depth_step, b, depth, c + i * PANEL, accumulate);
-    }
+/* The rows of an image under `count` tiles, if they have no gaps. */
+static upcoming rows_under(const tiling *t, int of_input, int64_t first, int64_t count) {
+    const grid *image = of_input ? &t->p.x : &t->p.y;
+    if (first >= t->tiles || image->w_step != image->c || image->h_step != image->w * image->c)
+        return (upcoming){0};
+    position from = position_of(first, t->tile_rows, t->tile_columns);
+    position to = position_of(cs_min(first + count, t->tiles) - 1, t->tile_rows, t->tile_columns);
+    int64_t step = t->scheme->outputs, pad = of_input ? t->p.pad_h : 0;
+    int64_t bottom = to.h * step - pad + (of_input ? t->scheme->side : step);
+    return (upcoming){image->data + pixel_offset(image, from.n, cs_max(from.h * step - pad, 0), 0),
+                      image->data + pixel_offset(image, to.n, cs_min(bottom, image->h), 0)};
 }
 
 /* Forward. Whichever is smaller, the transformed filters or the transformed tiles, is made first
  * and shared. The tasks divide the other, and each transforms its own. */
+enum { BLOCK_TILES = 24, GROUP_FILTERS = 64 };
+
 typedef struct {
     tiling t;
-    int shares_filters;
+    int shares_filters, is_far;
     int64_t block, blocks; /* tiles multiplied at a time */
+    int64_t group, groups; /* likewise, panels */
     int64_t channels;      /* of x, rounded up to whole vectors */
     int64_t filter_plane, input_plane, product_plane;
     float *filters;  /* [panel or thread][position][c][PANEL] */
     float *inputs;   /* [thread or block][position][tile][channels] */
-    float *products; /* [thread][position][tile][PANEL] */
+    float *products; /* [thread][panel][position][tile][PANEL] */
 } forward;
 
 INLINE float *filters_in(const forward *job, int64_t slot) {
@@ -167,25 +157,40 @@ INLINE void write_outputs(const conv *p, const float *outputs, int64_t side, pos
     }
 }
 
-static void finish_block(const forward *job, int64_t block, int64_t panel, const float *inputs,
+/* One block of tiles times one group of panels, from the transformed operands to the outputs. */
+static void finish_block(const forward *job, int64_t block, int64_t group, const float *inputs,
                          const float *filters, int thread) {
     const tiling *t = &job->t;
     int64_t first = block * job->block, count = cs_min(job->block, t->tiles - first);
-    int64_t k = panel * PANEL, lanes = cs_min(PANEL, t->p.y.c - k);
-    float *products = job->products + thread * t->area * job->product_plane, outputs[MAX_AREA * PANEL];
-    for (int64_t i = 0; i < t->area; i++)
-        multiply(count, inputs + i * job->input_plane, job->channels, 1, filters + i * job->filter_plane,
-                 t->p.x.c, products + i * job->product_plane, 0);
-    position at = position_of(first, t->tile_rows, t->tile_columns);
-    for (int64_t i = 0; i < count; i++, advance(&at, t->tile_rows, t->tile_columns)) {
-        for (int c = 0; c < lanes; c += LANES)
-            t->scheme->collect_output(products + i * PANEL + c, job->product_plane, outputs + c);
-        if (lanes == PANEL)
-            write_outputs(&t->p, outputs, t->scheme->outputs, at, k, TILE_VECTORS, LANES);
-        else
-            for (int c = 0; c < lanes; c += LANES)
-                write_outputs(&t->p, outputs + c, t->scheme->outputs, at, k + c, 1, lanes - c);
+    int64_t panels = cs_min(job->group, t->panels - group * job->group), depth = t->p.x.c;
+    int64_t filter_panel = t->area * job->filter_plane, product_panel = t->area * job->product_plane;
+    float *products = job->products + thread * job->group * product_panel, outputs[MAX_AREA * PANEL];
+    upcoming ahead[UPCOMING] = {0};
+    if (group == 0 && job->shares_filters) ahead[SOONER_PIXELS] = rows_under(t, 0, first, count);
+    if (group == job->groups - 1 && job->shares_filters)
+        ahead[LATER_PIXELS] = rows_under(t, 1, first + count, count);
+    for (int64_t i = 0; i < t->area; i++, inputs += job->input_plane, filters += job->filter_plane) {
+        if (job->is_far) ahead[NEXT_A] = (upcoming){inputs + job->input_plane, inputs + 2 * job->input_plane};
+        for (int64_t panel = 0; panel < panels; panel++) {
+            const float *next = filters + (panel + 1 < panels ? (panel + 1) * filter_panel : job->filter_plane);
+            if (job->is_far) ahead[NEXT_B] = (upcoming){next, next + depth * PANEL};
+            multiply_rows(count, inputs, job->channels, filters + panel * filter_panel, depth,
+                          products + panel * product_panel + i * job->product_plane, ahead);
+        }
     }
+    position at = position_of(first, t->tile_rows, t->tile_columns);
+    for (int64_t i = 0; i < count; i++, advance(&at, t->tile_rows, t->tile_columns))
+        for (int64_t panel = 0; panel < panels; panel++) {
+            int64_t k = (group * job->group + panel) * PANEL, lanes = cs_min(PANEL, t->p.y.c - k);
+            const float *sums = products + panel * product_panel + i * PANEL;
+            for (int c = 0; c < lanes; c += LANES)
+                t->scheme->collect_output(sums + c, job->product_plane, outputs + c);
+            if (lanes == PANEL)
+                write_outputs(&t->p, outputs, t->scheme->outputs, at, k, TILE_VECTORS, LANES);
+            else
+                for (int c = 0; c < lanes; c += LANES)
+                    write_outputs(&t->p, outputs + c, t->scheme->outputs, at, k + c, 1, lanes - c);
+        }
 }
 
 static void share_panel(void *data, int64_t panel, int thread) {
@@ -200,18 +205,20 @@ static void share_tiles(void *data, int64_t task, int thread) {
 
 static void block_task(void *data, int64_t block, int thread) {
     const forward *job = data;
-    spread_block(job, block, 0, job->block, inputs_in(job, thread));
-    for (int64_t panel = 0; panel < job->t.panels; panel++)
-        finish_block(job, block, panel, inputs_in(job, thread), filters_in(job, panel), thread);
+    float *inputs = inputs_in(job, thread);
+    spread_block(job, block, 0, job->block, inputs);
+    for (int64_t group = 0; group < job->groups; group++)
+        finish_block(job, block, group, inputs, filters_in(job, group * job->group), thread);
 }
 
-static void panel_task(void *data, int64_t panel, int thread) {
+static void group_task(void *data, int64_t group, int thread) {
     const forward *job = data;
     int is_prepared = job->t.p.stage == RUN_ONLY;
-    float *filters = filters_in(job, is_prepared ? panel : thread);
-    if (!is_prepared) spread_panel(job, panel, filters);
+    int64_t first = group * job->group, slot = is_prepared ? first : thread * job->group;
+    for (int64_t i = 0; !is_prepared && i < cs_min(job->group, job->t.panels - first); i++)
+        spread_panel(job, first + i, filters_in(job, slot + i));
     for (int64_t block = 0; block < job->blocks; block++)
-        finish_block(job, block, panel, inputs_in(job, block), filters, thread);
+        finish_block(job, block, group, inputs_in(job, block), filters_in(job, slot), thread);
 }
 
 void winograd_forward(const conv *problem, cs_arena *arena) {
@@ -219,17 +226,27 @@ void winograd_forward(const conv *problem, cs_arena *arena) {
     const tiling *t = &job.t;
     int threads = problem->threads;
     job.shares_filters = t->tiles > problem->y.c;
-    job.block = even_piece(t->tiles, knob("FB", job.shares_filters ? 24 : 48), TILE_ROWS);
+    job.is_far = !job.shares_filters || t->area * problem->x.c * problem->y.c * sizeof(float) > FAR_BYTES;
+    /* No sum depends on how tiles and panels are grouped, so that can follow the threads. */
+    int64_t blocks = cs_ceil_div(t->tiles, (job.is_far ? 2 : 1) * BLOCK_TILES);
+    int64_t groups = cs_ceil_div(t->panels, GROUP_FILTERS / PANEL);
+    if (job.shares_filters)
+        blocks = cs_round_up(blocks, threads);
+    else
+        groups = cs_round_up(groups, threads);
+    job.block = cs_round_up(cs_ceil_div(t->tiles, blocks), TILE_ROWS);
     job.blocks = cs_ceil_div(t->tiles, job.block);
+    job.group = cs_ceil_div(t->panels, groups);
+    job.groups = cs_ceil_div(t->panels, job.group);
     job.channels = cs_round_up(problem->x.c, LANES);
     job.filter_plane = plane_of(problem->x.c * PANEL);
     job.input_plane = plane_of(job.block * job.channels);
     job.product_plane = plane_of(job.block * PANEL);
     int64_t bytes = t->area * sizeof(float);
-    int64_t slots = job.shares_filters || problem->stage != PACK_AND_RUN ? t->panels : threads;
+    int64_t slots = job.shares_filters || problem->stage != PACK_AND_RUN ? t->panels : threads * job.group;
     job.filters = take_filters(problem, arena, slots * t->area * job.filter_plane);
     job.inputs = cs_take(arena, (job.shares_filters ? threads : job.blocks) * job.input_plane * bytes);
-    job.products = cs_take(arena, threads * job.product_plane * bytes);
+    job.products = cs_take(arena, threads * job.group * job.product_plane * bytes);
     if (!arena->memory) return;
     if (problem->stage == PACK_ONLY || (problem->stage == PACK_AND_RUN && job.shares_filters))
         cs_parallel(threads, t->panels, share_panel, &job);
@@ -238,14 +255,17 @@ void winograd_forward(const conv *problem, cs_arena *arena) {
         cs_parallel(threads, job.blocks, block_task, &job);
     } else {
         cs_parallel(threads, cs_ceil_div(t->tiles, 2), share_tiles, &job);
-        cs_parallel(threads, t->panels, panel_task, &job);
+        cs_parallel(threads, job.groups, group_task, &job);
     }
 }
 
 /* The gradient of the filters. A task has some channels and panels of it, over one part of the
  * tiles; the parts are fixed by the shape. */
+enum { MOST_CHANNELS = 128, SUMMED_TILES = 64, PART_TILES = 160 };
+
 typedef struct {
     tiling t;
+    int is_far;
     int64_t parts, block;
     int64_t channel_block, channel_blocks, panel_block, panel_blocks;
     int64_t input_plane, gradient_plane, sum_plane;
@@ -281,11 +301,20 @@ static void backward_task(void *data, int64_t task, int thread) {
         int64_t count = cs_min(block, end - first);
         spread_tiles(t, 1, first, count, first_channel, channels, inputs);
         spread_tiles(t, 0, first, count, first_panel * PANEL, filters, gradients);
-        for (int64_t i = 0; i < t->area; i++)
-            for (int64_t plane = i; plane < panels * t->area; plane += t->area)
-                multiply(channels, inputs.data + i * inputs.plane, 1, inputs.tile_step,
-                         gradients.data + plane * gradients.plane, count,
-                         sums + plane * job->sum_plane, first > start);
+        upcoming ahead[UPCOMING] = {0};
+        ahead[SOONER_PIXELS] = rows_under(t, 1, first + count, count);
+        ahead[LATER_PIXELS] = rows_under(t, 0, first + count, count);
+        for (int64_t i = 0; i < t->area; i++) {
+            const float *a = inputs.data + i * inputs.plane;
+            if (job->is_far) ahead[NEXT_A] = (upcoming){a + inputs.plane, a + 2 * inputs.plane};
+            for (int64_t plane = i; plane < panels * t->area; plane += t->area) {
+                int64_t next = plane + t->area < panels * t->area ? plane + t->area : i + 1;
+                const float *b = gradients.data + next * gradients.plane;
+                if (job->is_far) ahead[NEXT_B] = (upcoming){b, b + count * PANEL};
+                multiply_columns(channels, a, inputs.tile_step, gradients.data + plane * gradients.plane,
+                                 count, sums + plane * job->sum_plane, first > start, ahead);
+            }
+        }
     }
     for (int64_t panel = 0; panel < panels; panel++, sums += t->area * job->sum_plane)
         for (int64_t c = 0; c < channels; c++) {
@@ -309,14 +338,15 @@ void winograd_filter_gradient(const conv *problem, cs_arena *arena) {
     backward job = {.t = start_tiling(problem, arena)};
     const tiling *t = &job.t;
     const grid *w = &problem->w;
-    job.channel_block = even_piece(w->c, knob("CB", 128), LANES);
+    job.channel_block = even_piece(w->c, MOST_CHANNELS, LANES);
     job.channel_blocks = cs_ceil_div(w->c, job.channel_block);
-    job.panel_block = even_piece(t->panels, knob("KB", 128) / PANEL, 1);
+    job.panel_block = even_piece(t->panels, MOST_CHANNELS / PANEL, 1);
     job.panel_blocks = cs_ceil_div(t->panels, job.panel_block);
-    job.block = cs_min(t->tiles, knob("TB", 64));
+    job.is_far = job.channel_block * job.panel_block * PANEL > MOST_CHANNELS * MOST_CHANNELS / 2;
+    job.block = cs_min(t->tiles, job.is_far && t->area == MAX_AREA ? SUMMED_TILES / 2 : SUMMED_TILES);
     /* Each part ends by transforming its sums back, so it needs enough tiles to be worth that. */
     int64_t blocks = job.channel_blocks * job.panel_blocks;
-    job.parts = cs_max(1, cs_min(cs_ceil_div(ENOUGH_TASKS, blocks), t->tiles / knob("PT", 128)));
+    job.parts = cs_max(1, cs_min(cs_ceil_div(ENOUGH_TASKS, blocks), t->tiles / PART_TILES));
     if (job.parts > 2) job.parts -= job.parts % 2;
     job.input_plane = plane_of(job.block * job.channel_block);
     job.gradient_plane = plane_of(job.block * PANEL);
