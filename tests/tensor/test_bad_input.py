@@ -147,7 +147,7 @@ def hostile_values():
     ]  # fmt: skip
 
 
-# These would be right to spend minutes, or all memory, on a count of 2**31.
+# These would be right to spend minutes, or all memory, on a count of 2**31 or 16 axes.
 COUNTING = re.compile("zeros|ones|full|Tensor|arange|linspace|eye|diag|pad|tile|repeat|split")
 
 
@@ -156,8 +156,9 @@ COUNTING = re.compile("zeros|ones|full|Tensor|arange|linspace|eye|diag|pad|tile|
 def test_any_argument_may_be_anything(case):
     call, problems = case.examples(3)[-1], set()
     places = [*range(len(call.arguments)), *call.options]
-    for place, (number, value) in itertools.product(places, enumerate(hostile_values())):
-        if number == 4 and COUNTING.match(case.name):
+    for place, value in itertools.product(places, hostile_values()):
+        vast = (type(value) is int and value == 2**31) or getattr(value, "ndim", 0) == 16
+        if vast and COUNTING.match(case.name):
             continue
         arguments, options = list(call.tensors()), dict(call.options)
         (options if isinstance(place, str) else arguments)[place] = value
