@@ -60,7 +60,7 @@ def gradcheck(
     Every input with ``requires_grad`` must be float64. Each is moved along a few fixed random
     directions, so the cost does not grow with its size. Returns True, or raises `GradientError`.
     """
-    arguments = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    arguments: list[object] = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     checked = {i: x for i, x in enumerate(arguments) if isinstance(x, Tensor) and x.requires_grad}
     if not checked:
         raise ValueError("gradcheck: no input has requires_grad=True")

@@ -27,7 +27,7 @@ def read_rows(table: Path, row_class: Any) -> Iterator[Any]:
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ARITY:
             name, expression, *gradients = map(ast.literal_eval, node.args)
             options = {
-                keyword.arg: ast.literal_eval(keyword.value)
+                str(keyword.arg): ast.literal_eval(keyword.value)
                 for keyword in node.keywords
                 if keyword.arg not in ("doc", "operator")
             }

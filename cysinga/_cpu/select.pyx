@@ -83,6 +83,10 @@ cdef void move_row(
             for column in range(count):
                 picked[column] += dense[column]
         return
+    if action == TAKE and offset_step == 1 and dense_step == 1 and picked_step == 0:
+        for column in range(count):
+            dense[column] = picked[offsets[column]]
+        return
     for column in range(count):
         place = column * picked_step + offsets[column * offset_step]
         if action == TAKE:
@@ -98,7 +102,7 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
     cdef Tiling* tiling = &job.tiling
     cdef Tile tile
     cdef int64_t steps[3]
-    cdef int64_t index, row, first = task * tiling.tiles_per_task
+    cdef int64_t index, first = task * tiling.tiles_per_task
     cdef int64_t size = cs_itemsize(job.dtype), count
     cdef int operand, action = job.action
     cdef char* dense
@@ -108,7 +112,7 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
         steps[operand] = tiling.steps[operand][tiling.ndim - 1]
     for index in range(first, cs_min(first + tiling.tiles_per_task, tiling.tiles)):
         find_tile(tiling, index, &tile)
-        for row in range(tile.rows):
+        for _ in range(tile.rows):
             dense, picked, count = tile.data[DENSE], tile.data[PICKED], tile.columns
             offsets = <const int64_t*>tile.data[OFFSETS]
             if job.dtype == CS_FLOAT32:

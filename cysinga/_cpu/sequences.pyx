@@ -46,7 +46,7 @@ cdef void accumulate(
             last = values[row] = last * values[row] if product else last + values[row]
         running[0] = last
         return
-    for row in range(rows):
+    for _ in range(rows):
         for column in range(columns):
             last = running[column] * values[column] if product else running[column] + values[column]
             running[column] = values[column] = last

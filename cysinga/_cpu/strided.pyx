@@ -25,7 +25,10 @@ ctypedef fused item:
     uint64_t
 
 cdef enum:
-    CROSSED_COLUMNS = 32
+    # A copy between crossed operands is quickest in tall tiles. A tile that has to fit the buffers
+    # is flat instead, so that the operands that do lie along it are read in long runs.
+    TALL_COLUMNS = 32
+    FLAT_COLUMNS = 128
 
 
 cdef void merge_axes(
@@ -108,10 +111,12 @@ cdef void face_crossed_operand(Tiling* tiling) noexcept nogil:
 
 cdef void cut_tiles(Tiling* tiling, int64_t tile_size) noexcept nogil:
     cdef int64_t rows = tiling.shape[tiling.ndim - 2], columns = tiling.shape[tiling.ndim - 1]
+    cdef int64_t width
     cdef int axis
     tiling.tile_columns = cs_min(columns, tile_size)
     if tiling.crossed:
-        tiling.tile_columns = cs_min(columns, cs_max(CROSSED_COLUMNS, tile_size // rows))
+        width = TALL_COLUMNS if tile_size > TILE else FLAT_COLUMNS
+        tiling.tile_columns = cs_min(columns, cs_max(width, tile_size // rows))
     tiling.tile_rows = cs_min(rows, tile_size // tiling.tile_columns)
     tiling.tiles = cs_ceil_div(rows, tiling.tile_rows) * cs_ceil_div(columns, tiling.tile_columns)
     for axis in range(tiling.ndim - 2):
@@ -141,10 +146,22 @@ cdef void find_tile(const Tiling* tiling, int64_t index, Tile* tile) noexcept no
             tile.data[operand] += start * tiling.steps[operand][axis]
 
 
+cdef inline void gather_row(
+    item* to, const item* source, int64_t step, int64_t count
+) noexcept nogil:
+    cdef int64_t place
+    for _ in range(count // 4):
+        to[0], to[1], to[2], to[3] = source[0], source[step], source[2 * step], source[3 * step]
+        to += 4
+        source += 4 * step
+    for place in range(count % 4):
+        to[place] = source[place * step]
+
+
 cdef void move_items(
     item* to, Patch to_patch, Patch patch, int64_t rows, int64_t columns
 ) noexcept nogil:
-    cdef int64_t size = sizeof(item), row, column
+    cdef int64_t size = sizeof(item), column
     cdef int64_t to_row = to_patch.row_step // size, to_column = to_patch.column_step // size
     cdef int64_t from_row = patch.row_step // size, from_column = patch.column_step // size
     cdef const item* source = <const item*>patch.data
@@ -155,13 +172,15 @@ cdef void move_items(
     if size == 4 and to_column == 1 and from_row == 1 and from_column > 1 and rows >= 4:
         simd().transpose(to, to_row, source, from_column, rows, columns)
         return
-    for row in range(rows):
+    for _ in range(rows):
         if to_column == 1 and from_column == 1:
             memcpy(to, source, columns * size)
         elif to_column == 1 and from_column == 0:
             value = source[0]
             for column in range(columns):
                 to[column] = value
+        elif to_column == 1:
+            gather_row(to, source, from_column, columns)
         else:
             for column in range(columns):
                 to[column * to_column] = source[column * from_column]

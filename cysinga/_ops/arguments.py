@@ -83,7 +83,7 @@ def whole_numbers(name: str, role: str, values: Any) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
     if type(values) is int:
         return (values,)
-    if not (isinstance(values, _SEQUENCES) or getattr(values, "ndim", 0)):
+    if not (isinstance(values, _SEQUENCES) or getattr(values, "ndim", False)):
         return (whole_number(name, role, values),)
     for value in values:
         if type(value) is not int:

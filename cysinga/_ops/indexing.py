@@ -12,7 +12,7 @@ from cysinga._ops import windows
 from cysinga._ops.arguments import Operand, bool_, broadcast_shapes, int64
 from cysinga._ops.copies import assign
 from cysinga._ops.exchange import from_numpy
-from cysinga._ops.selection import Selection, Take, put, true_positions
+from cysinga._ops.selection import Selection, Take, put, take_along, true_positions
 from cysinga._ops.views import among_zeros, reshape
 
 _ALL = slice(None)
@@ -33,7 +33,7 @@ def _entry(entry: Any, x: Tensor) -> Any:
         if array.dtype.kind in "iu" or (array.size == 0 and not isinstance(entry, np.ndarray)):
             if array.dtype == np.uint64:
                 array = np.minimum(array, np.iinfo(int64).max)
-            return from_numpy(array.astype(int64), x.device)
+            return from_numpy(array.astype(int64, copy=False), x.device)
     elif isinstance(entry, Tensor):
         if not entry._is_float:
             return entry
@@ -115,6 +115,10 @@ def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tenso
 def _get_item(x: Tensor, key: Any) -> Any:
     if (plain := _sliced(x, key)) is not None:
         return plain
+    if not isinstance(key, tuple):
+        key = _entry(key, x)
+        if isinstance(key, Tensor) and key.dtype is not bool_ and x.ndim:  # picking rows
+            return take_along("index", x, key, 0)
     source, selection, indices = _resolve(x, key)
     return source if selection is None else Take.apply(source, selection, *indices)
 

@@ -1,7 +1,6 @@
 """Elementwise operations that need more than a row of the table."""
 
 import math
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -12,22 +11,16 @@ from cysinga._ops.arguments import Operand, bool_, float64, method, real_number,
 from cysinga._ops.copies import as_type, assign, clone
 from cysinga._ops.exchange import as_tensor
 
-_QUICK_POWERS: dict[float, Callable[[Operand], Tensor]] = {
-    1: table.positive,
-    2: table.square,
-    3: table.cube,
-    0.5: table.sqrt,
-    -0.5: table.rsqrt,
-    -1: table.reciprocal,
-}
+_POWER_ROWS = {1: "positive", 2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
 @method
 def pow(a: Operand, b: Operand) -> Tensor:
     """``a ** b``. Integers give integers, so there the exponent must not be negative."""
     if isinstance(a, Tensor) and isinstance(b, int | float | np.number):
-        if a._is_float and b in _QUICK_POWERS:
-            return _QUICK_POWERS[float(b)](a)
+        if a._is_float and b in _POWER_ROWS:
+            result: Tensor = getattr(table, _POWER_ROWS[float(b)])(a)
+            return result
         if not a._is_float and isinstance(b, int | np.integer) and b < 0:
             raise ValueError(f"pow: a {a.dtype} tensor has no power {b}; use a float exponent")
     return table.power(a, b)

@@ -89,7 +89,7 @@ class SumOfSquares(Function):
         return reduce("sum_squares", x, axes, dtype, centre, divisor)
 
     @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
+    def backward(context: Any, dy: Tensor) -> Any:
         x, centre = context.saved_tensors
         return (x if centre is None else x - centre) * (dy * 2 / context.divisor)
 

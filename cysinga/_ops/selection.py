@@ -28,7 +28,7 @@ from cysinga._ops.reductions import sum
 from cysinga._ops.views import along_one_axis, broadcast_to, reshape
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Selection:
     """How indices pair the elements of a dense tensor with some of those of a source.
 
@@ -198,11 +198,12 @@ def scatter_add(x: Tensor, indices: Operand, values: Operand, axis: int) -> Tens
 def take(x: Tensor, indices: Operand, axis: int | None = None) -> Tensor:
     """Index one axis, or the flattened tensor, with a tensor of indices of any shape."""
     x, axis = along_one_axis("take", x, axis)
-    index = as_indices("take", indices, x)
+    return take_along("take", x, as_indices("take", indices, x), axis)
+
+
+def take_along(name: str, x: Tensor, index: Tensor, axis: int) -> Tensor:
     carried = (*range(axis), *[None] * index.ndim, *range(axis + 1, x.ndim))
-    selection = Selection(
-        "take", replaced(x.shape, axis, *index.shape), carried, ((axis,),), (axis,)
-    )
+    selection = Selection(name, replaced(x.shape, axis, *index.shape), carried, ((axis,),), (axis,))
     return Take.apply(x, selection, reshape(index, index.shape + (1,) * (x.ndim - axis - 1)))
 
 

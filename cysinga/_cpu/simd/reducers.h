@@ -1,7 +1,7 @@
 /* The inner loops of the reductions, for one element type.
  *
  * The including file defines T, the PART type in which a few terms are combined, the TOTAL field of
- * cs_total that they then join, TYPED(name), and ROW, which is PLAIN_ROW or its like. */
+ * cs_total that they then join, TYPED(name), and ROW, which reduces adjacent elements. */
 
 #ifndef CS_REDUCERS_H
 #define CS_REDUCERS_H
@@ -73,7 +73,7 @@ enum { ROWS_AT_ONCE = 8, SEARCH_BLOCK = 64, MOST_COLUMNS = 1024 };
         }                                                                                          \
     }
 
-/* One term after another. The compiler vectorises this for integers, where order cannot matter. */
+/* One term after another. */
 #define PLAIN_ROW(name, Part, TERM, COMBINE)                                                       \
     static void TYPED(name##_row)(cs_total * total, const void *data, int64_t count,               \
                                   const void *centre_data, int64_t first) {                        \
@@ -110,12 +110,12 @@ static void TYPED(find_row)(cs_total *total, const void *data, int64_t count, co
     const T *x = data, wanted = *(const T *)centre;
     int64_t i = 0;
     if (total->integer < first) return;
-    for (; i + SEARCH_BLOCK <= count; i += SEARCH_BLOCK) {
-        int found = 0;
-        for (int j = 0; j < SEARCH_BLOCK; j++)
-            found |= (x[i + j] == wanted) | (x[i + j] != x[i + j]);
-        if (found) break;
-    }
+    UNROLL for (int block = SEARCH_BLOCK; block >= 16; block /= 4)
+        for (; i + block <= count; i += block) {
+            int found = 0;
+            for (int j = 0; j < block; j++) found |= (x[i + j] == wanted) | (x[i + j] != x[i + j]);
+            if (found) break;
+        }
     while (i < count && x[i] != wanted && x[i] == x[i]) i++;
     if (i < count) total->integer = first + i;
 }
