@@ -1,10 +1,9 @@
-/* float32 matrix products that are too small for BLAS to win back the cost of a call and of packing
+/* float32 matrix products that are too small or thin for BLAS to win back the cost of a call and of packing
  * both operands. Here only b is packed, and the bias and the epilogue cost no extra pass. */
 #include "tile.h"
-#include <stdlib.h>
-static int64_t knob(const char *name, int64_t value) { const char *s = getenv(name); return s ? atoll(s) : value; }
 
 enum { MOST_DEPTH = 256, MOST_COLUMNS = 128, TASK_PRODUCTS = 1 << 17, A_WIDTH = 8 };
+enum { SMALL_PRODUCTS = 1 << 26, THIN = 128 }; /* past both, BLAS is as quick */
 enum { C, A, B, BIAS, EPILOGUE };
 
 typedef struct {
@@ -28,7 +27,7 @@ static int64_t lay_out(job *product, const cs_launch *launch) {
     *product = (job){launch->views, m, n, k, cs_size(c) / (m * n), even_piece(k, MOST_DEPTH, 8),
                      .bias = (const float *)c[BIAS].data, .after = epilogue_of(launch, EPILOGUE),
                      .workspace = (float *)launch->workspace};
-    if (m == 1 || n == 1 || (double)m * n * k > 0x1p28) return CS_DECLINE;
+    if (m == 1 || n == 1 || ((double)m * n * k > SMALL_PRODUCTS && cs_min(m, n) > THIN)) return CS_DECLINE;
     /* No sum depends on how the rows and columns are cut, so that can follow the threads. */
     int64_t pieces = cs_max(1, cs_min(m * n * k / TASK_PRODUCTS, cs_ceil_div(launch->threads, product->batch)));
     int64_t across = cs_min(pieces, cs_ceil_div(n, 2 * PANEL));
@@ -156,7 +155,6 @@ static void multiply_blocks(void *data, int64_t task, int thread) {
 
 static int64_t plan(const cs_launch *launch) {
     job product;
-    if (knob("NOMM", 0)) return CS_DECLINE;
     return lay_out(&product, launch);
 }
 

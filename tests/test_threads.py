@@ -1,0 +1,141 @@
+"""The pool: its size, and its safety under Python threads and forks."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cysinga as cs
+from cysinga import functional, tensor
+from cysinga._cpu import runtime
+from cysinga._cpu.cores import usable_cores
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-P", "-c", textwrap.dedent(code)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def version_1(groups, controllers, quota):
+    folder = f"sys/fs/cgroup/{controllers}/cpu.cfs"
+    return {"proc/self/cgroup": groups, f"{folder}_quota_us": quota, f"{folder}_period_us": "100000"}
+
+
+SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "250000 100000"}, 3),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "10000 100000"}, 1),
+        ({"proc/self/cgroup": "0::/pod/app", "sys/fs/cgroup/pod/cpu.max": "200000 100000"}, 2),
+        (version_1("4:memory:/other\n3:cpu,cpuacct:/docker/abc", "cpu,cpuacct", "400000"), 4),
+        (version_1("1:cpu:/", "cpu", "-1"), 8),
+        ({SIBLINGS.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
+    ],
+)
+def test_the_default_size_follows_affinity_and_quota(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cores(tmp_path) == expected
+
+
+def test_the_environment_chooses_threads_and_instructions():
+    code = """
+        import cysinga as cs
+        print(cs.get_num_threads(), cs._cpu.runtime.current_variant())
+    """
+    result = run_python(code, CYSINGA_NUM_THREADS="3", CYSINGA_SIMD="baseline")
+    assert result.stdout.split() == ["3", "baseline"]
+    assert "CYSINGA_SIMD=mmx: this machine can run" in run_python(code, CYSINGA_SIMD="mmx").stderr
+
+
+@pytest.mark.skipif("CYSINGA_SIMD" in os.environ, reason="the variant was chosen by hand")
+def test_the_default_variant_is_the_best_that_has_run_on_hardware():
+    expected = "avx2" if "avx2" in runtime.runnable_variants() else "baseline"
+    assert runtime.current_variant() == expected
+
+
+@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (1.5, TypeError)])
+def test_a_bad_thread_count_is_refused(count, error):
+    with pytest.raises(error, match="set_num_threads: count"):
+        cs.set_num_threads(count)
+
+
+def test_python_threads_share_the_pool_and_blas():
+    cs.set_num_threads(3)
+    x, w = tensor.randn((8, 16, 16, 16)), tensor.randn((16, 16, 3, 3))
+    a = tensor.randn((200, 200), "float64")
+
+    def work(_):
+        return tensor.to_numpy(functional.conv2d(x, w)), tensor.to_numpy(a @ a.T)
+
+    expected = work(0)
+    with ThreadPoolExecutor(4) as threads:
+        for result in threads.map(work, range(60)):
+            np.testing.assert_array_equal(result[0], expected[0])
+            np.testing.assert_array_equal(result[1], expected[1])
+
+
+def test_a_child_forked_in_the_middle_of_a_kernel_can_compute():
+    code = """
+        import os, signal, threading
+        import cysinga as cs
+        from cysinga import functional, tensor
+
+        cs.set_num_threads(3)
+        x, w = tensor.randn((16, 16, 32, 32)), tensor.randn((16, 16, 3, 3))
+        a = tensor.randn((300, 300), "float64")
+
+        def work():
+            return functional.conv2d(x, w).sum().item(), (a @ a).sum().item()
+
+        expected, done = work(), threading.Event()
+
+        def keep_busy():
+            while not done.is_set():
+                work()
+
+        busy = threading.Thread(target=keep_busy)
+        busy.start()
+        for _ in range(20):
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                os._exit(work() != expected)
+            print(os.waitpid(child, 0)[1], flush=True)
+        done.set()
+    """
+    assert run_python(code).stdout.split() == ["0"] * 20
+
+
+def test_scipy_gets_its_blas_threads_back():
+    code = """
+        import ctypes
+        from scipy.linalg import cython_blas
+        from cysinga import tensor
+
+        blas = ctypes.CDLL(cython_blas.__file__)
+        if hasattr(blas, "scipy_openblas_set_num_threads"):
+            blas.scipy_openblas_set_num_threads(3)
+            tensor.ones((200, 200), "float64") @ tensor.ones((200, 200), "float64")
+            print(blas.scipy_openblas_get_num_threads())
+    """
+    result = run_python(code)
+    assert result.returncode == 0
+    if not result.stdout:
+        pytest.skip("this SciPy does not bundle OpenBLAS")
+    assert result.stdout.strip() == "3"
