@@ -1,29 +1,38 @@
 # Every target makes the environment that it needs, in .venv.
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
+BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-export PATH := $(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint docs bench env clean
+.PHONY: demo test lint docs bench check-wheel env clean
 
 demo: env
-	cysinga train
+	$(BIN)/cysinga train
 
 test: .venv/has-test
-	pytest
+	$(BIN)/pytest
 
 lint: .venv/has-lint
-	ruff check .
-	ruff format --check .
-	cython-lint $$(find cysinga -name '*.pyx' -o -name '*.pxd')
-	mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $$(find cysinga -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/mypy
 
 docs: .venv/has-docs
-	sphinx-build -q -W docs docs/_build
+	$(BIN)/sphinx-build -q -W docs docs/_build
 
 bench: .venv/has-bench
-	python benchmarks/training.py
-	python benchmarks/tensors.py
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/training.py --others
+	$(BIN)/python benchmarks/tensors.py
+
+# An editable install can hide a file that the wheel lacks, so train from a real one.
+check-wheel: env
+	rm -rf build/wheel
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
+	$(PYTHON) -m venv build/wheel/venv
+	build/wheel/venv/bin/pip install --quiet build/wheel/*.whl
+	cd build/wheel && venv/bin/cysinga train
 
 env: .venv/has-cysinga
 

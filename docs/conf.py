@@ -1,0 +1,10 @@
+project = "cysinga"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+html_theme = "furo"
+html_title = "cysinga"
+html_show_copyright = False
+exclude_patterns = ["_build"]
+myst_heading_anchors = 2
+default_role = "code"
+autodoc_default_options = {"members": True}
+autodoc_typehints = "none"
