@@ -14,7 +14,7 @@ from cysinga._core cimport (
     launch,
     observer,
 )
-from cysinga._launch cimport CS_FLOAT16
+from cysinga._launch cimport CS_FLOAT16, CS_FLOAT32
 from cysinga._layout cimport extent, is_dense, repeats_elements, same_layout
 
 import os
@@ -384,13 +384,19 @@ cdef bint is_ours(Tensor gradient) noexcept:
     )
 
 
+cdef int launch_add(Tensor result, Tensor a, Tensor b) except -1:
+    # No loop computes in float16.
+    launch("add", (result,), (a, b), (max(result.view.dtype, <int>CS_FLOAT32),))
+    return 0
+
+
 cdef Tensor added(Tensor total, Tensor more):
     if total is None:
         return more
     if not is_ours(total):
         total, more = more, total
     result = total if is_ours(total) else empty_like(total)
-    launch("add", (result,), (total, more), (total.view.dtype,))
+    launch_add(result, total, more)
     return result
 
 
@@ -561,7 +567,7 @@ cdef int add_to_leaves(dict leaves) except -1:
         if leaf.grad is None:  # through the property, which tells a recorder
             leaf.gradient = laid_out_like(gradient, leaf)
         elif leaf.gradient.memory.owner is None and is_dense(&leaf.gradient.view):
-            launch("add", (leaf.gradient,), (leaf.gradient, gradient), (leaf.view.dtype,))
+            launch_add(leaf.gradient, leaf.gradient, gradient)
         else:
             leaf.gradient = laid_out_like(added(gradient, alias(leaf.gradient)), leaf)
     return 0
