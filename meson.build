@@ -90,7 +90,7 @@ foreach folder, modules : {
     'allocator', 'blas_threads', 'device', 'im2col', 'loops', 'matmul', 'program', 'reduce',
     'runtime', 'select', 'sequences', 'strided',
   ],
-  'cysinga/_graph': ['recording', 'snapshot'],
+  'cysinga/_graph': ['nests', 'recording', 'snapshot'],
   'cysinga/_ops': ['elementwise', 'host', 'windows'],
 }
   foreach module : modules

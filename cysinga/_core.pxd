@@ -27,6 +27,7 @@ cdef class Block:
     cdef int64_t references
     cdef uint64_t version  # counts the launches that wrote here
     cdef bint read_only
+    cdef bint deferred  # a recorder is holding back the launches that use it
     cdef int64_t lenders  # other libraries that could be writing here unseen
     cdef uint64_t loans  # those that could have, and have finished
     cdef uint64_t signature  # changes when a tensor leaves, or switches its requires_grad
@@ -61,6 +62,11 @@ cpdef Tensor copy_of(Tensor source, object dtype=*, object device=*)
 cpdef object launch(
     str kernel, tuple outputs, tuple inputs=*, tuple ints=*, tuple reals=*, object fault=*
 )
+
+
+cdef inline bint blocks_overlap(Block a, Block b) noexcept:
+    """Different Blocks can, if one is over memory that was borrowed."""
+    return a is b or (a.data < b.data + b.size and b.data < a.data + a.size)
 
 
 cdef inline Tensor base_of(Tensor tensor):

@@ -1,33 +1,15 @@
 """Block, Device, Tensor, and the one point through which every kernel is launched."""
 
 cimport cython
-from cpython.buffer cimport (
-    PyBUF_ANY_CONTIGUOUS,
-    PyBUF_C_CONTIGUOUS,
-    PyBUF_F_CONTIGUOUS,
-    PyBUF_FORMAT,
-    PyBUF_ND,
-    PyBUF_STRIDES,
-    PyBUF_WRITABLE,
-    PyBuffer_IsContiguous,
-)
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport PyObject, PyTypeObject
-from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.type cimport PyType_Modified
 from libc.stdint cimport int64_t
 from libc.string cimport memmove
 
 from cysinga._launch cimport (
-    CS_ABSENT,
     CS_FLOAT16,
-    CS_FLOAT64,
-    CS_INT64,
     CS_MAX_DIMS,
-    CS_MAX_INTS,
-    CS_MAX_OPERANDS,
-    CS_MAX_REALS,
     cs_itemsize,
     cs_launch,
     cs_size,
@@ -50,31 +32,12 @@ DTYPES = tuple(map(np.dtype, "bool uint8 int32 int64 float16 float32 float64".sp
 
 cdef tuple dtypes = DTYPES
 cdef dict dtype_codes = {dtype: code for code, dtype in enumerate(DTYPES)}
-cdef tuple buffer_formats = tuple(dtype.char.encode() for dtype in DTYPES)
 cdef int64_t MAX_ELEMENTS = 1 << 59  # so that no count of bytes can overflow
 cdef Device host = None
 cdef dict operators = {}
 
-
-cdef extern from *:
-    "static _Thread_local PyObject *cs_observer;"
-    PyObject* current_observer "cs_observer"
-
-
-cpdef object observer():
-    """The recorder or profiler that this thread's launches go to, or None."""
-    return None if current_observer == NULL else <object>current_observer
-
-
-def set_observer(new):
-    """Returns the previous one."""
-    global current_observer
-    previous = observer()
-    if new is not None:
-        Py_INCREF(new)
-    Py_XDECREF(current_observer)
-    current_observer = NULL if new is None else <PyObject*>new
-    return previous
+include "_core_launch.pxi"
+include "_core_buffer.pxi"
 
 
 @cython.auto_pickle(False)
@@ -161,6 +124,16 @@ cdef class Block:
     @property
     def _signature(self):
         return self.signature
+
+    def _defer(self, bint deferred):
+        self.deferred = deferred
+
+    def _overlaps(self, Block other not None):
+        return blocks_overlap(self, other)
+
+    @property
+    def _is_borrowed(self):
+        return self.owner is not None
 
     def _tensor(self, dtype, shape, steps, int64_t offset):
         """A window that starts `offset` bytes into this whole allocation."""
@@ -369,54 +342,10 @@ cdef class Tensor:
         return <Py_ssize_t><PyObject*>self >> 4
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
-        cdef int axis, ndim = self.view.ndim
-        cdef bint read_only = (
-            self.memory.read_only or is_tracked(self) or repeats_elements(&self.view)
-        )
-        if self.memory.device is not host:
-            raise BufferError(f"the tensor is on {self.device}; use to_numpy")
-        if read_only and flags & PyBUF_WRITABLE:
-            raise BufferError("the tensor is read-only or requires gradients")
-        if current_observer != NULL:
-            observer().cannot_replay("reads a tensor's values on the host")
-        cdef Py_ssize_t* sizes = <Py_ssize_t*>PyMem_Malloc((2 * ndim + 1) * sizeof(Py_ssize_t))
-        if sizes == NULL:
-            raise MemoryError
-        buffer.buf = self.view.data
-        buffer.itemsize = cs_itemsize(self.view.dtype)
-        buffer.len = cs_size(&self.view) * buffer.itemsize
-        buffer.readonly = read_only
-        buffer.ndim = ndim
-        buffer.format = NULL
-        if flags & PyBUF_FORMAT:
-            buffer.format = <bytes>buffer_formats[self.view.dtype]
-        buffer.shape, buffer.strides, buffer.suboffsets = sizes + 1, sizes + 1 + ndim, NULL
-        for axis in range(ndim):
-            buffer.shape[axis] = self.view.shape[axis]
-            buffer.strides[axis] = self.view.strides[axis] * buffer.itemsize
-        if not has_requested_order(buffer, flags):
-            PyMem_Free(sizes)
-            raise BufferError("the tensor is not contiguous")
-        if flags & PyBUF_STRIDES != PyBUF_STRIDES:
-            buffer.strides = NULL
-        if not flags & PyBUF_ND:
-            buffer.shape, buffer.ndim = NULL, 1
-        # The buffer holds the Block itself, since the tensor may be given another one.
-        Py_INCREF(self.memory)
-        self.memory.references += 1
-        self.memory.lenders += not read_only
-        sizes[0] = <Py_ssize_t><PyObject*>self.memory
-        buffer.internal = sizes
-        buffer.obj = self
+        lend_buffer(self, buffer, flags)
 
     def __releasebuffer__(self, Py_buffer* buffer):
-        cdef PyObject* block = <PyObject*>(<Py_ssize_t*>buffer.internal)[0]
-        (<Block>block).references -= 1
-        if not buffer.readonly:
-            (<Block>block).lenders -= 1
-            (<Block>block).loans += 1
-        Py_XDECREF(block)
-        PyMem_Free(buffer.internal)
+        take_back_buffer(buffer)
 
     # Python finds operators in the type's C slots, so each needs a line here. The operations,
     # which sit above the core, supply the meanings through `bind`.
@@ -493,16 +422,6 @@ def bind(str name, value):
     if name not in attributes:
         attributes[name] = value
         PyType_Modified(Tensor)
-
-
-cdef bint has_requested_order(Py_buffer* buffer, int flags) noexcept:
-    if flags & PyBUF_STRIDES != PyBUF_STRIDES or flags & PyBUF_C_CONTIGUOUS == PyBUF_C_CONTIGUOUS:
-        return PyBuffer_IsContiguous(buffer, b"C")
-    if flags & PyBUF_F_CONTIGUOUS == PyBUF_F_CONTIGUOUS:
-        return PyBuffer_IsContiguous(buffer, b"F")
-    if flags & PyBUF_ANY_CONTIGUOUS == PyBUF_ANY_CONTIGUOUS:
-        return PyBuffer_IsContiguous(buffer, b"A")
-    return True
 
 
 cdef int dtype_code(object dtype) except -1:
@@ -651,68 +570,3 @@ cpdef Tensor copy_of(Tensor source, object dtype=None, object device=None):
     )
     launch("copy", (result,), (source,))
     return result
-
-
-cpdef object launch(
-    str kernel, tuple outputs, tuple inputs=(), tuple ints=(), tuple reals=(), object fault=None
-):
-    """Run a kernel on the device of its outputs.
-
-    The caller has checked shapes and dtypes, and that no output overlaps an input that it would
-    spoil. An input is a Tensor, a Python number or None. If the kernel meets a value that it
-    cannot use, the exception `fault(value)` is raised.
-    """
-    cdef cs_launch call
-    cdef PyObject* held[CS_MAX_OPERANDS]
-    cdef cs_view* view
-    cdef Tensor tensor = <Tensor?>outputs[0]
-    cdef Device device = resolve_device(tensor.memory.device)
-    cdef int index, count = 0
-    if current_observer != NULL:
-        return observer().launch(kernel, outputs, inputs, ints, reals, fault)
-    call.outputs = len(outputs)
-    call.operands = call.outputs + len(inputs)
-    call.faulted = False
-    if call.operands > CS_MAX_OPERANDS or len(ints) > CS_MAX_INTS or len(reals) > CS_MAX_REALS:
-        raise ValueError(f"{kernel}: too many arguments for one launch")
-    for index in range(len(ints)):
-        call.ints[index] = ints[index]
-    for index in range(len(reals)):
-        call.reals[index] = reals[index]
-    try:
-        for index in range(call.operands):
-            operand = outputs[index] if index < call.outputs else inputs[index - call.outputs]
-            view = &call.views[index]
-            if not isinstance(operand, Tensor):
-                describe_number(operand, view)
-                continue
-            tensor = <Tensor>operand
-            if tensor.memory.device is not device:
-                raise ValueError(
-                    f"{kernel}: the tensors are on both {device} and {tensor.device}; "
-                    "move them to one device"
-                )
-            copy_view(view, &tensor.view)
-            # Another thread may give the tensor a new Block while the kernel runs.
-            Py_INCREF(tensor.memory)
-            held[count] = <PyObject*>tensor.memory
-            count += 1
-            if index < call.outputs:
-                tensor.memory.version += 1
-        device.run(kernel, &call)
-    finally:
-        for index in range(count):
-            Py_XDECREF(held[index])
-    if call.faulted:
-        raise fault(call.fault_value)
-
-
-cdef int describe_number(object number, cs_view* view) except -1:
-    view.data = NULL
-    view.ndim = CS_ABSENT if number is None else 0
-    view.dtype = CS_FLOAT64 if isinstance(number, float) else CS_INT64
-    if view.dtype == CS_FLOAT64:
-        view.real = number
-    elif number is not None:
-        view.integer = number
-    return 0

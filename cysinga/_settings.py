@@ -1,7 +1,7 @@
 """Process-wide settings."""
 
 from cysinga._cpu import runtime
-from cysinga._graph import replayer
+from cysinga._graph.recording import forget_recordings
 from cysinga._ops import convolution
 from cysinga._ops.arguments import whole_number
 
@@ -10,7 +10,7 @@ def set_num_threads(count: int) -> None:
     """Set how many threads the CPU's kernels use. The default is every usable core."""
     count = whole_number("set_num_threads", "count", count, least=1)
     runtime.set_threads(min(count, runtime.MAX_THREADS))
-    replayer.settings_changes += 1
+    forget_recordings()
 
 
 def get_num_threads() -> int:
@@ -25,4 +25,4 @@ def set_winograd(enabled: bool) -> None:
     whole tile of outputs.
     """
     convolution.algorithms = convolution.DIRECT | (convolution.WINOGRAD if enabled else 0)
-    replayer.settings_changes += 1
+    forget_recordings()

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cysinga._graph import replayer
-from cysinga._graph.recording import map_leaves
-from cysinga._graph.replayer import EagerWarning, Replayer
+from cysinga._graph import recording
+from cysinga._graph.nests import leaves, map_leaves
+from cysinga._graph.replayer import EagerWarning, Notice, Replayer
 from cysinga._ops.exchange import from_numpy
 
 __all__ = ["EagerWarning", "replay", "set_enabled"]
@@ -26,13 +26,21 @@ def replay(function: Callable[..., _Result]) -> Callable[..., _Result]:
     if not callable(function):
         raise TypeError(f"replay: expected a function, not {type(function).__name__}")
     name = getattr(function, "__qualname__", type(function).__name__)
-    replaying = Replayer(lambda args, kwargs: function(*args, **kwargs), name, function)
+    replaying = Replayer(lambda args, kwargs: function(*args, **kwargs), function, Notice(name))
 
     @functools.wraps(function)
     def step(*args: Any, **kwargs: Any) -> Any:
-        return replaying(*map_leaves(_as_argument, (args, kwargs)))
+        args = tuple(map(_converted, args))
+        kwargs = {name: _converted(value) for name, value in kwargs.items()}
+        return replaying(args, kwargs)
 
     return step
+
+
+def _converted(value: object) -> object:
+    """A list or dict with no arrays is passed on as it is, since the step may change it."""
+    has_arrays = any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves(value))
+    return map_leaves(_as_argument, value) if has_arrays else value
 
 
 def _as_argument(value: object) -> object:
@@ -43,4 +51,4 @@ def _as_argument(value: object) -> object:
 
 def set_enabled(enabled: bool) -> None:
     """Switch graph mode on or off everywhere. ``CYSINGA_GRAPH=0`` starts with it off."""
-    replayer.enabled = bool(enabled)
+    recording.set_enabled(bool(enabled))

@@ -50,7 +50,8 @@ cdef const cs_kernel* describe_step(step, cs_launch* launch, int64_t* workspace)
         if not isinstance(operand, tuple):
             describe_number(operand, view)
             continue
-        view.data, view.dtype = <char*>view, dtype_code(operand.dtype)  # any address will do for now
+        view.data = <char*>view  # any address will do for now
+        view.dtype = dtype_code(operand.dtype)
         read_shape(operand.shape, view)
         for axis in range(view.ndim):
             view.strides[axis] = operand.steps[axis]
@@ -77,13 +78,14 @@ cdef Py_ssize_t run_stretch(
     cdef Instruction* instruction
     cdef cs_launch* launch
     cdef Py_ssize_t position
-    cdef int index
+    cdef int index, slot
     for position in range(start, end):
         instruction = &instructions[position]
         launch = &instruction.launch
         for index in range(launch.operands):
-            if instruction.slots[index] != NO_SLOT:
-                launch.views[index].data = slots[instruction.slots[index]] + instruction.offsets[index]
+            slot = instruction.slots[index]
+            if slot != NO_SLOT:
+                launch.views[index].data = slots[slot] + instruction.offsets[index]
         launch.workspace, launch.faulted = slots[0] + instruction.workspace_offset, False
         if one_thread and instruction.kernel.flags & CS_CALLS_BLAS:
             launch.threads = 1

@@ -68,11 +68,10 @@ def _folded(conv: Step, norm: Step) -> tuple[list[Step], Place, Place]:
 
 def prepare_filters(steps: list[Step], device: Device) -> list[Step]:
     """Pack or transform constant filters in a step of their own."""
-    if any(step.kernel == "conv2d_filter_gradient" for step in steps):
-        return steps  # they are being trained, so they will not stay constant for long
     constant, result = _constant_buffers(steps), []
     for step in steps:
-        if step.kernel == "conv2d" and step.inputs[1].buffer in constant:
+        is_float32 = step.kernel == "conv2d" and step.outputs[0].dtype == np.float32
+        if is_float32 and step.inputs[1].buffer in constant:
             x, weight, bias, addend, gate = (*step.inputs, None, None)[:5]
             ints = (*step.ints, 0)[: RELU_FLAG + 1]
             inputs = [x._replace(buffer=None), weight, step.outputs[0]._replace(buffer=None)]

@@ -19,6 +19,8 @@ class Scope(NamedTuple):
 class Observer:
     """The core calls these methods. By default they only keep track of the scope."""
 
+    defers = False  # whether launches are held back
+
     def __init__(self) -> None:
         self.scope = Scope()
         self.outer: Observer | None = observer()
@@ -36,6 +38,9 @@ class Observer:
 
     def cannot_replay(self, reason: str) -> None:
         pass
+
+    def before_drawing(self) -> None:
+        """Random numbers are about to be drawn unobserved."""
 
     def watch(self, value: object) -> None:
         """The step depends on the attributes of `value`."""
@@ -78,6 +83,11 @@ def observed_by(new: Observer | None) -> Iterator[None]:
 def unobserved() -> contextlib.AbstractContextManager[None]:
     """For making state that lasts: what is launched here runs at once, and is not replayed."""
     return observed_by(None)
+
+
+def cannot_replay(reason: str) -> None:
+    if (watching := observer()) is not None:
+        watching.cannot_replay(reason)
 
 
 def running_as(owner: object) -> contextlib.AbstractContextManager[None]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cysinga._core import Block, Tensor, launch, set_observer
+from cysinga._core import Block, Tensor, host_device, launch, set_observer
 from cysinga._graph.observer import Observer, observed_by
 from cysinga._graph.snapshot import Snapshot
 from cysinga._graph.steps import Buffer, Place, Step
@@ -16,23 +16,28 @@ class Recorder(Observer):
     and steps aside, and the step finishes eagerly. Either way its Python runs once.
     """
 
+    defers = True
+
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
         self.snapshot = snapshot
         self.steps: list[Step] = []
         self.buffers: dict[Block, Buffer] = {}
+        self.arguments: list[Buffer] = []
         self.origins: dict[Buffer, int] = {}  # where in its block a given tensor starts
         self.signatures: dict[Block, int] = {}
         # For each older tensor whose .grad the step uses: whether it reads that first, and what.
         self.gradients: dict[Tensor, tuple[bool, Tensor | None]] = {}
-        self.went_backward = False
-        self.obstacle = ""
+        self.overwritten: set[Tensor] = set()  # those that were there before the step
+        self.went_backward = self.stepped_aside = False
+        self.obstacle = ""  # why later calls should not try again
 
     def give(self, tensor: Tensor) -> Buffer:
         """Declare a tensor that each replay finds somewhere else."""
         block = tensor._memory
         buffer = self.buffers[block] = Buffer("given", block.size, block)
         self.origins[buffer] = tensor._offset * tensor.dtype.itemsize
+        block._defer(True)
         return buffer
 
     def place_of(self, operand: Any) -> Any:
@@ -49,17 +54,21 @@ class Recorder(Observer):
         return self.buffers[block]
 
     def launch(self, kernel: str, outputs: Any, inputs: Any, *arguments: Any) -> None:
+        ints, reals, fault = arguments
         places = [list(map(self.place_of, operands)) for operands in (outputs, inputs)]
-        self.steps.append(Step(kernel, *places, *arguments, scope=self.scope))  # type: ignore[misc]
+        self.steps.append(Step(kernel, places[0], places[1], ints, reals, fault, self.scope))
         for output in outputs:
             if output is not None:
                 output._memory._version += 1
+                if self.buffers[output._memory].role == "fixed":
+                    self.overwritten.add(output)
 
     def allocated(self, block: Block) -> None:
         self.buffers[block] = Buffer("temporary", block.size, block)
+        block._defer(True)
 
     def gradient_used(self, tensor: Tensor, gradient: Tensor | None, replacing: bool) -> None:
-        if tensor in self.gradients or self._buffer_of(tensor._memory).role == "temporary":
+        if tensor in self.gradients or self._buffer_of(tensor._memory).role != "fixed":
             return
         self.gradients[tensor] = (False, None) if replacing else (True, gradient)
         if gradient is not None and not replacing:
@@ -78,18 +87,59 @@ class Recorder(Observer):
     def on_host(self, action: Callable[[], object]) -> None:
         self.steps.append(Step("host", host=action, scope=self.scope))
 
+    def before_drawing(self) -> None:
+        state = host_device()._random_state
+        if state is not None and state._memory in self.buffers:
+            self.cannot_replay("")  # the draws that were held back come first
+
     def cannot_replay(self, reason: str) -> None:
         self.obstacle = reason
         set_observer(self.outer)
         self.run_eagerly()
 
+    def writes_shared_memory(self, arguments: list[Tensor]) -> bool:
+        """Whether two buffers are the same memory, and the step writes one. The passes would take
+        them to be independent."""
+        written = {buffer for step in self.steps for buffer in step.written()}
+        blocks = {b: block for block, b in self.buffers.items() if b.role != "temporary"}
+        suspects = [b for b, block in blocks.items() if block._is_borrowed]
+        blocks.update(zip(self.arguments, (x._memory for x in arguments), strict=True))
+        return any(
+            other is not buffer and block._overlaps(blocks[buffer])
+            for buffer in suspects
+            for other, block in blocks.items()
+            if buffer in written or other in written
+        )
+
+    def finish(self) -> None:
+        """Let go of the step's tensors, and let other threads use them."""
+        for block in self.buffers:
+            block._defer(False)
+        self.buffers.clear()
+        self.overwritten.clear()
+
     def run_eagerly(self) -> None:
         """Run the steps as they were written down, freeing memory along the way."""
-        steps, self.steps = self.steps[::-1], []
-        self.buffers.clear()
+        steps, self.steps, self.stepped_aside = self.steps[::-1], [], True
+        self.finish()
         with observed_by(self.outer):
-            while steps:
-                self._run(steps.pop())
+            try:
+                while steps:
+                    self._run(steps[-1])
+                    steps.pop()
+            except BaseException:
+                self._abandon(steps)
+                raise
+
+    def _abandon(self, steps: list[Step]) -> None:
+        """The step's Python has got ahead of a kernel that failed. Leave no garbage in sight."""
+        unwritten = {b.block for step in steps for b in step.written() if b.role == "temporary"}
+        for tensor, (_, before) in self.gradients.items():
+            if tensor.grad is not None and tensor.grad._memory in unwritten:
+                tensor.grad = before
+        for block in unwritten:
+            if block is not None and block.ref_count:
+                clear(block)
 
     def _run(self, step: Step) -> None:
         if step.host:
@@ -108,3 +158,10 @@ class Recorder(Observer):
         assert place.buffer.block is not None
         offset = place.offset + self.origins.get(place.buffer, 0)
         return place.buffer.block._tensor(place.dtype, place.shape, place.steps, offset)
+
+
+def clear(block: Block) -> None:
+    """Fill with zeros, in a way that autograd does not count as a change."""
+    version = block._version
+    launch("copy", (block._tensor("uint8", block.size, (1,), 0),), (0,))
+    block._version = version

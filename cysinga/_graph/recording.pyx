@@ -1,33 +1,38 @@
 """Replaying: check that a recording still applies, find its memory, and run its program."""
 
 cimport cython
-from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
 
+from cysinga._autograd cimport is_grad_enabled
 from cysinga._core cimport (
     Block,
     Device,
     Program,
     Tensor,
     attach,
+    blocks_overlap,
     dtype_code,
-    is_tracked,
     new_block,
     observer,
     read_shape,
     wrap,
 )
+from cysinga._graph.nests cimport describe, rebuild
 from cysinga._graph.snapshot cimport Snapshot
-from cysinga._launch cimport CS_MAX_DIMS, cs_view
+from cysinga._launch cimport cs_view
 from cysinga._layout cimport same_layout
 
+import os
 import weakref
+
+cdef bint enabled = os.environ.get("CYSINGA_GRAPH") != "0"
+cdef Py_ssize_t settings_changes = 0
 
 # Every plan asks the pool for an arena as large as the largest living plan's. They then take turns
 # with one block, and the pages that a small plan never touches cost nothing.
-cdef object plans = weakref.WeakSet()
-cdef int64_t common_arena_size = 0
+cdef object plans = set()  # of weak references
+cdef int64_t common_arena_size = -1  # until it is worked out afresh
 
 
 @cython.final
@@ -45,11 +50,19 @@ cdef class Plan:
         global common_arena_size
         self.device, self.program, self.arena_size = device, program, arena_size
         self.buffers, self.steps = buffers, steps
-        plans.add(self)
-        common_arena_size = max([plan.arena_size for plan in plans])
+        plans.add(weakref.ref(self, plans.discard))
+        common_arena_size = -1
+
+    def __dealloc__(self):
+        global common_arena_size
+        common_arena_size = -1
 
     cdef int run(self, char** starts) except -1:
+        global common_arena_size
         cdef Py_ssize_t slot
+        if common_arena_size < 0:
+            living = [reference() for reference in plans.copy()]
+            common_arena_size = max([plan.arena_size for plan in living if plan is not None])
         cdef Block arena = new_block(self.device, max(self.arena_size, common_arena_size))
         cdef char** slots = pointers(len(self.sources) + 1)
         profiler = observer()
@@ -105,7 +118,7 @@ cdef class Gradient:
     """What a step does with the .grad of one tensor."""
 
     cdef Tensor tensor
-    cdef bint is_read
+    cdef bint is_read, stays
     cdef Window before, after  # None for no gradient
 
 
@@ -113,28 +126,27 @@ cdef class Gradient:
 cdef class Recording:
     """Buffers are numbered, the arguments first. `blocks` holds those that outlast a replay."""
 
-    cdef Snapshot snapshot
     cdef readonly Plan plan, preparation
     cdef dict numbers
     cdef list blocks, watched, gradients, results
     cdef list fresh, constants  # (number, size) of the buffers to allocate
     cdef list written, weights  # numbers; and the blocks that the constants come from
-    cdef set fixed_blocks, written_blocks
-    cdef bint writes_given
+    cdef list written_blocks
+    cdef list writes_given  # a flag for each argument, and then for each gradient that is read
     cdef object prepared_at
 
     def __init__(
-        self, snapshot, Plan plan, Plan preparation, arguments, gradients, results, signatures, written
+        self, Plan plan, Plan preparation, arguments, gradients, results, signatures, written
     ):
         cdef Watched watched
         cdef Gradient use
-        self.snapshot, self.plan, self.preparation = snapshot, plan, preparation
+        self.plan, self.preparation = plan, preparation
         self.numbers = {buffer: number for number, buffer in enumerate(arguments)}
         self.results = [self.window(place) for place in results]
         self.gradients, self.watched, self.weights = [], [], []
         for tensor, is_read, before, after in gradients:
             use = Gradient()
-            use.tensor, use.is_read = tensor, is_read
+            use.tensor, use.is_read, use.stays = tensor, is_read, before == after
             use.before, use.after = self.window(before), self.window(after)
             self.gradients.append(use)
         for block, signature in signatures.items():
@@ -151,9 +163,9 @@ cdef class Recording:
         self.fresh = [(number, b.size) for b, number in numbered if b.role == "result"]
         self.constants = [(number, b.size) for b, number in numbered if b.role == "constant"]
         self.written = [n for b, n in numbered if b in written and b.role in ("fixed", "given")]
-        self.fixed_blocks = set(signatures)
-        self.written_blocks = {buffer.block for buffer in written if buffer.role == "fixed"}
-        self.writes_given = not written.isdisjoint(arguments)
+        self.written_blocks = [buffer.block for buffer in written if buffer.role == "fixed"]
+        given = arguments + [before.buffer for _, _, before, _ in gradients if before is not None]
+        self.writes_given = [buffer in written for buffer in given]
 
     cdef Py_ssize_t number(self, buffer) except -1:
         return self.numbers.setdefault(buffer, len(self.numbers))
@@ -161,7 +173,7 @@ cdef class Recording:
     cdef Window window(self, place):
         return None if place is None else Window(place, self.number(place.buffer))
 
-    def applies(self):
+    cdef bint applies(self) except -1:
         """Whether all that the recording took for granted is still so."""
         cdef Watched watched
         cdef Gradient use
@@ -177,20 +189,36 @@ cdef class Recording:
                 return False
             if not same_layout(&gradient.view, &use.before.view):
                 return False
-        return self.snapshot.holds()
-
-    def can_take(self, list arguments):
-        """Whether the arguments are as separate from other memory as the passes assumed."""
-        cdef Tensor argument
-        for argument in arguments:
-            if argument.memory in self.written_blocks:
-                return False
-        if self.writes_given:
-            blocks = {argument.memory for argument in arguments if not argument.memory.read_only}
-            return len(blocks) == len(arguments) and self.fixed_blocks.isdisjoint(blocks)
         return True
 
-    def replay(self, list arguments):
+    cdef bint can_take(self, list arguments) except -1:
+        """Whether what is given is as separate from other memory as the passes assumed."""
+        cdef Gradient use
+        cdef Watched watched
+        cdef Block block
+        cdef Py_ssize_t number, other
+        cdef list given = [(<Tensor>argument).memory for argument in arguments]
+        given += [use.tensor.gradient.memory for use in self.gradients if use.before is not None]
+        for number in range(len(given)):
+            block = given[number]
+            if block.deferred:
+                return False
+            if not self.writes_given[number]:
+                for written in self.written_blocks:
+                    if blocks_overlap(block, <Block>written):
+                        return False
+                continue
+            for watched in self.watched:
+                if blocks_overlap(block, watched.block):
+                    return False
+            for other in range(len(given)):
+                if other != number and blocks_overlap(block, <Block>given[other]):
+                    return False
+            if block.read_only:
+                return False
+        return True
+
+    cpdef list replay(self, list arguments):
         """Returns the result tensors."""
         cdef char** starts = pointers(len(self.blocks))
         try:
@@ -222,7 +250,7 @@ cdef class Recording:
         for use in self.gradients:
             if use.after is None:
                 use.tensor.gradient = None
-            elif use.before is None or use.before.buffer != use.after.buffer:
+            elif not use.stays:
                 use.tensor.gradient = use.after.open(blocks, starts)
         return [window.open(blocks, starts) for window in self.results]
 
@@ -256,53 +284,80 @@ cdef int give(Tensor tensor, Py_ssize_t number, list blocks, char** starts) exce
 
 
 def stand_in(Tensor argument not None):
-    """The same elements under a Block of their own, so that the recorder can tell an argument from
-    the same tensor reached in another way."""
+    """The same elements under a Block of their own."""
     return wrap(&argument.view, argument.memory, argument.memory.read_only)
 
 
-def describe(value, list tensors):
-    """A hashable outline of nested arguments or results. Their tensors are added to `tensors`.
-
-    A tensor that wants gradients is state, like a parameter, and counts by its identity.
-    """
-    cdef int64_t numbers[2 * CS_MAX_DIMS + 1]
-    cdef const cs_view* view
-    cdef int axis
-    if isinstance(value, Tensor) and not is_tracked(<Tensor>value):
-        view = &(<Tensor>value).view
-        numbers[0] = view.dtype
-        for axis in range(view.ndim):
-            numbers[1 + 2 * axis], numbers[2 + 2 * axis] = view.shape[axis], view.strides[axis]
-        tensors.append(value)
-        return PyBytes_FromStringAndSize(<char*>numbers, (1 + 2 * view.ndim) * sizeof(int64_t))
-    kind = type(value)
-    if isinstance(value, tuple) or kind is list:
-        return kind, tuple([describe(part, tensors) for part in value])
-    if kind is dict:
-        return kind, tuple([(key, describe(part, tensors)) for key, part in value.items()])
-    if value is None or kind in (int, bool, str):
-        return kind, value
-    if kind is float:
-        return kind, value.hex()
-    return id(value)
+def adopt(Tensor argument not None, Tensor used not None, Block block):
+    """Give an argument what its stand-in, made over `block`, has gained."""
+    if used.memory is not block:
+        argument._take_memory(used)
+    if used.wants_grad or used.gradient is not None:
+        argument.wants_grad, argument.gradient = used.wants_grad, used.gradient
+        argument.node, argument.output = used.node, used.output
+        argument.writes += used.writes
+        argument.memory.signature += 1
 
 
-cpdef object map_leaves(object function, object value):
-    """The same nest of tuples, lists and dicts, with `function` applied to what is in them."""
-    kind = type(value)
-    if kind is dict:
-        return {key: map_leaves(function, part) for key, part in value.items()}
-    if kind is list or isinstance(value, tuple):
-        parts = [map_leaves(function, part) for part in value]
-        return parts if kind is list else tuple.__new__(kind, parts)
-    return function(value)
+def set_enabled(bint wanted):
+    global enabled
+    enabled = wanted
 
 
-def rebuild(template, tensors):
-    """`template` with each tensor that `describe` would list replaced from an iterator."""
+def forget_recordings():
+    """For a change of settings that makes a device choose other kernels."""
+    global settings_changes
+    settings_changes += 1
 
-    def replace(leaf):
-        return next(tensors) if isinstance(leaf, Tensor) and not is_tracked(<Tensor>leaf) else leaf
 
-    return map_leaves(replace, template)
+@cython.final
+cdef class Entry:
+    cdef object key, template
+    cdef list owners
+    cdef Snapshot snapshot
+    cdef Recording recording  # None for a call that has to run eagerly
+
+    cdef bint applies(self) except -1:
+        for owner in self.owners:
+            if owner() is None:
+                return False
+        return (self.recording is None or self.recording.applies()) and self.snapshot.holds()
+
+
+cdef class Dispatcher:
+    """Finds the recording for a call. A subclass deals with the calls that have none."""
+
+    cdef readonly object function
+    cdef public Py_ssize_t hits
+    cdef Py_ssize_t capacity
+    cdef list entries  # the most recently used first. Replaced, never changed: threads share it
+
+    def __init__(self, function, capacity):
+        self.function, self.capacity, self.entries = function, capacity, []
+
+    def __call__(self, *arguments):
+        cdef Entry entry
+        cdef list tensors = [], entries = self.entries
+        watching = observer()
+        if watching is not None and watching.defers:
+            return self.within_recording(arguments)
+        if not enabled:
+            return self.function(*arguments)
+        key = settings_changes, is_grad_enabled(), describe(arguments, tensors)
+        for entry in entries:
+            if entry.key != key or not entry.applies():
+                continue
+            if entry is not entries[0]:
+                self.entries = [entry] + [other for other in entries if other is not entry]
+            self.hits += 1
+            if entry.recording is None or not entry.recording.can_take(tensors):
+                return self.function(*arguments)
+            return rebuild(entry.template, iter(entry.recording.replay(tensors)))
+        return self.missed(key, arguments, tensors)
+
+    def remember(self, key, owners, Snapshot snapshot, Recording recording, template):
+        cdef Entry entry = Entry()
+        snapshot.seal()
+        entry.key, entry.owners, entry.snapshot = key, owners, snapshot
+        entry.recording, entry.template = recording, template
+        self.entries = [entry] + self.entries[:self.capacity - 1]

@@ -1,137 +1,148 @@
 """A function that records its calls and replays them."""
 
-import itertools
-import os
+import inspect
 import warnings
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from cysinga._autograd import is_grad_enabled
 from cysinga._core import Tensor, host_device, observer
+from cysinga._graph.arguments import StandIns
 from cysinga._graph.compiler import compile_recording
+from cysinga._graph.nests import leaves, map_leaves, rebuild
 from cysinga._graph.observer import observed_by
 from cysinga._graph.recorder import Recorder
-from cysinga._graph.recording import Recording, describe, map_leaves, rebuild, stand_in
+from cysinga._graph.recording import Dispatcher, Recording
 from cysinga._graph.snapshot import Snapshot
 
 MOST_RECORDINGS = 12
-# Recording costs several eager calls, so it is paid for out of a credit that replays earn back.
+# Recording costs several eager calls, so it is paid for out of a credit that calls earn back.
 REPLAY_CREDIT, EAGER_CREDIT = 1 / 8, 1 / 256
 
-enabled = os.environ.get("CYSINGA_GRAPH") != "0"
-settings_changes = 0  # counts the changes that make a device choose other kernels
-
 _PLACEHOLDER = Tensor()
-_PLAIN_RESULTS = (type(None), bool, int, float, str, Tensor)
+_PLAIN = (type(None), bool, int, float, str, Tensor)
 
 
 class EagerWarning(UserWarning):
     """A step that was meant to be replayed is running eagerly: correctly, but more slowly."""
 
-
-class Entry(NamedTuple):
-    key: object
-    recording: Recording | None  # None for a call that has to run eagerly
-    template: Any  # of the result
-    arguments: Any  # keeps alive the objects that the key names by identity
+    __module__ = "cysinga.graph"
 
 
-class Replayer:
-    def __init__(self, function: Callable[..., Any], name: str, origin: object = None) -> None:
+class Notice:
+    """The one warning that a step, or a model with all its steps, gives."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._given = name, False
+
+    def give(self, reason: str) -> None:
+        if self._given:
+            return
+        self._given = True
+        level, frame = 1, inspect.currentframe()
+        while frame and frame.f_globals.get("__name__", "").startswith("cysinga."):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(f"{self._name} runs eagerly, because it {reason}", EagerWarning, level)
+
+
+class Replayer(Dispatcher):
+    def __init__(self, function: Callable[..., Any], origin: object, notice: Notice | None) -> None:
         """`origin` is the function that the user asked to have replayed. If they did not ask, only
-        the library's own code is recorded, and running eagerly is no cause for a warning."""
-        self._function, self._name, self._origin = function, name, origin
-        self._entries: list[Entry] = []  # the most recently used first
+        the library's own code is recorded, and there is no `notice` of running eagerly."""
+        super().__init__(function, MOST_RECORDINGS)
+        self._origin, self._notice = origin, notice
         self._credit: float = MOST_RECORDINGS
-        self._warned = False
 
-    def __call__(self, *arguments: Any) -> Any:
-        if not enabled or isinstance(observer(), Recorder):
-            return self._function(*arguments)
-        tensors: list[Tensor] = []
-        key = describe(arguments, tensors), is_grad_enabled(), settings_changes
-        entries = self._entries
-        for entry in entries:
-            recording = entry.recording
-            if entry.key != key or (recording is not None and not recording.applies()):
-                continue
-            if entry is not entries[0]:
-                self._entries = [entry, *(other for other in entries if other is not entry)]
-            if recording is None or not recording.can_take(tensors):
-                return self._function(*arguments)
-            if self._credit < MOST_RECORDINGS:
-                self._credit += REPLAY_CREDIT
-            return rebuild(entry.template, iter(recording.replay(tensors)))
-        if self._credit >= 1:
-            self._credit -= 1
-            return self._record(key, arguments, tensors)
-        self._credit += EAGER_CREDIT
-        self._warn("keeps changing its shapes, or changes Python state that it depends on")
-        return self._function(*arguments)
+    def within_recording(self, arguments: tuple[Any, ...]) -> Any:
+        observer().watch(self._origin)
+        return self.function(*arguments)
 
-    def _record(self, key: object, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+    def missed(self, key: object, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+        earned, self.hits = self.hits * REPLAY_CREDIT + EAGER_CREDIT, 0
+        self._credit = min(self._credit + earned, MOST_RECORDINGS)
+        if self._credit < 1:
+            self._warn("keeps changing its shapes, or Python state that it depends on")
+            return self.function(*arguments)
+        self._credit -= 1
+
         snapshot = Snapshot()
-        for root in (self._origin, *_leaves(arguments)):
+        for root in (self._origin, *leaves(arguments)):
             snapshot.add(root)
-        kept = rebuild(arguments, itertools.repeat(_PLACEHOLDER))
+        owners = _owners(arguments, tensors)
         if snapshot.has_users_code and self._origin is None:
-            self._remember(Entry(key, None, None, kept))
-            return self._function(*arguments)
+            self.remember(key, owners, snapshot, None, None)
+            return self.function(*arguments)
+
         recorder = Recorder(snapshot)
-        stand_ins = [stand_in(tensor) for tensor in tensors]
-        given = [recorder.give(tensor) for tensor in stand_ins]
+        outcome = [self._record(recorder, arguments, tensors)]
+        if recorder.stepped_aside:
+            if recorder.obstacle:
+                self.remember(key, owners, snapshot, None, None)
+                self._warn(recorder.obstacle)
+            return outcome.pop()
+        recording, template, lasting = _compile(recorder, outcome, tensors)
+        if lasting:
+            self.remember(key, owners, snapshot, recording, template)
+        return rebuild(template, iter(recording.replay(tensors)))
+
+    def _record(self, recorder: Recorder, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+        stand_ins, result = StandIns(arguments, tensors), None
+        recorder.arguments = [recorder.give(tensor) for tensor in stand_ins.tensors]
         try:
             with observed_by(recorder):
-                result = self._function(*rebuild(arguments, iter(stand_ins)))
-                if not recorder.obstacle and (obstacle := _obstacle(recorder, result, tensors)):
+                result = self.function(*stand_ins.arguments)
+                if obstacle := _obstacle(recorder, result, stand_ins, tensors):
                     recorder.cannot_replay(obstacle)
         except BaseException:
             recorder.run_eagerly()
             raise
         finally:
-            for tensor, used in zip(tensors, stand_ins, strict=True):
-                tensor._memory._version += used._memory._version
-        if recorder.obstacle:
-            self._remember(Entry(key, None, None, kept))
-            self._warn(recorder.obstacle)
-            return result
-
-        places = [recorder.place_of(leaf) for leaf in _leaves(result) if isinstance(leaf, Tensor)]
-        template = map_leaves(lambda x: _PLACEHOLDER if isinstance(x, Tensor) else x, result)
-        del result
-        device = tensors[0].device if tensors else host_device()
-        recording, lasting = compile_recording(recorder, given, places, device)
-        device.empty_cache()  # the pool now holds a block for every value of the step
-        if lasting:
-            self._remember(Entry(key, recording, template, kept))
-        return rebuild(template, iter(recording.replay(tensors)))
-
-    def _remember(self, entry: Entry) -> None:
-        self._entries = [entry, *self._entries[: MOST_RECORDINGS - 1]]
+            real_result = stand_ins.pass_on(result)
+        return real_result if recorder.stepped_aside else result
 
     def _warn(self, reason: str) -> None:
-        if self._origin is not None and not self._warned:
-            self._warned = True
-            warnings.warn(f"{self._name} runs eagerly, because it {reason}", EagerWarning, 4)
+        if self._notice is not None:
+            self._notice.give(reason)
 
 
-def _leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, value)
-    return found
+def _owners(arguments: tuple[Any, ...], tensors: list[Tensor]) -> list[Callable[[], object]]:
+    """References to what a key names by identity. Once one is dead, the key means nothing."""
+    data = set(map(id, tensors))
+    return [_reference(x) for x in leaves(arguments) if x is not None and id(x) not in data]
 
 
-def _obstacle(recorder: Recorder, result: Any, arguments: list[Tensor]) -> str:
-    for leaf in _leaves(result):
-        if not isinstance(leaf, _PLAIN_RESULTS):
+def _reference(value: object) -> Callable[[], object]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _compile(
+    recorder: Recorder, outcome: list[Any], tensors: list[Tensor]
+) -> tuple[Recording, Any, bool]:
+    """The result comes in a list, so that the last reference to it can be dropped here."""
+    places = [recorder.place_of(x) for x in leaves(outcome[0]) if isinstance(x, Tensor)]
+    template = map_leaves(lambda x: _PLACEHOLDER if isinstance(x, Tensor) else x, outcome.pop())
+    device = tensors[0].device if tensors else host_device()
+    recording, lasting = compile_recording(recorder, places, device)
+    return recording, template, lasting
+
+
+def _obstacle(recorder: Recorder, result: Any, stand_ins: StandIns, tensors: list[Tensor]) -> str:
+    if recorder.stepped_aside:
+        return ""
+    for leaf in leaves(result):
+        if not isinstance(leaf, _PLAIN):
             return f"returns a {type(leaf).__name__}"
         if isinstance(leaf, Tensor) and leaf._has_history and not recorder.went_backward:
             return "returns a result that backward has yet to be called on; use no_grad"
-    written = {buffer for step in recorder.steps for buffer in step.written()}
-    blocks = [argument._memory for argument in arguments]
-    writes_argument = any(buffer.role == "given" for buffer in written)
-    for block in blocks:
-        other = recorder.buffers.get(block)
-        if other in written or (writes_argument and (other or blocks.count(block) > 1)):
-            return "changes memory that it also gets as an argument"
+    if stand_ins.are_changed():
+        return "changes a list or dict that it is given, or the gradient or history of an argument"
+    if any(tensor._has_history for tensor in recorder.overwritten):
+        return "gives a history to a tensor that outlives it; use no_grad"
+    if recorder.snapshot.has_drawn():
+        return "draws random numbers from Python or NumPy"
+    if recorder.writes_shared_memory(tensors):
+        return "changes memory that it reaches in two ways"
     return ""

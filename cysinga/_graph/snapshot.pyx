@@ -3,60 +3,110 @@
 cimport cython
 from cpython.dict cimport PyDict_Next
 from cpython.object cimport PyObject
+from libc.math cimport copysign
 
-import functools
+import random
+import sys
+from collections import deque
+from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 
+import numpy as np
+
 cdef enum:
-    LARGEST = 4096  # of a longer list or dict, only the length is checked
+    LARGEST = 4096  # of a longer collection, only the length is checked
 
 cdef object MISSING = object()
-cdef tuple NUMBERS = (int, float, str)
+cdef tuple GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+cdef tuple PLAIN = (type(None), int, float, str, bytes, np.generic, np.dtype)
 
 
 @cython.final
 cdef class Snapshot:
-    """It follows attributes into lists, tuples and dicts, and into objects of a class that has
-    `_unwatched`, the names of the attributes that a replay does not depend on."""
+    """It follows variables into collections, functions and objects.
+
+    An object whose class has `_unwatched` has every attribute watched, but for those. Other
+    objects, and the user's classes and modules, have those watched that the user's code names.
+    """
 
     def __cinit__(self):
-        self.dicts, self.lists, self.lookups, self.cells, self.seen = [], [], [], [], {}
+        self.dicts, self.collections, self.arrays, self.lookups, self.cells = [], [], [], [], []
+        self.seen, self.waiting, self.namespaces, self.generators = {}, [], [], []
+        self.names, self.packages = {"__call__", "forward", "backward"}, set()
 
     def add(self, value):
         """Watch an object's attributes, or the variables that a function uses."""
-        if id(value) in self.seen or isinstance(value, (type, ModuleType)):
+        if id(value) in self.seen:
             return
-        self.seen[id(value)] = value
-        if isinstance(value, MethodType):
-            self.add(value.__self__)
-            self.add(value.__func__)
-        elif isinstance(value, functools.partial):
-            for part in (value.func, *value.args, *value.keywords.values()):
-                self.add(part)
+        self.packages.add(package_of(getattr(value, "__module__", "")))
+        self.waiting.append(value)
+        while self.waiting:
+            value = self.waiting.pop()
+            if not isinstance(value, PLAIN) and id(value) not in self.seen:
+                self.seen[id(value)] = value
+                self.visit(value)
+
+    def has_drawn(self):
+        """Whether one of Python's or NumPy's generators has moved on since it was found."""
+        return any([state_of(generator) != state for generator, state in self.generators])
+
+    def seal(self):
+        """Let go of the objects themselves, so that a recording does not keep its model alive."""
+        self.seen = self.waiting = self.namespaces = self.generators = None
+
+    cdef visit(self, value):
+        if callable(value) and not isinstance(value, type) and not is_ours(value):
+            self.has_users_code = True
+        if isinstance(value, dict):
+            self.add_dict(value, ())
+        elif isinstance(value, (list, tuple, set, deque)):
+            members = tuple(value) if len(value) <= LARGEST else ()
+            if not isinstance(value, tuple):
+                self.collections.append((value, len(value), members))
+            self.waiting += members
+        elif isinstance(value, np.ndarray):
+            if value.size <= LARGEST:
+                self.arrays.append((value, value.tobytes()))
+        elif isinstance(value, MethodType):
+            self.waiting += [value.__self__, value.__func__]
+        elif isinstance(value, (staticmethod, classmethod)):
+            self.waiting.append(value.__func__)
+        elif isinstance(value, property):
+            self.waiting += [value.fget, value.fset]
+        elif isinstance(value, partial):
+            self.waiting += [value.func, value.args, value.keywords]
         elif isinstance(value, FunctionType):
             self.add_function(value)
-        elif isinstance(value, dict):
-            self.add_dict(value, ())
-        elif isinstance(value, (list, tuple)):
-            members = tuple(value) if len(value) <= LARGEST else ()
-            if isinstance(value, list):
-                self.lists.append((value, len(value), members))
-            for member in members:
-                self.follow(member)
-        elif type(getattr(value, "__dict__", None)) is dict:
-            self.add_dict(vars(value), getattr(value, "_unwatched", ()))
-            self.has_users_code |= not is_ours(type(value))
-            for name in ("forward", "__call__"):
-                if isinstance(getattr(type(value), name, None), FunctionType):
-                    self.follow(getattr(type(value), name))
+        elif isinstance(value, GENERATORS):
+            self.generators.append((value, state_of(value)))
+        elif isinstance(value, ModuleType):
+            if self.is_users(value.__name__):
+                self.add_namespace(vars(value))
+        elif isinstance(value, type):
+            if self.is_users(value.__module__):
+                self.add_namespace(vars(value))
+                self.waiting += value.__bases__
+        else:
+            self.visit_object(value)
 
-    cdef follow(self, value):
-        if isinstance(value, (dict, list, tuple)) or hasattr(type(value), "_unwatched"):
-            self.add(value)
-        elif callable(value) and not isinstance(value, type) and not is_ours(value):
-            self.has_users_code = True
-            if isinstance(value, (FunctionType, MethodType, functools.partial)):
-                self.add(value)
+    cdef visit_object(self, value):
+        attributes = getattr(value, "__dict__", None)
+        if hasattr(type(value), "_unwatched"):
+            self.has_users_code |= not is_ours(type(value))
+            self.packages.add(package_of(type(value).__module__))
+            self.add_dict(attributes, value._unwatched)
+        elif type(attributes) is dict and not is_ours(type(value)):
+            self.dicts.append((attributes, len(attributes), ()))
+            self.add_namespace(attributes)
+        self.waiting.append(type(value))
+
+    cdef bint is_users(self, module) except -1:
+        """Code that is neither ours, nor Python's, nor a library's that the step only calls."""
+        package = package_of(module)
+        if package == "cysinga" or package in sys.stdlib_module_names:
+            return False
+        path = getattr(sys.modules.get(package), "__file__", None) or ""
+        return package in self.packages or "-packages" not in path
 
     cdef add_dict(self, mapping, unwatched):
         items = list(dict.items(mapping)) if len(mapping) <= LARGEST else []
@@ -64,20 +114,37 @@ cdef class Snapshot:
         for key, value in items:
             entries += [key, MISSING if unwatched and key in unwatched else value]
         self.dicts.append((mapping, len(mapping), tuple(entries)))
-        for value in entries[1::2]:
-            self.follow(value)
+        self.waiting += entries[1::2]
 
     cdef add_function(self, function):
+        self.waiting.append(getattr(function, "__wrapped__", None))
+        if not self.is_users(function.__globals__.get("__name__")):
+            return
+        if not self.generators:
+            self.waiting += [random._inst, np.random.mtrand._rand]  # behind the modules' functions
+        self.waiting += [function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             self.cells.append((cell, contents_of(cell)))
-            self.follow(contents_of(cell))
-        codes = [function.__code__]
+            self.waiting.append(contents_of(cell))
+        codes, names = [function.__code__], set()
         for code in codes:
             codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-            for name in code.co_names:
-                if name in function.__globals__:
-                    self.lookups.append((function.__globals__, name, function.__globals__[name]))
-                    self.follow(function.__globals__[name])
+            self.look_up(function.__globals__, code.co_names)
+            names.update(code.co_names, [x for x in code.co_consts if isinstance(x, str)])
+        names -= self.names
+        self.names |= names
+        for namespace in self.namespaces:
+            self.look_up(namespace, names)
+
+    cdef add_namespace(self, namespace):
+        self.namespaces.append(namespace)
+        self.look_up(namespace, self.names)
+
+    cdef look_up(self, namespace, names):
+        for name in names:
+            if name in namespace:
+                self.lookups.append((namespace, name, namespace[name]))
+                self.waiting.append(namespace[name])
 
     cpdef bint holds(self) except -1:
         cdef tuple record, members
@@ -85,7 +152,7 @@ cdef class Snapshot:
         cdef PyObject* key
         cdef PyObject* value
         for record in self.dicts:
-            if len(record[0]) != record[1]:
+            if len(record[0]) != <Py_ssize_t>record[1]:
                 return False
             members, cursor = record[2], 0
             for place in range(0, len(members), 2):
@@ -96,15 +163,14 @@ cdef class Snapshot:
                 then = members[place + 1]
                 if then is not MISSING and not is_alike(<object>value, then):
                     return False
-        for record in self.lists:
-            if len(record[0]) != record[1]:
+        for record in self.collections:
+            if len(record[0]) != <Py_ssize_t>record[1] or not are_alike(record[0], record[2]):
                 return False
-            members = record[2]
-            for place in range(len(members)):
-                if not is_alike(record[0][place], members[place]):
-                    return False
+        for record in self.arrays:
+            if record[0].tobytes() != record[1]:
+                return False
         for record in self.lookups:
-            if not is_alike((<dict>record[0]).get(record[1], MISSING), record[2]):
+            if not is_alike(record[0].get(record[1], MISSING), record[2]):
                 return False
         for record in self.cells:
             if not is_alike(contents_of(record[0]), record[1]):
@@ -112,14 +178,50 @@ cdef class Snapshot:
         return True
 
 
+cdef str package_of(module):
+    return str(module).partition(".")[0]
+
+
 cdef bint is_ours(value) except -1:
     if isinstance(value, MethodType):
         return False  # its object could be anything
-    return str(getattr(value, "__module__", "")).startswith("cysinga.")
+    if isinstance(value, FunctionType):  # a wrapper can take on the module of what it wraps
+        if package_of(value.__globals__.get("__name__")) != "cysinga":
+            return False
+    return package_of(getattr(value, "__module__", "")) == "cysinga"
 
 
 cdef inline bint is_alike(now, then) except -1:
-    return now is then or (type(now) is type(then) and type(now) in NUMBERS and now == then)
+    return now is then or (type(now) is type(then) and is_equal(now, then))
+
+
+cdef bint is_equal(now, then) except -1:
+    if type(now) is tuple:
+        return len(now) == len(then) and are_alike(now, then)
+    if type(now) is float:
+        return now == then and copysign(1, now) == copysign(1, then)
+    return type(now) in (int, str) and now == then
+
+
+cdef bint are_alike(now, tuple then) except -1:
+    for member, earlier in zip(now, then):
+        if not is_alike(member, earlier):
+            return False
+    return True
+
+
+cdef object state_of(generator):
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return plain(generator.bit_generator.state)
+    return plain(generator.get_state(legacy=False))
+
+
+cdef object plain(state):
+    if isinstance(state, dict):
+        return [plain(part) for part in state.values()]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 cdef object contents_of(cell):

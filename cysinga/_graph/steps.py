@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -106,7 +107,7 @@ class Uses:
 
     def __init__(self, steps: list[Step]) -> None:
         self.readers: dict[Buffer | None, set[int]] = {}
-        self.writers: dict[Buffer | None, set[int]] = {}
+        self.writers: dict[Buffer | None, list[int]] = {}  # in order
         self.host_calls = [place for place, step in enumerate(steps) if step.host]
         for position, step in enumerate(steps):
             self.add(position, step)
@@ -114,21 +115,21 @@ class Uses:
     def add(self, position: int, step: Step) -> None:
         for buffer in step.read():
             self.readers.setdefault(buffer, set()).add(position)
-        for buffer in step.written():
-            self.writers.setdefault(buffer, set()).add(position)
+        for buffer in set(step.written()):
+            insort(self.writers.setdefault(buffer, []), position)
 
     def remove(self, position: int, step: Step) -> None:
         for buffer in step.read():
             self.readers[buffer].discard(position)
-        for buffer in step.written():
-            self.writers[buffer].discard(position)
+        for buffer in set(step.written()):
+            del self.writers[buffer][bisect_left(self.writers[buffer], position)]
 
     def only_writer(self, place: object) -> int | None:
         """The one step that writes this whole temporary, if there is just one."""
         if not isinstance(place, Place) or not place.is_whole_temporary:
             return None
-        writers = self.writers.get(place.buffer, ())
-        return min(writers) if len(writers) == 1 else None
+        writers = self.writers.get(place.buffer, [])
+        return writers[0] if len(writers) == 1 else None
 
     def private_writer(self, place: object, reader: int) -> int | None:
         """The same, if only `reader` reads it."""
@@ -139,8 +140,8 @@ class Uses:
     def unchanged(self, operands: list[Any], start: int, end: int) -> bool:
         """Whether nothing between two positions writes these operands."""
         for buffer in buffers_in(operands):
-            changes = [*self.writers.get(buffer, ())]
-            changes += self.host_calls if buffer.role == "fixed" else ()
-            if any(start < position < end for position in changes):
-                return False
+            host_calls = self.host_calls if buffer.role == "fixed" else []
+            for changes in (self.writers.get(buffer, []), host_calls):
+                if bisect_right(changes, start) < bisect_left(changes, end):
+                    return False
         return True

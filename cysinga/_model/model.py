@@ -7,18 +7,20 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
 
 from cysinga import _validate, autograd, tensor
+from cysinga._graph.nests import leaves, map_leaves
 from cysinga._graph.observer import running_as
-from cysinga._graph.replayer import Replayer
+from cysinga._graph.replayer import Notice, Replayer
 from cysinga._model import fileformat
 from cysinga._model.objective import Measure, Metrics, Objective, Totals
 from cysinga._model.preprocessing import Preprocessing
 from cysinga._model.progress import epoch_line, progress_bar
-from cysinga._model.samples import Samples, as_batch, leaves, map_leaves
+from cysinga._model.samples import Samples, as_batch, one_batch
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import Census
@@ -27,21 +29,8 @@ from cysinga.tensor import Tensor
 
 __all__ = ["Model"]
 
-_TRANSIENT = ("_in_use", "_last_census", "_replayers")
-
-
-class Replayers:
-    """A model's recorded steps."""
-
-    def __init__(self) -> None:
-        self._made: dict[object, Replayer] = {}
-
-    def of(self, step: Callable[..., Any], model: Model) -> Replayer:
-        key = step, model.use_graph
-        if key not in self._made:
-            asked_for = type(model).forward if model.use_graph else None
-            self._made[key] = Replayer(step, model._title, asked_for)
-        return self._made[key]
+_TRANSIENT = ("_in_use", "_last_census")
+_IS_TRAINING = attrgetter("training")
 
 
 class Model(Layer):
@@ -58,6 +47,9 @@ class Model(Layer):
             code that they run is the library's.
     """
 
+    # Apart from the attributes, which the recordings hold on to: that would be a cycle.
+    __slots__ = ("_notice", "_replayers")
+
     preprocessing: Preprocessing | None = None
     class_names: Sequence[str] | None = None
     use_graph: bool | None = None
@@ -65,14 +57,15 @@ class Model(Layer):
     _objective: Objective | None = None
     _last_census: Census | None = None
     _in_use: threading.RLock
-    _replayers: Replayers
+    _notice: Notice
+    _replayers: dict[object, Replayer]
     _unwatched = (*_TRANSIENT, "_optimizer", "_objective")
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         model = super().__new__(cls)
         # Or one thread's predict could restore training mode under another's.
         model._in_use = threading.RLock()
-        model._replayers = Replayers()
+        model._replayers, model._notice = {}, Notice(cls.__name__)
         return model
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +78,7 @@ class Model(Layer):
                     f"{self._title}: preprocessing is for one input, not {len(inputs) + len(named)}"
                 )
             with running_as(self.preprocessing):
-                inputs, named = map_leaves(self.preprocessing, (inputs, named))
+                inputs, named = map_leaves(self.preprocessing, (inputs, named), data=True)
         return super().__call__(*inputs, **named)
 
     def compile(self, optimizer: Optimizer | None, loss: Measure, metrics: Metrics = None) -> Self:
@@ -147,12 +140,13 @@ class Model(Layer):
             list or dict of metrics the second is a tuple, and with none it is None.
         """
         optimizer, objective = self._require_trainable("train_on_batch")
-        device = self._input_device()
+        census = self._census()
+        device = census.tensors[0].device if census.tensors else self._input_device()
         inputs, targets = as_batch(x, device), as_batch(y, device)
         if isinstance(targets, Tensor) and not targets.size:
             raise ValueError("train_on_batch: there are no samples")
         with self._in_use:
-            if self.training and all(layer.training for layer in self._census().layers):
+            if self.training and all(map(_IS_TRAINING, census.layers)):
                 means = self._train_batch(optimizer, objective, inputs, targets)
             else:
                 with self._mode(training=True):
@@ -167,14 +161,15 @@ class Model(Layer):
     def predict(self, x: Any, *, batch_size: int = 128) -> Any:
         """The raw outputs in evaluation mode: a NumPy array, or a tuple or dict of them."""
         batch_size = _validate.integer("predict", "batch_size", batch_size)
-        samples, results, done = Samples("predict", x), None, 0
+        device = self._input_device()
         with self._in_use, self._mode(training=False), autograd.no_grad():
-            for count, (inputs,) in samples.batches(batch_size, self._input_device()):
+            if (inputs := one_batch(x, batch_size, device)) is not None:
+                return _output_arrays(self._run(Model._predict_step, inputs), len(inputs))
+            samples, done = Samples("predict", x), 0
+            for count, (inputs,) in samples.batches(batch_size, device):
                 outputs = _output_arrays(self._run(Model._predict_step, inputs), count)
-                if results is None:
-                    results = map_leaves(
-                        lambda part: np.empty((len(samples), *part.shape[1:]), part.dtype), outputs
-                    )
+                if not done:
+                    results = map_leaves(lambda part: _room_for(len(samples), part), outputs)
                 for whole, part in zip(leaves(results), leaves(outputs), strict=True):
                     if part.shape[1:] != whole.shape[1:]:
                         raise ValueError(
@@ -225,16 +220,21 @@ class Model(Layer):
         return self(**inputs) if isinstance(inputs, Mapping) else self(*inputs)
 
     def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        if self.use_graph is None or self.use_graph:
-            return self._replayers.of(step, self)(self, *arguments)
-        return step(self, *arguments)
+        use_graph = self.use_graph
+        if use_graph is not None and not use_graph:
+            return step(self, *arguments)
+        replayer = self._replayers.get((step, use_graph))
+        if replayer is None:
+            origin, notice = (type(self).forward, self._notice) if use_graph else (None, None)
+            replayer = self._replayers[step, use_graph] = Replayer(step, origin, notice)
+        return replayer(self, *arguments)
 
     def _train_batch(
         self, optimizer: Optimizer, objective: Objective, inputs: Any, targets: Any
     ) -> list[Tensor]:
         optimizer._prepare()
         means = self._run(Model._train_step, optimizer, objective, inputs, targets)
-        optimizer.steps += 1
+        optimizer._steps += 1
         return means
 
     def _fit_epochs(
@@ -324,6 +324,10 @@ def _split(samples: Samples, validation: object) -> tuple[Samples, Samples | Non
     )
 
 
+def _room_for(count: int, part: Any) -> Any:
+    return np.empty((count, *part.shape[1:]), part.dtype)
+
+
 def _output_arrays(outputs: Any, count: int) -> Any:
     def to_array(output: object) -> Any:
         if not isinstance(output, Tensor):
@@ -335,4 +339,4 @@ def _output_arrays(outputs: Any, count: int) -> Any:
             raise ValueError(f"predict: {count} samples gave an output of shape {output.shape}")
         return tensor.to_numpy(output)
 
-    return map_leaves(to_array, outputs)
+    return map_leaves(to_array, outputs, data=True)

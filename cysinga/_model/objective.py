@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cysinga import tensor
+from cysinga._graph.nests import map_leaves
 from cysinga._graph.observer import running_as
-from cysinga._model.samples import map_leaves
 from cysinga.tensor import Tensor
 
 __all__ = ["Measure", "Metrics", "Objective", "Totals"]
@@ -44,7 +44,7 @@ class Objective:
         with running_as(self.loss):
             means = [_mean("the loss", self.loss(outputs, targets))]
         if self.metrics:
-            detached = map_leaves(_detached, outputs)
+            detached = map_leaves(_detached, outputs, data=True)
             for name, metric in self.metrics.items():
                 with running_as(metric):
                     means.append(_mean(name, metric(detached, targets)))

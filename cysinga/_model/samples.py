@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cysinga import tensor
+from cysinga._core import copy_from_array, copy_of, host_device
+from cysinga._graph.nests import leaves, map_leaves
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
-__all__ = ["Samples", "as_batch", "leaves", "map_leaves"]
+__all__ = ["Samples", "as_batch", "one_batch"]
 
 _TENSOR_INTEGERS = frozenset((tensor.uint8, tensor.int32, tensor.int64))
-
-
-def map_leaves(function: Callable[..., Any], value: Any, *others: Any) -> Any:
-    """Apply `function` to an array, or to each one in a tuple or dict, keeping the structure."""
-    if isinstance(value, Tensor):
-        return function(value, *others)
-    if isinstance(value, tuple):
-        return tuple(map_leaves(function, *items) for items in zip(value, *others, strict=True))
-    if isinstance(value, Mapping):
-        return {
-            key: map_leaves(function, item, *(other[key] for other in others))
-            for key, item in value.items()
-        }
-    return function(value, *others)
-
-
-def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, value)
-    return found
 
 
 def as_batch(value: Any, device: Device) -> Any:
@@ -43,12 +25,21 @@ def as_batch(value: Any, device: Device) -> Any:
         batch = value.detach() if value.requires_grad else value
         return batch if batch.device is device else batch.clone(device)
     if isinstance(value, np.ndarray):
+        if (quick := copy_from_array(value, device)) is not None:
+            return quick
         if value.dtype.kind in "iu" and value.dtype not in _TENSOR_INTEGERS:
             if value.size and int(value.max()) >= 2**63:
                 raise ValueError(f"Model: the input {value.max()} is too large for int64")
             value = value.astype(np.int64)
         return tensor.from_numpy(value, device=device)
-    return map_leaves(lambda leaf: as_batch(_as_array("train_on_batch", leaf), device), value)
+    return map_leaves(lambda x: as_batch(_as_array("train_on_batch", x), device), value, data=True)
+
+
+def one_batch(value: Any, size: int, device: Device) -> Tensor | None:
+    """A copy of an array or tensor that makes a single batch as it is. None for anything else."""
+    if type(value) not in (np.ndarray, Tensor) or not value.ndim or not 0 < len(value) <= size:
+        return None
+    return copy_of(value, None, device) if type(value) is Tensor else copy_from_array(value, device)
 
 
 def _as_array(caller: str, value: Any) -> Tensor | NDArray[Any]:
@@ -68,7 +59,7 @@ class Samples:
     """Some rows of the inputs, and of the targets if there are any."""
 
     def __init__(self, caller: str, *columns: Any) -> None:
-        self._columns = map_leaves(lambda leaf: _as_array(caller, leaf), columns)
+        self._columns = map_leaves(lambda leaf: _as_array(caller, leaf), columns, data=True)
         shapes = [leaf.shape for leaf in leaves(self._columns)]
         if () in shapes or len({shape[0] for shape in shapes}) != 1:
             raise ValueError(
@@ -111,6 +102,8 @@ class Samples:
                 return as_batch(column[rows], device)
             if isinstance(rows, slice):  # a copy, so that a forward cannot write to the data
                 return column[rows].clone(device)
+            if column.device is host_device():
+                return as_batch(np.asarray(column)[rows], device)
             return as_batch(column[tensor.from_numpy(rows, device=column.device)], device)
 
         return map_leaves(take, self._columns)

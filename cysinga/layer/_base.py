@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import reprlib
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from cysinga import _config, _validate, autograd, tensor
@@ -227,17 +226,24 @@ class Layer(Node, _config.Configurable):
                 parameter.grad = None
         return self
 
-    @contextmanager
-    def _mode(self, *, training: bool) -> Iterator[None]:
-        """Set the mode, and afterwards give each layer its own back."""
-        switched = [vars(layer) for layer in self._layers() if layer.training != training]
-        try:
-            for attributes in switched:
-                attributes["training"] = training
-            yield
-        finally:
-            for attributes in switched:
-                attributes["training"] = not training
+    def _mode(self, *, training: bool) -> _Mode:
+        return _Mode(self._layers(), training)
+
+
+class _Mode:
+    """Sets the mode within a ``with`` block, and afterwards gives each layer its own back."""
+
+    def __init__(self, layers: list[Layer], training: bool) -> None:
+        self._switched = [vars(layer) for layer in layers if layer.training != training]
+        self._training = training
+
+    def __enter__(self) -> None:
+        for attributes in self._switched:
+            attributes["training"] = self._training
+
+    def __exit__(self, *_: object) -> None:
+        for attributes in self._switched:
+            attributes["training"] = not self._training
 
 
 def from_config(config: Mapping[str, Any]) -> Layer:

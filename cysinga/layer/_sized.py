@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from cysinga import _config, _validate, initializer, tensor
+from cysinga._core import observer
 from cysinga._graph.observer import unobserved
 from cysinga.device import Device
 from cysinga.layer._base import Layer
@@ -76,8 +77,7 @@ class SizedLayer(Layer):
                 raise ValueError(
                     f"{self._title}: give {self._size_name} before assigning its parameters"
                 )
-            with unobserved():
-                self._create(size, self._device or device)
+            self._create(size, self._device or device)
             self._built = True
         setattr(self, self._size_name, size)
 
@@ -99,7 +99,10 @@ class SizedLayer(Layer):
         if not shape or (ndim is not None and len(shape) != ndim):
             raise ValueError(f"{self._title}: expected an input of shape {layout}, not {shape}")
         if not self._built:
-            self._settle(shape[axis], x.device)
+            if (watching := observer()) is not None:
+                watching.before_drawing()
+            with unobserved():
+                self._settle(shape[axis], x.device)
         elif shape[axis] != (size := getattr(self, self._size_name)):
             raise ValueError(
                 f"{self._title}: {self._size_name} is {size}, but the input of shape {shape} "

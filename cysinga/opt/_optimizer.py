@@ -2,22 +2,42 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from cysinga import _validate, tensor
 from cysinga._core import observer
-from cysinga._graph.observer import on_host, running_as, unobserved
+from cysinga._graph.observer import cannot_replay, on_host, running_as, unobserved
 from cysinga.device import Device
 from cysinga.opt._schedules import Schedule
 from cysinga.tensor import Tensor
 
-__all__ = ["Optimizer", "Rate"]
+__all__ = ["HostValue", "Optimizer", "Rate"]
 
 Rate = float | Callable[[int], float]
+_T = TypeVar("_T")
 
 
 class _Owner(Protocol):
     def _live_parameters(self) -> Sequence[Tensor]: ...
+
+
+class HostValue(Generic[_T]):
+    """An attribute that changes between replays, so that a recorded step must not touch it.
+
+    The optimizer itself uses the name with an underscore in front.
+    """
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name, self._reason = f"_{name}", f"uses an optimizer's {name}"
+
+    def __get__(self, optimizer: object, _: type | None = None) -> _T:
+        cannot_replay(self._reason)
+        value: _T = self if optimizer is None else getattr(optimizer, self._name)  # type: ignore[assignment]
+        return value
+
+    def __set__(self, optimizer: object, value: _T) -> None:
+        cannot_replay(self._reason)
+        setattr(optimizer, self._name, value)
 
 
 class Optimizer:
@@ -31,8 +51,12 @@ class Optimizer:
         epoch: How many epochs are complete. `fit` advances it; a hand-written loop does so itself.
     """
 
+    lr = HostValue[Rate]()
+    steps = HostValue[int]()
+    epoch = HostValue[int]()
+
     # A replay does not depend on these: the host's half of a step deals with them.
-    _unwatched: tuple[str, ...] = ("lr", "steps", "epoch", "_rates", "_prepared_for", "_owner")
+    _unwatched: tuple[str, ...] = ("_lr", "_steps", "_epoch", "_rates", "_prepared_for", "_owner")
 
     def __init__(
         self,
@@ -44,11 +68,11 @@ class Optimizer:
         self._title = type(self).__name__
         if constraint is not None and not callable(constraint):
             raise TypeError(f"{self._title}: constraint must be callable, unlike {constraint!r}")
-        self.lr = lr
+        self._lr = lr
         self.weight_decay = _validate.real(self._title, "weight_decay", weight_decay)
         self.constraint = constraint
-        self.steps = 0
-        self.epoch = 0
+        self._steps = 0
+        self._epoch = 0
         self._given = None if parameters is None else self._checked(parameters)
         self._owner: weakref.ref[_Owner] | None = None  # weak, so a dropped model is freed at once
         self._prepared_for: Sequence[Tensor] = ()
@@ -74,7 +98,7 @@ class Optimizer:
         on_host(self._count_step)
 
     def _count_step(self) -> None:
-        self.steps += 1
+        self._steps += 1
 
     def _current_rates(self) -> tuple[float, ...]:
         """The settings that may follow a schedule, learning rate first."""
@@ -133,7 +157,7 @@ class Optimizer:
     def _value_of(self, name: str, rate: Rate) -> float:
         if callable(rate):
             by_step = isinstance(rate, Schedule) and rate.unit == "steps"
-            rate = rate(self.steps if by_step else self.epoch)
+            rate = rate(self._steps if by_step else self._epoch)
         if type(rate) is float and 0 <= rate < 1e30:  # spares most steps the full check
             return rate
         return _validate.real(self._title, name, rate)

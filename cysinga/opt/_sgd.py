@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from cysinga import tensor
-from cysinga._graph.observer import unobserved
+from cysinga._graph.observer import cannot_replay, unobserved
 from cysinga._ops.updates import sgd_update
 from cysinga.opt._optimizer import Optimizer, Rate
 from cysinga.tensor import Tensor
@@ -45,14 +45,16 @@ class SGD(Optimizer):
 
     @property
     def momentum(self) -> Rate:
+        cannot_replay("uses an optimizer's momentum")
         return self._momentum
 
     @momentum.setter
     def momentum(self, momentum: Rate) -> None:
+        cannot_replay("uses an optimizer's momentum")
         self._momentum, self._has_velocity = momentum, bool(momentum)
 
     def _current_rates(self) -> tuple[float, float]:
-        return self._value_of("lr", self.lr), self._value_of("momentum", self._momentum)
+        return self._value_of("lr", self._lr), self._value_of("momentum", self._momentum)
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         if not self._has_velocity:

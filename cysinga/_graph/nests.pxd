@@ -1,0 +1,2 @@
+cpdef object describe(object value, list tensors)
+cpdef object rebuild(object template, object tensors)
