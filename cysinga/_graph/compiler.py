@@ -21,7 +21,7 @@ def compile_recording(
     The caller has dropped its references to the step's results and arguments, so that a tensor
     which still holds such memory is one that the step has stored somewhere.
     """
-    gradients = []
+    gradients: list[Any] = []
     for tensor, (is_read, before) in recorder.gradients.items():
         gradients.append((tensor, is_read, *map(recorder.place_of, (before, tensor.grad))))
         tensor.grad = before  # the first replay starts where the step did

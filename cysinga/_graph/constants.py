@@ -72,7 +72,8 @@ def prepare_filters(steps: list[Step], device: Device) -> list[Step]:
     for step in steps:
         is_float32 = step.kernel == "conv2d" and step.outputs[0].dtype == np.float32
         if is_float32 and step.inputs[1].buffer in constant:
-            x, weight, bias, addend, gate = (*step.inputs, None, None)[:5]
+            x, weight, bias, *epilogue = step.inputs
+            addend, gate = epilogue or (None, None)
             ints = (*step.ints, 0)[: RELU_FLAG + 1]
             inputs = [x._replace(buffer=None), weight, step.outputs[0]._replace(buffer=None)]
             nothing = new_place((0,), np.dtype("float32"))
@@ -89,7 +90,8 @@ def prepare_filters(steps: list[Step], device: Device) -> list[Step]:
 def hoist_constants(steps: list[Step]) -> tuple[list[Step], list[Step]]:
     """The steps to run when the weights have changed, and those to run every time."""
     constant = _constant_buffers(steps)
-    once, always = [], []
+    once: list[Step] = []
+    always: list[Step] = []
     for step in steps:
         (once if not constant.isdisjoint(step.written()) else always).append(step)
     for step in always:

@@ -65,10 +65,12 @@ class Replayer(Dispatcher):
             return self.function(*arguments)
         self._credit -= 1
 
-        snapshot = Snapshot()
-        for root in (self._origin, *leaves(arguments)):
+        # The key names these by identity, so it means nothing once one of them is dead.
+        data = set(map(id, tensors))
+        named = [x for x in leaves(arguments) if x is not None and id(x) not in data]
+        snapshot, owners = Snapshot(), list(map(_reference, named))
+        for root in (self._origin, *named):
             snapshot.add(root)
-        owners = _owners(arguments, tensors)
         if snapshot.has_users_code and self._origin is None:
             self.remember(key, owners, snapshot, None, None)
             return self.function(*arguments)
@@ -80,7 +82,10 @@ class Replayer(Dispatcher):
                 self.remember(key, owners, snapshot, None, None)
                 self._warn(recorder.obstacle)
             return outcome.pop()
-        recording, template, lasting = _compile(recorder, outcome, tensors)
+        try:
+            recording, template, lasting = _compile(recorder, outcome, tensors)
+        finally:
+            recorder.finish()
         if lasting:
             self.remember(key, owners, snapshot, recording, template)
         return rebuild(template, iter(recording.replay(tensors)))
@@ -103,12 +108,6 @@ class Replayer(Dispatcher):
     def _warn(self, reason: str) -> None:
         if self._notice is not None:
             self._notice.give(reason)
-
-
-def _owners(arguments: tuple[Any, ...], tensors: list[Tensor]) -> list[Callable[[], object]]:
-    """References to what a key names by identity. Once one is dead, the key means nothing."""
-    data = set(map(id, tensors))
-    return [_reference(x) for x in leaves(arguments) if x is not None and id(x) not in data]
 
 
 def _reference(value: object) -> Callable[[], object]:

@@ -3,7 +3,7 @@ cimport cython
 
 @cython.final
 cdef class Snapshot:
-    cdef list dicts, collections, arrays, lookups, cells, generators
+    cdef list dicts, collections, arrays, lookups, cells, tensors, generators
     cdef readonly bint has_users_code  # whose behaviour might depend on more than is watched
 
     # Only until `seal`.
@@ -14,7 +14,7 @@ cdef class Snapshot:
     cdef visit(self, value)
     cdef visit_object(self, value)
     cdef bint is_users(self, module) except -1
-    cdef add_dict(self, mapping, unwatched)
+    cdef add_dict(self, mapping, unwatched=*)
     cdef add_function(self, function)
     cdef add_namespace(self, namespace)
     cdef look_up(self, namespace, names)

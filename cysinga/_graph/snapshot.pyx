@@ -5,11 +5,13 @@ from cpython.dict cimport PyDict_Next
 from cpython.object cimport PyObject
 from libc.math cimport copysign
 
+from cysinga._core cimport Tensor, is_tracked
+
 import random
 import sys
 from collections import deque
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 
 import numpy as np
 
@@ -18,6 +20,7 @@ cdef enum:
 
 cdef object MISSING = object()
 cdef tuple GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+cdef tuple SHARED_GENERATORS = (random.seed.__self__, np.random.rand.__self__)
 cdef tuple PLAIN = (type(None), int, float, str, bytes, np.generic, np.dtype)
 
 
@@ -31,7 +34,8 @@ cdef class Snapshot:
 
     def __cinit__(self):
         self.dicts, self.collections, self.arrays, self.lookups, self.cells = [], [], [], [], []
-        self.seen, self.waiting, self.namespaces, self.generators = {}, [], [], []
+        self.tensors, self.generators = [], []
+        self.seen, self.waiting, self.namespaces = {}, [], []
         self.names, self.packages = {"__call__", "forward", "backward"}, set()
 
     def add(self, value):
@@ -58,7 +62,7 @@ cdef class Snapshot:
         if callable(value) and not isinstance(value, type) and not is_ours(value):
             self.has_users_code = True
         if isinstance(value, dict):
-            self.add_dict(value, ())
+            self.add_dict(value)
         elif isinstance(value, (list, tuple, set, deque)):
             members = tuple(value) if len(value) <= LARGEST else ()
             if not isinstance(value, tuple):
@@ -69,6 +73,8 @@ cdef class Snapshot:
                 self.arrays.append((value, value.tobytes()))
         elif isinstance(value, MethodType):
             self.waiting += [value.__self__, value.__func__]
+        elif isinstance(value, BuiltinMethodType):
+            self.waiting.append(value.__self__)
         elif isinstance(value, (staticmethod, classmethod)):
             self.waiting.append(value.__func__)
         elif isinstance(value, property):
@@ -80,7 +86,9 @@ cdef class Snapshot:
         elif isinstance(value, GENERATORS):
             self.generators.append((value, state_of(value)))
         elif isinstance(value, ModuleType):
-            if self.is_users(value.__name__):
+            if value is random or value is np.random:
+                self.waiting += SHARED_GENERATORS
+            elif self.is_users(value.__name__):
                 self.add_namespace(vars(value))
         elif isinstance(value, type):
             if self.is_users(value.__module__):
@@ -91,6 +99,8 @@ cdef class Snapshot:
 
     cdef visit_object(self, value):
         attributes = getattr(value, "__dict__", None)
+        if isinstance(value, Tensor):
+            self.tensors.append((value, (<Tensor>value).memory, is_tracked(<Tensor>value)))
         if hasattr(type(value), "_unwatched"):
             self.has_users_code |= not is_ours(type(value))
             self.packages.add(package_of(type(value).__module__))
@@ -108,8 +118,9 @@ cdef class Snapshot:
         path = getattr(sys.modules.get(package), "__file__", None) or ""
         return package in self.packages or "-packages" not in path
 
-    cdef add_dict(self, mapping, unwatched):
-        items = list(dict.items(mapping)) if len(mapping) <= LARGEST else []
+    cdef add_dict(self, mapping, unwatched=None):
+        is_data = unwatched is None and len(mapping) > LARGEST
+        items = [] if is_data else list(dict.items(mapping))
         entries = []
         for key, value in items:
             entries += [key, MISSING if unwatched and key in unwatched else value]
@@ -120,8 +131,6 @@ cdef class Snapshot:
         self.waiting.append(getattr(function, "__wrapped__", None))
         if not self.is_users(function.__globals__.get("__name__")):
             return
-        if not self.generators:
-            self.waiting += [random._inst, np.random.mtrand._rand]  # behind the modules' functions
         self.waiting += [function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             self.cells.append((cell, contents_of(cell)))
@@ -131,6 +140,8 @@ cdef class Snapshot:
             codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
             self.look_up(function.__globals__, code.co_names)
             names.update(code.co_names, [x for x in code.co_consts if isinstance(x, str)])
+        if "random" in names:
+            self.waiting += SHARED_GENERATORS
         names -= self.names
         self.names |= names
         for namespace in self.namespaces:
@@ -165,6 +176,11 @@ cdef class Snapshot:
                     return False
         for record in self.collections:
             if len(record[0]) != <Py_ssize_t>record[1] or not are_alike(record[0], record[2]):
+                return False
+        for record in self.tensors:
+            if (<Tensor>record[0]).memory is not record[1]:
+                return False
+            if is_tracked(<Tensor>record[0]) != (record[2] is True):
                 return False
         for record in self.arrays:
             if record[0].tobytes() != record[1]:

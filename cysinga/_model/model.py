@@ -233,7 +233,7 @@ class Model(Layer):
         self, optimizer: Optimizer, objective: Objective, inputs: Any, targets: Any
     ) -> list[Tensor]:
         optimizer._prepare()
-        means = self._run(Model._train_step, optimizer, objective, inputs, targets)
+        means: list[Tensor] = self._run(Model._train_step, optimizer, objective, inputs, targets)
         optimizer._steps += 1
         return means
 

@@ -94,6 +94,7 @@ class Optimizer:
             with unobserved():
                 self._prepare()
             on_host(self._prepare)
+            observer().watch(self._owner and self._owner())  # it decides what is trained
         self._launch()
         on_host(self._count_step)
 

@@ -1,5 +1,6 @@
 """Each operation, and random programs of them: recorded on some values, replayed on others."""
 
+import itertools
 import operator
 import random
 
@@ -49,21 +50,19 @@ def with_gradients(function, in_place=False):
 
 def check(function, arguments, warns=None):
     """Returns how often the function's Python ran in graph mode."""
-    calls = []
-    count = calls.append  # a recording would watch the list
+    calls = itertools.count()  # a recording would see a list or a number change
 
     def counted(*tensors):
-        count(None)
+        next(calls)
         return function(*tensors)
 
     def scenario():
         step = graph.replay(counted)
-        calls.clear()
         for tensors in (flipped(arguments), as_tensors(arguments), flipped(arguments)):
             yield step(*tensors), tensors
 
     same_both_ways(scenario, warns)
-    return len(calls)
+    return next(calls) - 3
 
 
 def falls_back(function, arguments):

@@ -3,6 +3,7 @@
 import collections
 import functools
 import operator
+import queue
 import random
 import signal
 import types
@@ -66,6 +67,24 @@ def test_gradients_accumulate(keeps):
                 update()
                 sgd.zero_grad()
         yield net.state_dict()
+
+    same_both_ways(scenario)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_update_alone_follows_the_parameters(compiled):
+    def scenario():
+        net = cs.FeedForwardNet([layer.Linear(4, 3)])
+        sgd = opt.SGD(None if compiled else net.parameters(), lr=0.1)
+        net.compile(sgd, cs.loss.SoftmaxCrossEntropy())
+        update = graph.replay(sgd.step)
+        for call in range(6):
+            net[0].bias.requires_grad = call > 1
+            if call == 4:
+                net.add(layer.Linear(3, 3))
+            sgd.zero_grad()
+            cost(net, *batch())
+            yield update(), net.state_dict()
 
     same_both_ways(scenario)
 
@@ -218,11 +237,10 @@ def test_a_step_that_changes_python_state_runs_every_time(effect):
 @pytest.mark.parametrize("what", [lambda x: x, lambda x: x[1:], lambda x: x * 2])
 def test_a_tensor_that_is_stored_out_of_sight(what):
     def scenario():
-        log = []
-        keep = log.append
-        step = graph.replay(lambda x: keep(what(x)))
+        log = queue.SimpleQueue()
+        step = graph.replay(lambda x: log.put(what(x)))
         for _ in range(3):
-            yield step(tensor.randn(3)), log
+            yield step(tensor.randn(3)), log.get_nowait()
 
     same_both_ways(scenario)
 
@@ -309,6 +327,7 @@ HOST_DRAWS = {
     "random": lambda: random.seed(0) or (lambda: random.random()),
     "np.random": lambda: np.random.seed(0) or (lambda: np.random.rand()),
     "Generator": lambda: drawing_from(np.random.default_rng),
+    "bound": lambda: np.random.default_rng(0).random,
     "Random": lambda: drawing_from(random.Random),
 }
 
