@@ -85,25 +85,37 @@ static int64_t solve_input_gradient(const conv *forward, int algorithms, char *m
     return most;
 }
 
+static conv group_of(conv problem, int64_t group, int64_t groups, int direction) {
+    problem.x.c /= groups, problem.y.c /= groups, problem.w.n /= groups;
+    int64_t channel = group * problem.x.c, filter = group * problem.y.c;
+    problem.x.data += channel * problem.x.c_step;
+    problem.y.data += filter;
+    problem.w.data += filter * problem.w.n_step;
+    if (problem.bias) problem.bias += filter;
+    if (problem.after.addend) problem.after.addend += direction == INPUT_GRADIENT ? channel : filter;
+    if (problem.after.gate) problem.after.gate += direction == INPUT_GRADIENT ? channel : filter;
+    return problem;
+}
+
 /* Returns the workspace needed. Without `memory`, that is all it does. */
 static int64_t convolve(const cs_launch *launch, char *memory) {
     static const int places[4][3] = {{1, 2, 0}, {0, 2, 1}, {1, 0, 2}, {1, 2, 3}}; /* of x, w and y */
     const int64_t *ints = launch->ints;
     int direction = *(const int *)launch->table, algorithms = (int)ints[CS_ALGORITHMS];
+    const cs_view *w = &launch->views[places[direction][1]];
     conv problem = {
         grid_of(&launch->views[places[direction][0]]),
-        grid_of(&launch->views[places[direction][1]]),
+        grid_of(w),
         grid_of(&launch->views[places[direction][2]]),
         ints[CS_STRIDE_H], ints[CS_STRIDE_W], ints[CS_PAD_H], ints[CS_PAD_W],
         ints[CS_DILATION_H], ints[CS_DILATION_W],
-        .depthwise = ints[CS_GROUPS] > 1,
+        .depthwise = ints[CS_GROUPS] > 1 && w->shape[0] == ints[CS_GROUPS] && w->shape[1] == 1,
         .bias = direction == FORWARD ? (const float *)launch->views[3].data : NULL,
         .after = epilogue_of(launch, direction == INPUT_GRADIENT ? 3 : 4),
         .threads = launch->threads,
     };
+    int64_t groups = problem.depthwise ? 1 : ints[CS_GROUPS], most = 0;
     if (!(algorithms & CS_DIRECT)) return CS_DECLINE;
-    if (problem.depthwise && (problem.w.c != 1 || problem.y.c != problem.x.c)) return CS_DECLINE;
-    if (direction == INPUT_GRADIENT) return solve_input_gradient(&problem, algorithms, memory);
 
     cs_arena prepared = {NULL, 0};
     if (direction == PREPARE || launch->operands > PREPARED_OPERAND) {
@@ -112,8 +124,12 @@ static int64_t convolve(const cs_launch *launch, char *memory) {
         problem.stage = direction == PREPARE ? PACK_ONLY : RUN_ONLY;
         problem.prepared = &prepared;
     }
-    int64_t bytes = solve(&problem, algorithms, direction, memory);
-    return cs_size(&launch->views[0]) ? bytes : prepared.used;
+    for (int64_t group = 0; group < groups; group++) {
+        conv part = group_of(problem, group, groups, direction);
+        most = cs_max(most, direction == INPUT_GRADIENT ? solve_input_gradient(&part, algorithms, memory)
+                                                        : solve(&part, algorithms, direction, memory));
+    }
+    return cs_size(&launch->views[0]) ? most : prepared.used;
 }
 
 /* Never 0, because a NULL workspace means "only measure". */

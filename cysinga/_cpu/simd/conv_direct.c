@@ -1,7 +1,7 @@
 /* Direct convolution: a matrix product that reads the windows where they lie in the image. */
 #include "conv.h"
 
-enum { PIXEL_BLOCK = 192, ENOUGH_TASKS = 32, TASK_PRODUCTS = 1 << 18 };
+enum { PIXEL_BLOCK = 192, ENOUGH_TASKS = 32, TASK_PRODUCTS = 1 << 18, CACHED = 48 << 10 /* floats */ };
 
 /* Where `count` consecutive output pixels have their windows in x, and their results in y. */
 static void locate_pixels(const conv *p, int64_t first, int64_t count, int64_t *in_x, int64_t *in_y) {
@@ -18,6 +18,7 @@ typedef struct {
     int64_t pixels, depth, panels;
     int64_t run, runs_per_row; /* a window's row is read as runs of adjacent elements */
     int64_t block, blocks, panels_per_task;
+    int64_t group; /* panels that stay in the cache while the pixels pass them */
 } forward;
 
 static void pack_panel(void *data, int64_t panel, int thread) {
@@ -64,18 +65,20 @@ static void forward_task(void *data, int64_t task, int thread) {
     const forward *job = data;
     int64_t in_x[PIXEL_BLOCK + TILE_ROWS], in_y[PIXEL_BLOCK + TILE_ROWS];
     int64_t first = task % job->blocks * job->block, count = cs_min(job->block, job->pixels - first);
-    int64_t panel = task / job->blocks * job->panels_per_task;
+    int64_t group = task / job->blocks * job->panels_per_task;
     locate_pixels(&job->p, first, count, in_x, in_y);
     for (int i = 0; i < TILE_ROWS; i++) in_x[count + i] = in_x[0]; /* spare rows, never stored */
-    for (int64_t end = cs_min(panel + job->panels_per_task, job->panels); panel < end; panel++)
+    for (int64_t last = cs_min(group + job->panels_per_task, job->panels); group < last; group += job->group)
         for (int64_t i = 0, rows; i < count; i += rows) {
-            rows = rows_to_take(count - i);
-            if (job->p.y.c - panel * PANEL <= LANES)
-                forward_tile(job, rows = TILE_ROWS, 1, panel, in_x + i, in_y + i, count - i);
-            else if (rows == TILE_ROWS)
-                forward_tile(job, TILE_ROWS, TILE_VECTORS, panel, in_x + i, in_y + i, count - i);
-            else
-                forward_tile(job, FEWER_ROWS, TILE_VECTORS, panel, in_x + i, in_y + i, count - i);
+            rows = job->p.y.c > LANES ? rows_to_take(count - i) : TILE_ROWS;
+            for (int64_t panel = group; panel < cs_min(group + job->group, last); panel++) {
+                if (job->p.y.c - panel * PANEL <= LANES)
+                    forward_tile(job, TILE_ROWS, 1, panel, in_x + i, in_y + i, cs_min(rows, count - i));
+                else if (rows == TILE_ROWS)
+                    forward_tile(job, TILE_ROWS, TILE_VECTORS, panel, in_x + i, in_y + i, count - i);
+                else
+                    forward_tile(job, FEWER_ROWS, TILE_VECTORS, panel, in_x + i, in_y + i, count - i);
+            }
         }
 }
 
@@ -88,9 +91,10 @@ void direct_forward(const conv *problem, cs_arena *arena) {
     job.pixels = p->y.n * p->y.h * p->y.w;
     job.depth = p->w.c * p->w.h * p->w.w;
     job.panels = cs_ceil_div(p->y.c, PANEL);
-    job.block = even_piece(job.pixels, PIXEL_BLOCK, TILE_ROWS);
+    job.block = even_piece(job.pixels, cs_min(PIXEL_BLOCK, cs_max(8 * TILE_ROWS, CACHED / p->x.c)), TILE_ROWS);
     job.blocks = cs_ceil_div(job.pixels, job.block);
     job.panels_per_task = even_piece(job.panels, job.panels * job.blocks / ENOUGH_TASKS, 1);
+    job.group = even_piece(job.panels_per_task, CACHED / (job.depth * PANEL), 1);
     job.packed = take_filters(p, arena, job.panels * job.depth * PANEL);
     if (!arena->memory) return;
     int threads = job.pixels * job.depth * p->y.c > TASK_PRODUCTS ? p->threads : 1;
@@ -101,7 +105,8 @@ void direct_forward(const conv *problem, cs_arena *arena) {
 
 /* dw[(r, s, c), k] is the sum over the pixels of x[window + (r, s, c)] * dy[k]. A task has some rows
  * and panels of dw, over one part of the pixels; the parts are fixed by the shape. */
-enum { ROW_BLOCK = 384, PANEL_BLOCK = 128 / PANEL, PARTS_ELEMENTS = 1 << 21 };
+enum { ROW_BLOCK = 192, PANEL_BLOCK = 128 / PANEL, PARTS_ELEMENTS = 1 << 21 };
+enum { WIDE_PIXEL = 64, WINDOW_PITCH = ROW_BLOCK + 16, SCRATCH = PIXEL_BLOCK * (PANEL_BLOCK * PANEL + WINDOW_PITCH) };
 
 typedef struct {
     conv p;
@@ -109,52 +114,74 @@ typedef struct {
     int64_t parts, row_block, row_blocks, panel_block, panel_blocks;
     int64_t *taps; /* the offset in a window of each row of dw */
     float *sums;   /* [part][panel][padded_depth][PANEL] */
-    float *dy;     /* [thread][PIXEL_BLOCK][PANEL] */
+    float *scratch; /* [thread]: a block of dy, and then of the windows */
 } backward;
 
-INLINE void backward_tile(const backward *job, int rows, int vectors, int64_t row, const int64_t *in_x,
+INLINE void backward_tile(int rows, int vectors, const float *x, const int64_t *taps, const int64_t *in_x,
                           const float *dy, int64_t count, float *out, int accumulate) {
     const float *a[TILE_ROWS];
     tile sums;
     clear_tile(sums, rows);
-    UNROLL for (int i = 0; i < rows; i++) a[i] = job->p.x.data + job->taps[row + i];
+    UNROLL for (int i = 0; i < rows; i++) a[i] = x + taps[i];
     _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; i++) add_outer_product(sums, rows, vectors, a, in_x[i], dy + i * PANEL);
-    store_tile(out + row * PANEL, sums, rows, accumulate);
+    store_tile(out, sums, rows, accumulate);
 }
 
-static void pack_gradient(float *to, const grid *y, int64_t k, const int64_t *in_y, int64_t count) {
+/* to[panel][PIXEL_BLOCK][PANEL] */
+static void pack_gradient(float *to, const grid *y, int64_t k, int64_t panels, const int64_t *in_y, int64_t count) {
     const float *from = y->data + k;
     int64_t lanes = y->c - k;
     for (int64_t i = 0; i < count; i++)
-        UNROLL for (int c = 0; c < PANEL; c += LANES)
-            store(to + i * PANEL + c, c < lanes ? load_first(from + in_y[i] + c, lanes - c) : splat(0));
+        for (int64_t start = 0; start < panels * PANEL; start += PANEL)
+            UNROLL for (int v = 0; v < PANEL; v += LANES)
+                store(to + start * PIXEL_BLOCK + i * PANEL + v,
+                      start + v < lanes ? load_first(from + in_y[i] + start + v, lanes - start - v) : splat(0));
+}
+
+/* Copy some rows of the windows side by side, and point `in_x` at the copies. Wide pixels would
+ * otherwise all fall in the same few cache sets. */
+static void pack_windows(const backward *job, float *to, int64_t first_row, int64_t end_row, int64_t *in_x,
+                         int64_t count) {
+    int64_t channels = job->p.w.c;
+    for (int64_t row = first_row, run; row < end_row; row += run) {
+        run = cs_min(channels - row % channels, end_row - row);
+        for (int64_t i = 0; i < count; i++)
+            memcpy(to + i * WINDOW_PITCH + row - first_row, job->p.x.data + in_x[i] + job->taps[row], run * sizeof(float));
+    }
+    for (int64_t i = 0; i < count; i++) in_x[i] = i * WINDOW_PITCH;
 }
 
 static void backward_task(void *data, int64_t task, int thread) {
+    static const int64_t adjacent[TILE_ROWS] = {0, 1, 2, 3, 4, 5};
     const backward *job = data;
     int64_t in_x[PIXEL_BLOCK], in_y[PIXEL_BLOCK];
     int64_t part = task / (job->row_blocks * job->panel_blocks);
     int64_t first_row = task / job->panel_blocks % job->row_blocks * job->row_block;
     int64_t end_row = cs_min(first_row + job->row_block, job->depth);
     int64_t first_panel = task % job->panel_blocks * job->panel_block;
-    int64_t end_panel = cs_min(first_panel + job->panel_block, job->panels);
+    int64_t panels = cs_min(job->panel_block, job->panels - first_panel);
     int64_t start = job->pixels * part / job->parts, end = job->pixels * (part + 1) / job->parts;
     int64_t block = even_piece(end - start, PIXEL_BLOCK, 1);
-    float *dy = job->dy + thread * PIXEL_BLOCK * PANEL;
+    float *gradients = job->scratch + thread * SCRATCH, *windows = gradients + PANEL_BLOCK * PIXEL_BLOCK * PANEL;
+    int packs = job->p.w.c >= WIDE_PIXEL && panels > 2;
     for (int64_t first = start; first < end; first += block) {
         int64_t count = cs_min(block, end - first);
         locate_pixels(&job->p, first, count, in_x, in_y);
-        for (int64_t panel = first_panel; panel < end_panel; panel++) {
-            float *out = job->sums + (part * job->panels + panel) * job->padded_depth * PANEL;
-            pack_gradient(dy, &job->p.y, panel * PANEL, in_y, count);
+        pack_gradient(gradients, &job->p.y, first_panel * PANEL, panels, in_y, count);
+        if (packs) pack_windows(job, windows, first_row, end_row, in_x, count);
+        for (int64_t panel = first_panel; panel < first_panel + panels; panel++) {
+            const float *dy = gradients + (panel - first_panel) * PIXEL_BLOCK * PANEL;
             for (int64_t row = first_row, rows; row < end_row; row += rows) {
+                float *out = job->sums + ((part * job->panels + panel) * job->padded_depth + row) * PANEL;
+                const float *x = packs ? windows + row - first_row : job->p.x.data;
+                const int64_t *taps = packs ? adjacent : job->taps + row;
                 rows = rows_to_take(end_row - row);
                 if (job->p.y.c - panel * PANEL <= LANES)
-                    backward_tile(job, rows = TILE_ROWS, 1, row, in_x, dy, count, out, first > start);
+                    backward_tile(rows = TILE_ROWS, 1, x, taps, in_x, dy, count, out, first > start);
                 else if (rows == TILE_ROWS)
-                    backward_tile(job, TILE_ROWS, TILE_VECTORS, row, in_x, dy, count, out, first > start);
+                    backward_tile(TILE_ROWS, TILE_VECTORS, x, taps, in_x, dy, count, out, first > start);
                 else
-                    backward_tile(job, FEWER_ROWS, TILE_VECTORS, row, in_x, dy, count, out, first > start);
+                    backward_tile(FEWER_ROWS, TILE_VECTORS, x, taps, in_x, dy, count, out, first > start);
             }
         }
     }
@@ -185,7 +212,7 @@ void direct_filter_gradient(const conv *problem, cs_arena *arena) {
     job.parts = cs_max(1, cs_min(job.parts, PARTS_ELEMENTS / size));
     job.taps = cs_take(arena, job.padded_depth * sizeof(int64_t));
     job.sums = cs_take(arena, job.parts * size * sizeof(float));
-    job.dy = cs_take(arena, p->threads * PIXEL_BLOCK * PANEL * sizeof(float));
+    job.scratch = cs_take(arena, p->threads * SCRATCH * sizeof(float));
     if (!arena->memory) return;
     position at = {0, 0, 0}; /* counts through (r, s, c) */
     for (int64_t row = 0; row < job.padded_depth; row++, advance(&at, p->w.w, p->w.c))

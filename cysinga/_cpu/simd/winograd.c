@@ -5,6 +5,9 @@
 /* Operands above FAR_BYTES come from beyond a core's own caches, and are worth fetching ahead. */
 enum { ENOUGH_TASKS = 16, FAR_BYTES = 4 << 20 };
 
+/* The largest tiles magnify the rounding of the sums over channels most. Here it reaches 2e-5. */
+enum { MOST_ACCURATE_CHANNELS = 384 };
+
 typedef struct {
     conv p;
     const scheme *scheme;
@@ -33,6 +36,7 @@ static const scheme *best_scheme(const conv *p) {
     double least = (double)p->y.n * p->y.h * p->y.w * w->c * w->h * w->w * cs_ceil_div(w->n, LANES);
     for (const scheme *candidate = schemes; candidate->side; candidate++) {
         tiling t = tile_with(p, candidate);
+        if (candidate->side == MAX_SIDE && cs_max(w->c, w->n) > MOST_ACCURATE_CHANNELS) continue;
         if (candidate->taps == w->h && cost_of(&t) < least) best = candidate, least = cost_of(&t);
     }
     return best;
