@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cysinga import tensor
+from cysinga._core import DTYPES, launch
 from cysinga._graph.nests import map_leaves
 from cysinga._graph.observer import running_as
 from cysinga.tensor import Tensor
@@ -13,6 +14,7 @@ __all__ = ["Measure", "Metrics", "Objective", "Totals"]
 Measure = Callable[[Any, Any], Tensor]
 Metrics = Measure | Sequence[Measure] | Mapping[str, Measure] | None
 
+_IN_FLOAT64 = (DTYPES.index(tensor.float64),)
 _TAKEN = ("epoch", "lr", "loss", "seconds")  # the other headings of a history
 
 
@@ -67,9 +69,8 @@ class Totals:
     def add(self, means: list[Tensor], samples: int) -> None:
         if samples not in self._sums:
             self._sums[samples] = [tensor.zeros_like(mean, tensor.float64) for mean in means]
-        sums = self._sums[samples]
-        for place, mean in enumerate(means):
-            sums[place] += mean
+        for total, mean in zip(self._sums[samples], means, strict=True):
+            launch("add", (total,), (total, mean), _IN_FLOAT64)  # without the checks of +=
         self._samples += samples
 
     def means(self) -> dict[str, float]:

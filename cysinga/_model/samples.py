@@ -55,6 +55,13 @@ def _as_array(caller: str, value: Any) -> Tensor | NDArray[Any]:
     return array
 
 
+def _picked(array: NDArray[Any], rows: slice | NDArray[np.int64]) -> NDArray[Any]:
+    # take is quicker than indexing, but would first copy the whole of any other array.
+    if isinstance(rows, slice) or not (array.flags.c_contiguous and array.flags.aligned):
+        return array[rows]
+    return array.take(rows, 0)
+
+
 class Samples:
     """Some rows of the inputs, and of the targets if there are any."""
 
@@ -99,11 +106,11 @@ class Samples:
     def _batch(self, rows: slice | NDArray[np.int64], device: Device) -> Any:
         def take(column: Any) -> Any:
             if isinstance(column, np.ndarray):
-                return as_batch(column[rows], device)
+                return as_batch(_picked(column, rows), device)
             if isinstance(rows, slice):  # a copy, so that a forward cannot write to the data
                 return column[rows].clone(device)
             if column.device is host_device():
-                return as_batch(np.asarray(column)[rows], device)
+                return as_batch(_picked(np.asarray(column), rows), device)
             return as_batch(column[tensor.from_numpy(rows, device=column.device)], device)
 
         return map_leaves(take, self._columns)

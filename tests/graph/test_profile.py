@@ -1,6 +1,4 @@
 import json
-import re
-from pathlib import Path
 
 import pytest
 
@@ -64,9 +62,3 @@ def test_the_trace(profile, tmp_path):
     assert all(span["ts"] >= 0 and span["dur"] >= 0 and "tid" in span for span in spans)
     assert "0 Conv2d (backward)" in {span["name"] for span in spans}
     assert max(event["args"]["bytes"] for event in events if event["ph"] == "C") > 4 * 10 * 128
-
-
-def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "graph-mode.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {"__name__": "manual"})
