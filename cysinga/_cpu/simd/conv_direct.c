@@ -12,11 +12,21 @@ static void locate_pixels(const conv *p, int64_t first, int64_t count, int64_t *
     }
 }
 
+/* The offset of each (r, s, c) within a window, and then zeros for a tile's spare rows. */
+static int64_t *list_taps(const conv *p, cs_arena *arena) {
+    int64_t depth = p->w.c * p->w.h * p->w.w;
+    int64_t *taps = cs_take(arena, (depth + TILE_ROWS) * sizeof(int64_t));
+    position at = {0, 0, 0};
+    for (int64_t i = 0; taps && i < depth + TILE_ROWS; i++, advance(&at, p->w.w, p->w.c))
+        taps[i] = i < depth ? pixel_offset(&p->x, 0, at.n * p->dilation_h, at.h * p->dilation_w) + at.w : 0;
+    return taps;
+}
+
 typedef struct {
     conv p;
     float *packed; /* [panel][r][s][c][PANEL] */
     int64_t pixels, depth, panels;
-    int64_t run, runs_per_row; /* a window's row is read as runs of adjacent elements */
+    int64_t *taps;
     int64_t block, blocks, panels_per_task;
     int64_t group; /* panels that stay in the cache while the pixels pass them */
 } forward;
@@ -39,12 +49,7 @@ INLINE void forward_tile(const forward *job, int rows, int vectors, int64_t pane
         vec bias = p->bias ? load_first(p->bias + k + v * LANES, lanes - v * LANES) : splat(0);
         UNROLL for (int i = 0; i < rows; i++) sums[i][v] = bias;
     }
-    for (int64_t r = 0; r < p->w.h; r++)
-        for (int64_t s = 0; s < job->runs_per_row; s++) {
-            int64_t at = pixel_offset(&p->x, 0, r * p->dilation_h, s * p->dilation_w);
-            add_products(sums, rows, vectors, a, at, 1, b, job->run);
-            b += job->run * PANEL;
-        }
+    add_gathered_products(sums, rows, vectors, a, job->taps, b, job->depth);
     float *y = p->y.data;
     const epilogue after = p->after;
     if (count >= rows && lanes >= vectors * LANES) {
@@ -61,6 +66,16 @@ INLINE void forward_tile(const forward *job, int rows, int vectors, int64_t pane
             finish(&after, y, in_y[i] + k + c, load(edge + i * PANEL + c), lanes - c);
 }
 
+/* Apart from their callers, so that the compiler has all the registers for the tile. */
+#define FORWARD_TILE(name, rows, vectors)                                                          \
+    static __attribute__((noinline)) void name(const forward *job, int64_t panel, const int64_t *in_x, const int64_t *in_y, int64_t count) { \
+        forward_tile(job, rows, vectors, panel, in_x, in_y, count);                                \
+    }
+
+FORWARD_TILE(whole_tile, TILE_ROWS, TILE_VECTORS)
+FORWARD_TILE(short_tile, FEWER_ROWS, TILE_VECTORS)
+FORWARD_TILE(narrow_tile, TILE_ROWS, 1)
+
 static void forward_task(void *data, int64_t task, int thread) {
     const forward *job = data;
     int64_t in_x[PIXEL_BLOCK + TILE_ROWS], in_y[PIXEL_BLOCK + TILE_ROWS];
@@ -73,11 +88,11 @@ static void forward_task(void *data, int64_t task, int thread) {
             rows = job->p.y.c > LANES ? rows_to_take(count - i) : TILE_ROWS;
             for (int64_t panel = group; panel < cs_min(group + job->group, last); panel++) {
                 if (job->p.y.c - panel * PANEL <= LANES)
-                    forward_tile(job, TILE_ROWS, 1, panel, in_x + i, in_y + i, cs_min(rows, count - i));
+                    narrow_tile(job, panel, in_x + i, in_y + i, cs_min(rows, count - i));
                 else if (rows == TILE_ROWS)
-                    forward_tile(job, TILE_ROWS, TILE_VECTORS, panel, in_x + i, in_y + i, count - i);
+                    whole_tile(job, panel, in_x + i, in_y + i, count - i);
                 else
-                    forward_tile(job, FEWER_ROWS, TILE_VECTORS, panel, in_x + i, in_y + i, count - i);
+                    short_tile(job, panel, in_x + i, in_y + i, count - i);
             }
         }
 }
@@ -85,9 +100,6 @@ static void forward_task(void *data, int64_t task, int thread) {
 void direct_forward(const conv *problem, cs_arena *arena) {
     forward job = {.p = stage_input(problem, 1, arena)};
     const conv *p = &job.p;
-    int adjacent = p->dilation_w * p->x.w_step == p->w.c;
-    job.run = adjacent ? p->w.w * p->w.c : p->w.c;
-    job.runs_per_row = adjacent ? 1 : p->w.w;
     job.pixels = p->y.n * p->y.h * p->y.w;
     job.depth = p->w.c * p->w.h * p->w.w;
     job.panels = cs_ceil_div(p->y.c, PANEL);
@@ -95,6 +107,7 @@ void direct_forward(const conv *problem, cs_arena *arena) {
     job.blocks = cs_ceil_div(job.pixels, job.block);
     job.panels_per_task = even_piece(job.panels, job.panels * job.blocks / ENOUGH_TASKS, 1);
     job.group = even_piece(job.panels_per_task, CACHED / (job.depth * PANEL), 1);
+    job.taps = list_taps(p, arena);
     job.packed = take_filters(p, arena, job.panels * job.depth * PANEL);
     if (!arena->memory) return;
     int threads = job.pixels * job.depth * p->y.c > TASK_PRODUCTS ? p->threads : 1;
@@ -112,7 +125,7 @@ typedef struct {
     conv p;
     int64_t pixels, depth, padded_depth, panels;
     int64_t parts, row_block, row_blocks, panel_block, panel_blocks;
-    int64_t *taps; /* the offset in a window of each row of dw */
+    int64_t *taps;
     float *sums;   /* [part][panel][padded_depth][PANEL] */
     float *scratch; /* [thread]: a block of dy, and then of the windows */
 } backward;
@@ -123,7 +136,7 @@ INLINE void backward_tile(int rows, int vectors, const float *x, const int64_t *
     tile sums;
     clear_tile(sums, rows);
     UNROLL for (int i = 0; i < rows; i++) a[i] = x + taps[i];
-    _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; i++) add_outer_product(sums, rows, vectors, a, in_x[i], dy + i * PANEL);
+    add_gathered_products(sums, rows, vectors, a, in_x, dy, count);
     store_tile(out, sums, rows, accumulate);
 }
 
@@ -210,14 +223,10 @@ void direct_filter_gradient(const conv *problem, cs_arena *arena) {
     int64_t size = job.panels * job.padded_depth * PANEL, blocks = job.row_blocks * job.panel_blocks;
     job.parts = cs_min(cs_ceil_div(ENOUGH_TASKS, blocks), job.pixels / PIXEL_BLOCK);
     job.parts = cs_max(1, cs_min(job.parts, PARTS_ELEMENTS / size));
-    job.taps = cs_take(arena, job.padded_depth * sizeof(int64_t));
+    job.taps = list_taps(p, arena);
     job.sums = cs_take(arena, job.parts * size * sizeof(float));
     job.scratch = cs_take(arena, p->threads * SCRATCH * sizeof(float));
     if (!arena->memory) return;
-    position at = {0, 0, 0}; /* counts through (r, s, c) */
-    for (int64_t row = 0; row < job.padded_depth; row++, advance(&at, p->w.w, p->w.c))
-        job.taps[row] =
-            row < job.depth ? pixel_offset(&p->x, 0, at.n * p->dilation_h, at.h * p->dilation_w) + at.w : 0;
     cs_parallel(p->threads, job.parts * blocks, backward_task, &job);
     cs_parallel(job.parts * size > TASK_ELEMENTS ? p->threads : 1, job.panels, collect_panel, &job);
 }

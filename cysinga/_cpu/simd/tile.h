@@ -52,6 +52,13 @@ INLINE void add_products(tile sums, int rows, int vectors, const float *const *a
     for (; depth > 0; depth--, at += step, b += PANEL) add_outer_product(sums, rows, vectors, a, at, b);
 }
 
+/* The same, with `at` taken from a list. */
+INLINE void add_gathered_products(tile sums, int rows, int vectors, const float *const *a,
+                                  const int64_t *places, const float *b, int64_t depth) {
+    for (const int64_t *end = places + depth; places < end; places++, b += PANEL)
+        add_outer_product(sums, rows, vectors, a, *places, b);
+}
+
 /* Into consecutive rows of a panel. */
 INLINE void store_tile(float *c, tile sums, int rows, int accumulate) {
     UNROLL for (int i = 0; i < rows; i++)
