@@ -4,12 +4,12 @@ import statistics
 import time
 from collections.abc import Callable
 
-# Idle OpenMP, OpenBLAS and ONNX Runtime workers spin for a while, and would slow the next contender.
+# The peers' idle workers spin for a while, and would slow the next contender.
 PAUSE = 0.25
 
 
 def medians(
-    contenders: dict[str, Callable[[], object]], rounds: int = 7, block_seconds: float = 0.5
+    contenders: dict[str, Callable[[], object]], rounds: int = 7, block_seconds: float = 0.4
 ) -> dict[str, float]:
     """Seconds per call: each runs in turn for a block, and gets the median of its blocks."""
     blocks: dict[str, list[float]] = {name: [] for name in contenders}

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import cysinga as cs
 from cysinga import layer, zoo
 
+RECIPE = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 0.004}
+
 
 class Work(NamedTuple):
     make: Callable[[], cs.FeedForwardNet]

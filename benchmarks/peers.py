@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from nets import RECIPE
 from torch import nn
 
 import cysinga as cs
 from cysinga import layer, tensor
-
-RECIPE = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 0.004}
 
 
 class BasicBlock(nn.Module):

@@ -11,11 +11,13 @@ from collections.abc import Callable
 
 import numpy as np
 from contest import medians
-from nets import MAIN, OTHERS, Work
+from nets import MAIN, OTHERS, RECIPE, Work
+from scipy.linalg.blas import sgemm
 
 import cysinga as cs
 from cysinga import loss, opt, tensor
 
+PEAK_SIDE = 1536  # BLAS multiplying matrices this large stands for the machine's peak
 WORKS = MAIN | OTHERS
 Calls = dict[str, Callable[[], object]]
 
@@ -24,7 +26,7 @@ def prepare(work: Work) -> tuple[cs.FeedForwardNet, np.ndarray, np.ndarray]:
     cs.seed(0)
     random = np.random.default_rng(0)
     net = work.make().build(work.shape)
-    net.compile(opt.SGD(lr=1e-3, momentum=0.9, weight_decay=0.004), loss.SoftmaxCrossEntropy())
+    net.compile(opt.SGD(**RECIPE), loss.SoftmaxCrossEntropy())
     x = work.spread * random.standard_normal(work.shape, dtype=np.float32)
     return net, x, random.integers(len(net.parameters()[-1]), size=len(x))
 
@@ -76,18 +78,19 @@ def time_works(names: list[str], compiled: bool) -> None:
     import torch
 
     torch.set_num_threads(cs.get_num_threads())
+    square = np.ones((PEAK_SIDE, PEAK_SIDE), np.float32, order="F")
     print(f"{cs.get_num_threads()} threads, PyTorch {torch.__version__}\n")
-    print(
-        "| Work | cysinga, ms | GFLOP/s | Quickest peer | Peer, ms | Ratio |\n|---|--:|--:|---|--:|--:|"
-    )
+    print("| Work | ms | GFLOP/s | Of peak | Quickest peer | Its ms | Ratio |")
+    print("|---|--:|--:|--:|---|--:|--:|")
     for name in names:
         work = WORKS[name]
         calls = training_calls(work, compiled) if work.trains else inference_calls(work)
-        times = medians(calls)
-        ours, peer = times.pop("cysinga"), min(times, key=times.__getitem__)
-        speed = gigaflops_in(calls["cysinga"]) / ours
-        cells = f"{ours * 1e3:.3g} | {speed:.0f} | {peer} | {times[peer] * 1e3:.4g}"
-        print(f"| {name} | {cells} | {times[peer] / ours:.2f}x |", flush=True)
+        times = medians(calls | {"peak": lambda: sgemm(1, square, square)})
+        ours, peak = times.pop("cysinga"), 2 * PEAK_SIDE**3 / 1e9 / times.pop("peak")
+        peer, speed = min(times, key=times.__getitem__), gigaflops_in(calls["cysinga"]) / ours
+        cells = name, f"{ours * 1e3:.3g}", f"{speed:.0f}", f"{speed / peak:.0%}", peer
+        cells += f"{times[peer] * 1e3:.4g}", f"{times[peer] / ours:.2f}x"
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def take_steps(name: str, side: str) -> None:
