@@ -54,7 +54,9 @@ class Objective:
 
     def as_given(self, means: list[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
         """The metrics among `means`: one alone, several in a tuple, or None."""
-        return means[1] if self._alone else tuple(means[1:]) or None
+        if len(means) == 1:
+            return None
+        return means[1] if self._alone else tuple(means[1:])
 
 
 class Totals:

@@ -21,12 +21,12 @@ _TENSOR_INTEGERS = frozenset((tensor.uint8, tensor.int32, tensor.int64))
 
 def as_batch(value: Any, device: Device) -> Any:
     """Tensors on `device`, with no history, from arrays or tensors."""
+    if type(value) is np.ndarray and (quick := copy_from_array(value, device)) is not None:
+        return quick
     if isinstance(value, Tensor):
         batch = value.detach() if value.requires_grad else value
         return batch if batch.device is device else batch.clone(device)
     if isinstance(value, np.ndarray):
-        if (quick := copy_from_array(value, device)) is not None:
-            return quick
         if value.dtype.kind in "iu" and value.dtype not in _TENSOR_INTEGERS:
             if value.size and int(value.max()) >= 2**63:
                 raise ValueError(f"Model: the input {value.max()} is too large for int64")

@@ -53,7 +53,9 @@ class SGD(Optimizer):
         cannot_replay("uses an optimizer's momentum")
         self._momentum, self._has_velocity = momentum, bool(momentum)
 
-    def _current_rates(self) -> tuple[float, float]:
+    def _current_rates(self) -> tuple[float, ...]:
+        if (self._lr, self._momentum) == self._rates:  # numbers that have been checked before
+            return self._rates
         return self._value_of("lr", self._lr), self._value_of("momentum", self._momentum)
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
