@@ -27,7 +27,11 @@ def run_python(code, **environment):
 
 def version_1(groups, controllers, quota):
     folder = f"sys/fs/cgroup/{controllers}/cpu.cfs"
-    return {"proc/self/cgroup": groups, f"{folder}_quota_us": quota, f"{folder}_period_us": "100000"}
+    return {
+        "proc/self/cgroup": groups,
+        f"{folder}_quota_us": quota,
+        f"{folder}_period_us": "100000",
+    }
 
 
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

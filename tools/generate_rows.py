@@ -48,7 +48,7 @@ def loop(
     loads = "".join(f"T {v} = {v}_values[i]{truth}; " for v in variables)
 
     def each(statement: str) -> str:
-        return f"INDEPENDENT for (int64_t i = 0; i < count; i++) {{ {loads}{statement}; }}"
+        return f"INDEPENDENT_FOR (int64_t i = 0; i < count; i++) {{ {loads}{statement}; }}"
 
     body = f"    {each(f'out[i] = ({expression}){truth}')}\n"
     if fast and dtype == "FLOAT32":

@@ -1,4 +1,4 @@
-"""The host's memory pool: freed blocks wait in lists by size, so a step reuses the last one's pages.
+"""The host's memory pool: freed blocks wait in lists by size, for the next step to reuse.
 
 The GIL is its lock, which also makes it safe across a fork.
 """

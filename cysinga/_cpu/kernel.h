@@ -46,10 +46,10 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    const cs_row *rows;                 /* ends with a NULL name */
-    const cs_kernel *const *kernels;    /* lists that end with a NULL name; ends with NULL */
-    const cs_loop *const *casts;        /* [to][from] */
-    const cs_reducer *const *reducers;  /* [dtype][reduction] */
+    const cs_row *rows;                /* ends with a NULL name */
+    const cs_kernel *const *kernels;   /* lists that end with a NULL name; ends with NULL */
+    const cs_loop *const *casts;       /* [to][from] */
+    const cs_reducer *const *reducers; /* [dtype][reduction] */
     /* to[r][c] = from[c][r], for four-byte elements */
     void (*transpose)(void *to, int64_t to_step, const void *from, int64_t from_step, int64_t rows,
                       int64_t columns);
@@ -72,9 +72,18 @@ static inline void *cs_take(cs_arena *arena, int64_t bytes) {
 
 /* The ints of a convolution or pooling launch. */
 enum {
-    CS_STRIDE_H, CS_STRIDE_W, CS_PAD_H, CS_PAD_W,
-    CS_DILATION_H, CS_DILATION_W, CS_GROUPS, CS_ALGORITHMS, CS_RELU,
-    CS_WINDOW_H = CS_DILATION_H, CS_WINDOW_W, CS_COUNT_PADDING
+    CS_STRIDE_H,
+    CS_STRIDE_W,
+    CS_PAD_H,
+    CS_PAD_W,
+    CS_DILATION_H,
+    CS_DILATION_W,
+    CS_GROUPS,
+    CS_ALGORITHMS,
+    CS_RELU,
+    CS_WINDOW_H = CS_DILATION_H,
+    CS_WINDOW_W,
+    CS_COUNT_PADDING
 };
 
 /* The bits of CS_ALGORITHMS: which fast convolutions a launch allows. */

@@ -72,7 +72,8 @@ static void run_shares(int thread) {
     for (int turn = 0; turn < pool.threads; turn++) {
         share *part = &pool.shares[(thread + turn) % pool.threads];
         int64_t index;
-        while ((index = atomic_fetch_add_explicit(&part->next, 1, memory_order_relaxed)) < part->end)
+        while ((index = atomic_fetch_add_explicit(&part->next, 1, memory_order_relaxed)) <
+               part->end)
             pool.task(pool.job, index, thread);
     }
 }

@@ -52,7 +52,7 @@ def _softmax(name: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
 
 @method
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    """``exp(x) / sum(exp(x))`` along an axis. The maximum is subtracted first, so nothing overflows."""
+    """``exp(x) / sum(exp(x))`` along an axis, with the maximum subtracted against overflow."""
     return _softmax("softmax", x, axis, False)
 
 
@@ -128,7 +128,7 @@ def softmax_cross_entropy(
 
 
 def top_k_hits(scores: Tensor, labels: Tensor, k: int, name: str = "accuracy") -> Tensor:
-    """float32 1 for each sample whose label is among its `k` best scores, none being NaN; else 0."""
+    """float32 1 for each sample whose label is among its `k` best scores, none NaN; else 0."""
     _require_scores(name, scores)
     inputs = contiguous(widened(scores.detach())), _class_indices(name, scores, labels)
     hits = empty(len(scores), inputs[0].dtype, scores.device)

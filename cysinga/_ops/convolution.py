@@ -56,9 +56,9 @@ def conv2d(
 ) -> Tensor:
     """Slide filters over images, as PyTorch does.
 
-    `x` is (batch, channels, height, width) and `weight` (filters, channels / groups, height, width).
-    `stride`, `padding` and `dilation` are one number or a (height, width) pair. The result is
-    channels-last in memory.
+    `x` is (batch, channels, height, width), and `weight` is (filters, channels / groups, height,
+    width). `stride`, `padding` and `dilation` are one number or a (height, width) pair. The result
+    is channels-last in memory.
     """
     require_floats("conv2d", x=x, weight=weight, bias=bias)
     strides = height_and_width("conv2d", "stride", stride, 1)

@@ -67,7 +67,7 @@ def from_dlpack(source: Any) -> Tensor:
 def as_tensor(
     name: str, value: Operand, device: Device | None = None, floats: DType = float32
 ) -> Tensor:
-    """An operand as a tensor. Python's floats, which have no dtype of their own, become `floats`."""
+    """An operand as a tensor. Python's floats, which have no dtype, become `floats`."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, np.ndarray | np.generic):

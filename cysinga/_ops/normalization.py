@@ -39,7 +39,7 @@ class LRN(Function):
 
 
 def lrn(x: Tensor, size: int, alpha: float, beta: float, k: float = 1.0) -> Tensor:
-    """``x / (k + alpha / size * s) ** beta``, where s sums the squares of `size` nearby channels."""
+    """``x / (k + alpha / size * s) ** beta``, where s sums the squares over `size` channels."""
     require_floats("lrn", x=x)
     _require_channels("lrn", x)
     size = whole_number("lrn", "size", size, least=1)

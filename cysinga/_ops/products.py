@@ -21,7 +21,7 @@ from cysinga._ops.arguments import (
 from cysinga._ops.copies import as_type, clone, contiguous, widened
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.pointwise import store_result
-from cysinga._ops.views import broadcast_to, expand_dims, flatten, reshape, squeeze, transpose
+from cysinga._ops.views import broadcast_to, expand_dims, flatten, reshape, transpose
 
 _BLAS_LIMIT = 2**31 - 1
 
@@ -38,7 +38,9 @@ def _lies_by_rows(x: Tensor) -> bool:
 
 
 def _for_blas(x: Tensor) -> Tensor:
-    return x if _lies_by_rows(x) or _lies_by_rows(_flipped(x)) else contiguous(x)
+    if x.is_contiguous() or _lies_by_rows(x) or _lies_by_rows(_flipped(x)):
+        return x
+    return contiguous(x)
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -90,16 +92,19 @@ def _pair(name: str, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
 
 @method
 def matmul(a: Operand, b: Operand) -> Tensor:
-    """``a @ b``, with NumPy's rules for vectors and for broadcasting batches. Integers are exact."""
-    a, b = _pair("matmul", a, b)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+    """``a @ b``, with NumPy's rules for vectors and batches. Integers are exact."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        a, b = _pair("matmul", a, b)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not match")
     if b.ndim == 1:
-        return squeeze(matmul(a, expand_dims(b, 1)), -1)
+        return reshape(matmul(a, b[:, None]), a.shape[:-1])
     if a.ndim == 1:
-        return squeeze(matmul(expand_dims(a, 0), b), -2)
+        return reshape(matmul(a[None], b), b.shape[:-2] + b.shape[-1:])
     if a.ndim > 2 and b.ndim == 2:  # one large product, and no sum over the batch going back
         return reshape(matmul(flatten(a, 0, -2), b), (*a.shape[:-1], b.shape[1]))
+    if a.dtype is b.dtype and a.dtype.itemsize >= 4:
+        return Matmul.apply(a, b)
     dtype = promote(a.dtype, b.dtype)
     working = float32 if dtype is float16 else int32 if dtype.itemsize == 1 else dtype
     return as_type(Matmul.apply(as_type(a, working), as_type(b, working)), dtype)

@@ -19,7 +19,9 @@ def operand(shape, transposed, dtype):
 sizes = st.one_of(st.integers(1, 20), st.integers(21, 300))
 
 
-@given(sizes, sizes, st.integers(1, 600), st.tuples(st.booleans(), st.booleans()), st.integers(1, 5))
+@given(
+    sizes, sizes, st.integers(1, 600), st.tuples(st.booleans(), st.booleans()), st.integers(1, 5)
+)
 def test_small_float32_products(variant, m, n, k, transposed, threads):
     cs.set_num_threads(threads)
     batch = (3,) if m % 4 == 0 else ()

@@ -34,7 +34,7 @@ INLINE void sum_rows(const summing *job, int with_dy, const real *centre, double
                      int64_t first, int64_t end, int64_t channel, int vectors, int64_t lanes) {
     vec plain[4] = {0}, weighted[4] = {0};
     for (int64_t row = first; row < end; row++)
-        UNROLL for (int v = 0; v < vectors; v++) {
+        UNROLLED_FOR (int v = 0; v < vectors; v++) {
             int64_t c = channel + v * LANES, offset = row * job->channels + c;
             vec d = load_first(job->x + offset, lanes) - load(centre + c);
             vec factor = with_dy ? load_first(job->dy + offset, lanes) : d;
@@ -42,7 +42,7 @@ INLINE void sum_rows(const summing *job, int with_dy, const real *centre, double
             weighted[v] += factor * d;
         }
     real lanes_of[2][4 * LANES];
-    UNROLL for (int v = 0; v < vectors; v++) {
+    UNROLLED_FOR (int v = 0; v < vectors; v++) {
         store(lanes_of[0] + v * LANES, plain[v]);
         store(lanes_of[1] + v * LANES, weighted[v]);
     }
@@ -62,7 +62,8 @@ static void sum_part(void *data, int64_t part, int thread) {
         memcpy(centre, job.mean, job.channels * sizeof(real));
     } else { /* a rough mean is enough to keep the squares from cancelling */
         for (int sample = 0; sample < CENTRE_SAMPLES; sample++) {
-            const real *row = job.x + (first + (end - first) * sample / CENTRE_SAMPLES) * job.channels;
+            const real *row =
+                job.x + (first + (end - first) * sample / CENTRE_SAMPLES) * job.channels;
             for (int64_t c = 0; c < job.channels; c++) centre[c] += row[c] / CENTRE_SAMPLES;
         }
     }
@@ -90,7 +91,7 @@ static void run_statistics(cs_launch *launch) {
     for (int64_t part = 1; part < job.parts; part++) {
         const double *sums = job.sums + part * 2 * job.padded;
         double rows = (double)(first_row(&job, part + 1) - first_row(&job, part));
-        INDEPENDENT for (int64_t c = 0; c < job.channels; c++) {
+        INDEPENDENT_FOR (int64_t c = 0; c < job.channels; c++) {
             double shift = (double)job.centres[part * job.padded + c] - job.centres[c];
             plain[c] += sums[c] + rows * shift;
             squares[c] += sums[job.padded + c] + shift * (2 * sums[c] + rows * shift);
@@ -116,7 +117,7 @@ static void run_parameter_gradients(cs_launch *launch) {
     job.dy = DATA(3), job.mean = DATA(4);
     cs_parallel(launch->threads, job.parts, sum_part, &job);
     for (int64_t part = 1; part < job.parts; part++)
-        INDEPENDENT for (int64_t i = 0; i < 2 * job.padded; i++)
+        INDEPENDENT_FOR (int64_t i = 0; i < 2 * job.padded; i++)
             job.sums[i] += job.sums[part * 2 * job.padded + i];
     for (int64_t c = 0; c < job.channels; c++) {
         DATA(0)[c] = (real)(job.sums[job.padded + c] * DATA(5)[c]);
@@ -144,7 +145,7 @@ static int64_t lay_out_map(mapping *job, const cs_launch *launch, char *memory) 
 }
 
 INLINE void map_row(const mapping *job, int64_t start, int64_t c, int vectors, int64_t lanes) {
-    UNROLL for (int v = 0; v < vectors; v++, c += LANES) {
+    UNROLLED_FOR (int v = 0; v < vectors; v++, c += LANES) {
         vec d = load_first(job->x + start + c, lanes) - load(job->mean + c);
         vec value = d * load(job->slope + c) + load(job->shift + c);
         if (job->dy) value += load_first(job->dy + start + c, lanes) * load(job->gain + c);
@@ -196,6 +197,7 @@ const cs_kernel OF_REAL(batch_norm)[] = {
     {"batch_norm", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_map, run_normalize, NULL},
     {"batch_norm_parameter_gradients", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_sums,
      run_parameter_gradients, NULL},
-    {"batch_norm_input_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_map, run_input_gradient, NULL},
+    {"batch_norm_input_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_map, run_input_gradient,
+     NULL},
     {0},
 };

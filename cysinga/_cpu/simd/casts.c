@@ -48,7 +48,7 @@ INLINE int64_t float_to_int64(double value) {
 #define READ_double(x) (x)
 
 #define WRITE_flag(x) ((x) != 0)
-#define WRITE_uint8(x) (uint8_t) WRITE_int32(x)
+#define WRITE_uint8(x) (uint8_t)WRITE_int32(x)
 #define WRITE_int32(x) (IS_FLOAT(x) ? float_to_int32(x) : (int32_t)(x))
 #define WRITE_int64(x) (IS_FLOAT(x) ? float_to_int64(x) : (int64_t)(x))
 #define WRITE_half(x) _Generic((x), double: double_to_half, default: float_to_half)(x)
@@ -62,19 +62,24 @@ typedef uint16_t half_item;
 typedef float single_item;
 typedef double double_item;
 
-#define CAST(to, from)                                                                             \
-    static void to##_from_##from(int64_t count, char *const *operands) {                           \
-        to##_item *out = (to##_item *)operands[0];                                                 \
-        const from##_item *in = (const from##_item *)operands[1];                                  \
-        INDEPENDENT for (int64_t i = 0; i < count; i++) out[i] = WRITE_##to(READ_##from(in[i]));   \
+#define CAST(to, from)                                                                           \
+    static void to##_from_##from(int64_t count, char *const *operands) {                         \
+        to##_item *out = (to##_item *)operands[0];                                               \
+        const from##_item *in = (const from##_item *)operands[1];                                \
+        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) out[i] = WRITE_##to(READ_##from(in[i])); \
     }
 
-#define CASTS_TO(to)                                                                               \
-    CAST(to, flag) CAST(to, uint8) CAST(to, int32) CAST(to, int64)                                 \
-    CAST(to, half) CAST(to, single) CAST(to, double)                                               \
-    static const cs_loop to_##to[CS_DTYPES] = {                                                    \
-        to##_from_flag, to##_from_uint8,  to##_from_int32,  to##_from_int64,                       \
-        to##_from_half, to##_from_single, to##_from_double,                                        \
+#define CASTS_TO(to)                                                         \
+    CAST(to, flag)                                                           \
+    CAST(to, uint8)                                                          \
+    CAST(to, int32)                                                          \
+    CAST(to, int64)                                                          \
+    CAST(to, half)                                                           \
+    CAST(to, single)                                                         \
+    CAST(to, double)                                                         \
+    static const cs_loop to_##to[CS_DTYPES] = {                              \
+        to##_from_flag, to##_from_uint8,  to##_from_int32,  to##_from_int64, \
+        to##_from_half, to##_from_single, to##_from_double,                  \
     };
 
 CASTS_TO(flag)

@@ -43,15 +43,29 @@ static phase phase_of(int64_t first, int64_t inputs, int64_t taps, int64_t strid
 static conv gradient_problem(const conv *forward, int64_t top, int64_t left) {
     const grid *x = &forward->x, *w = &forward->w;
     phase rows = phase_of(top, x->h, w->h, forward->stride_h, forward->pad_h, forward->dilation_h);
-    phase columns = phase_of(left, x->w, w->w, forward->stride_w, forward->pad_w, forward->dilation_w);
+    phase columns =
+        phase_of(left, x->w, w->w, forward->stride_w, forward->pad_w, forward->dilation_w);
     int64_t start = pixel_offset(x, 0, top, left);
     conv problem = *forward;
     problem.x = forward->y;
-    problem.y = (grid){x->data + start, x->n, x->c, rows.inputs, columns.inputs, x->n_step, 1,
-                       x->h_step * forward->stride_h, x->w_step * forward->stride_w};
+    problem.y = (grid){x->data + start,
+                       x->n,
+                       x->c,
+                       rows.inputs,
+                       columns.inputs,
+                       x->n_step,
+                       1,
+                       x->h_step * forward->stride_h,
+                       x->w_step * forward->stride_w};
     problem.w = (grid){w->data + pixel_offset(w, 0, rows.last_tap, columns.last_tap),
-                       w->n, w->c, rows.taps, columns.taps, w->n_step, w->c_step,
-                       -w->h_step * rows.tap_step, -w->w_step * columns.tap_step};
+                       w->n,
+                       w->c,
+                       rows.taps,
+                       columns.taps,
+                       w->n_step,
+                       w->c_step,
+                       -w->h_step * rows.tap_step,
+                       -w->w_step * columns.tap_step};
     if (!forward->depthwise) {
         problem.w.n = w->c, problem.w.n_step = w->c_step;
         problem.w.c = w->n, problem.w.c_step = w->n_step;
@@ -92,14 +106,16 @@ static conv group_of(conv problem, int64_t group, int64_t groups, int direction)
     problem.y.data += filter;
     problem.w.data += filter * problem.w.n_step;
     if (problem.bias) problem.bias += filter;
-    if (problem.after.addend) problem.after.addend += direction == INPUT_GRADIENT ? channel : filter;
+    if (problem.after.addend)
+        problem.after.addend += direction == INPUT_GRADIENT ? channel : filter;
     if (problem.after.gate) problem.after.gate += direction == INPUT_GRADIENT ? channel : filter;
     return problem;
 }
 
 /* Returns the workspace needed. Without `memory`, that is all it does. */
 static int64_t convolve(const cs_launch *launch, char *memory) {
-    static const int places[4][3] = {{1, 2, 0}, {0, 2, 1}, {1, 0, 2}, {1, 2, 3}}; /* of x, w and y */
+    static const int places[4][3] = {
+        {1, 2, 0}, {0, 2, 1}, {1, 0, 2}, {1, 2, 3}}; /* of x, w and y */
     const int64_t *ints = launch->ints;
     int direction = *(const int *)launch->table, algorithms = (int)ints[CS_ALGORITHMS];
     const cs_view *w = &launch->views[places[direction][1]];
@@ -107,8 +123,12 @@ static int64_t convolve(const cs_launch *launch, char *memory) {
         grid_of(&launch->views[places[direction][0]]),
         grid_of(w),
         grid_of(&launch->views[places[direction][2]]),
-        ints[CS_STRIDE_H], ints[CS_STRIDE_W], ints[CS_PAD_H], ints[CS_PAD_W],
-        ints[CS_DILATION_H], ints[CS_DILATION_W],
+        ints[CS_STRIDE_H],
+        ints[CS_STRIDE_W],
+        ints[CS_PAD_H],
+        ints[CS_PAD_W],
+        ints[CS_DILATION_H],
+        ints[CS_DILATION_W],
         .depthwise = ints[CS_GROUPS] > 1 && w->shape[0] == ints[CS_GROUPS] && w->shape[1] == 1,
         .bias = direction == FORWARD ? (const float *)launch->views[3].data : NULL,
         .after = epilogue_of(launch, direction == INPUT_GRADIENT ? 3 : 4),
@@ -126,8 +146,9 @@ static int64_t convolve(const cs_launch *launch, char *memory) {
     }
     for (int64_t group = 0; group < groups; group++) {
         conv part = group_of(problem, group, groups, direction);
-        most = cs_max(most, direction == INPUT_GRADIENT ? solve_input_gradient(&part, algorithms, memory)
-                                                        : solve(&part, algorithms, direction, memory));
+        most = cs_max(most, direction == INPUT_GRADIENT
+                                ? solve_input_gradient(&part, algorithms, memory)
+                                : solve(&part, algorithms, direction, memory));
     }
     return cs_size(&launch->views[0]) ? most : prepared.used;
 }
@@ -147,8 +168,10 @@ const cs_kernel OF_VARIANT(convolution)[] = {
     /* y <- x, w, bias (or None), and optionally an epilogue, and after that packed filters */
     {"conv2d", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){FORWARD}},
     /* dx <- dy, w */
-    {"conv2d_input_gradient", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){INPUT_GRADIENT}},
+    {"conv2d_input_gradient", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run,
+     &(const int){INPUT_GRADIENT}},
     /* dw <- x, dy */
-    {"conv2d_filter_gradient", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run, &(const int){FILTER_GRADIENT}},
+    {"conv2d_filter_gradient", CS_FLOAT32, CS_FLUSHES_DENORMALS, plan, run,
+     &(const int){FILTER_GRADIENT}},
     {0},
 };

@@ -16,14 +16,16 @@ typedef struct {
     const float *bias;
     epilogue after;
     int threads;
-    /* Constant filters can be packed ahead of time, into `prepared`, by a call that does no more. */
+    /* Constant filters can be packed ahead of time, into `prepared`, by a call that does no more.
+     */
     enum { PACK_AND_RUN, PACK_ONLY, RUN_ONLY } stage;
     cs_arena *prepared;
 } conv;
 
 /* Room for the packed filters. */
 INLINE float *take_filters(const conv *problem, cs_arena *arena, int64_t count) {
-    return cs_take(problem->stage == PACK_AND_RUN ? arena : problem->prepared, count * sizeof(float));
+    return cs_take(problem->stage == PACK_AND_RUN ? arena : problem->prepared,
+                   count * sizeof(float));
 }
 
 /* A method lays its buffers out in the arena. It only computes if the arena has memory. */
@@ -56,7 +58,7 @@ void scatter_filters(const grid *w, int64_t k, int64_t c, const float *taps, int
 /* Add the later parts of a sum to the first, in order. */
 INLINE void add_parts(float *sums, int64_t count, int64_t parts, int64_t part_step) {
     for (int64_t part = 1; part < parts; part++)
-        INDEPENDENT for (int64_t i = 0; i < count; i++) sums[i] += sums[part * part_step + i];
+        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) sums[i] += sums[part * part_step + i];
 }
 
 /* Counts through (n, h, w) without dividing at each step. */

@@ -15,7 +15,8 @@ static job lay_out(const conv *problem, int64_t most_parts, cs_arena *arena) {
     const grid *y = &problem->y;
     work.padded = cs_round_up(y->c, PANEL);
     work.rows = y->n * y->h;
-    work.parts = cs_max(1, cs_min(cs_min(work.rows * y->w * y->c / TASK_ELEMENTS, work.rows), most_parts));
+    work.parts =
+        cs_max(1, cs_min(cs_min(work.rows * y->w * y->c / TASK_ELEMENTS, work.rows), most_parts));
     return work;
 }
 
@@ -36,26 +37,29 @@ typedef struct {
     int64_t in_x, in_y;
 } window;
 
-INLINE void convolve_pixel(const job *work, const window *at, int64_t c, int vectors, int64_t lanes) {
+INLINE void convolve_pixel(const job *work, const window *at, int64_t c, int vectors,
+                           int64_t lanes) {
     const conv *p = &work->p;
     vec sums[4];
-    UNROLL for (int v = 0; v < vectors; v++)
+    UNROLLED_FOR (int v = 0; v < vectors; v++)
         sums[v] = p->bias ? load_first(p->bias + c + v * LANES, lanes) : splat(0);
     for (int64_t r = at->rows.first; r < at->rows.end; r++)
         for (int64_t s = at->columns.first; s < at->columns.end; s++) {
-            const float *x = p->x.data + at->in_x + pixel_offset(&p->x, 0, r * p->dilation_h, s * p->dilation_w);
+            const float *x =
+                p->x.data + at->in_x + pixel_offset(&p->x, 0, r * p->dilation_h, s * p->dilation_w);
             const float *w = work->taps + (r * p->w.w + s) * work->padded;
-            UNROLL for (int v = 0; v < vectors; v++)
+            UNROLLED_FOR (int v = 0; v < vectors; v++)
                 sums[v] += load_first(x + c + v * LANES, lanes) * load(w + c + v * LANES);
         }
-    UNROLL for (int v = 0; v < vectors; v++)
+    UNROLLED_FOR (int v = 0; v < vectors; v++)
         finish(&p->after, p->y.data, at->in_y + c + v * LANES, sums[v], lanes);
 }
 
 static void forward_part(void *data, int64_t part, int thread) {
     const job work = *(const job *)data;
     const conv *p = &work.p;
-    for (int64_t row = work.rows * part / work.parts; row < work.rows * (part + 1) / work.parts; row++) {
+    for (int64_t row = work.rows * part / work.parts; row < work.rows * (part + 1) / work.parts;
+         row++) {
         int64_t n = row / p->y.h, h = row % p->y.h, top = h * p->stride_h - p->pad_h;
         window at = {.rows = taps_inside(top, p->dilation_h, p->w.h, p->x.h)};
         for (int64_t w = 0; w < p->y.w; w++) {
@@ -71,7 +75,8 @@ void depthwise_forward(const conv *problem, cs_arena *arena) {
     job work = lay_out(problem, INT64_MAX, arena);
     work.taps = cs_take(arena, problem->w.h * problem->w.w * work.padded * sizeof(float));
     if (!arena->memory) return;
-    for (int64_t k = 0; k < work.padded; k += PANEL) gather_filters(&problem->w, k, 0, work.taps + k, work.padded);
+    for (int64_t k = 0; k < work.padded; k += PANEL)
+        gather_filters(&problem->w, k, 0, work.taps + k, work.padded);
     cs_parallel(problem->threads, work.parts, forward_part, &work);
 }
 
@@ -80,9 +85,10 @@ INLINE void correlate_row(const conv *p, const float *x, const float *dy, int64_
                           int64_t c, int vectors, int64_t lanes) {
     vec sums[4] = {0};
     for (; count > 0; count--, x += p->stride_w * p->x.w_step, dy += p->y.w_step)
-        UNROLL for (int v = 0; v < vectors; v++)
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
             sums[v] += load_first(x + c + v * LANES, lanes) * load_first(dy + c + v * LANES, lanes);
-    UNROLL for (int v = 0; v < vectors; v++) store(out + c + v * LANES, load(out + c + v * LANES) + sums[v]);
+    UNROLLED_FOR (int v = 0; v < vectors; v++)
+        store(out + c + v * LANES, load(out + c + v * LANES) + sums[v]);
 }
 
 static void backward_part(void *data, int64_t part, int thread) {
@@ -90,7 +96,8 @@ static void backward_part(void *data, int64_t part, int thread) {
     const conv *p = &work.p;
     int64_t size = p->w.h * p->w.w * work.padded;
     float *taps = memset(work.taps + part * size, 0, size * sizeof(float));
-    for (int64_t row = work.rows * part / work.parts; row < work.rows * (part + 1) / work.parts; row++) {
+    for (int64_t row = work.rows * part / work.parts; row < work.rows * (part + 1) / work.parts;
+         row++) {
         int64_t n = row / p->y.h, h = row % p->y.h, top = h * p->stride_h - p->pad_h;
         range rows = taps_inside(top, p->dilation_h, p->w.h, p->x.h);
         for (int64_t r = rows.first; r < rows.end; r++)
@@ -114,5 +121,6 @@ void depthwise_filter_gradient(const conv *problem, cs_arena *arena) {
     if (!arena->memory) return;
     cs_parallel(problem->threads, work.parts, backward_part, &work);
     add_parts(work.taps, size, work.parts, size);
-    for (int64_t k = 0; k < work.padded; k += PANEL) scatter_filters(&problem->w, k, 0, work.taps + k, work.padded);
+    for (int64_t k = 0; k < work.padded; k += PANEL)
+        scatter_filters(&problem->w, k, 0, work.taps + k, work.padded);
 }

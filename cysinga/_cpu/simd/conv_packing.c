@@ -13,7 +13,8 @@ static void copy_pixels(float *to, const float *from, const grid *x, int64_t cou
         OF_VARIANT(transpose)(to, x->c, from, x->c_step, count, x->c);
     } else {
         for (int64_t w = 0; w < count; w++)
-            for (int64_t c = 0; c < x->c; c++) to[w * x->c + c] = from[w * x->w_step + c * x->c_step];
+            for (int64_t c = 0; c < x->c; c++)
+                to[w * x->c + c] = from[w * x->w_step + c * x->c_step];
     }
 }
 
@@ -32,7 +33,8 @@ static void stage_rows(void *data, int64_t task, int thread) {
         }
         memset(out, 0, first * to->c * sizeof(float));
         copy_pixels(out + first * to->c,
-                    from->data + pixel_offset(from, row / to->h, h, first - job.left), from, end - first);
+                    from->data + pixel_offset(from, row / to->h, h, first - job.left), from,
+                    end - first);
         memset(out + end * to->c, 0, (to->w - end) * to->c * sizeof(float));
     }
 }
@@ -44,8 +46,10 @@ conv stage_input(const conv *problem, int padded, cs_arena *arena) {
     staging job = {.from = *x, .to = *x};
     if (padded) {
         job.top = problem->pad_h, job.left = problem->pad_w;
-        job.to.h = (problem->y.h - 1) * problem->stride_h + (problem->w.h - 1) * problem->dilation_h + 1;
-        job.to.w = (problem->y.w - 1) * problem->stride_w + (problem->w.w - 1) * problem->dilation_w + 1;
+        job.to.h =
+            (problem->y.h - 1) * problem->stride_h + (problem->w.h - 1) * problem->dilation_h + 1;
+        job.to.w =
+            (problem->y.w - 1) * problem->stride_w + (problem->w.w - 1) * problem->dilation_w + 1;
         staged.pad_h = staged.pad_w = 0;
     }
     int inside = job.top == 0 && job.left == 0 && job.to.h <= x->h && job.to.w <= x->w;
@@ -56,7 +60,8 @@ conv stage_input(const conv *problem, int padded, cs_arena *arena) {
     job.to.data = cs_take(arena, x->n * job.to.n_step * sizeof(float));
     job.rows_per_task = cs_ceil_div(TASK_ELEMENTS, job.to.h_step);
     if (arena->memory)
-        cs_parallel(problem->threads, cs_ceil_div(x->n * job.to.h, job.rows_per_task), stage_rows, &job);
+        cs_parallel(problem->threads, cs_ceil_div(x->n * job.to.h, job.rows_per_task), stage_rows,
+                    &job);
     staged.x = job.to;
     return staged;
 }
@@ -70,11 +75,12 @@ void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t ta
     const float *from = w->data + k * w->n_step + c * w->c_step;
     int64_t filters = cs_min(PANEL, w->n - k), count = w->h * w->w, direction = tap_direction(w);
     if (filters < PANEL)
-        for (int64_t tap = 0; tap < count; tap++) memset(taps + tap * tap_step, 0, PANEL * sizeof(float));
+        for (int64_t tap = 0; tap < count; tap++)
+            memset(taps + tap * tap_step, 0, PANEL * sizeof(float));
     if (direction) {
         int64_t first = direction < 0 ? count - 1 : 0;
-        OF_VARIANT(transpose)(taps + first * tap_step, direction * tap_step, from - first, w->n_step,
-                              count, filters);
+        OF_VARIANT(transpose)(taps + first * tap_step, direction * tap_step, from - first,
+                              w->n_step, count, filters);
         return;
     }
     for (int64_t r = 0; r < w->h; r++)

@@ -51,13 +51,13 @@ INLINE void window_sums(real *sums, const real *terms, int64_t count, int64_t be
 /* powers = s^-beta and, if `slopes`, s becomes s^(-beta - 1). */
 INLINE void take_powers(real *powers, real *s, int64_t count, real beta, int slopes) {
     if (beta == (real)0.75) {
-        INDEPENDENT for (int64_t i = 0; i < count; i++) {
+        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) {
             real root = 1 / sqrt(sqrt(s[i])), power = root * root * root;
             powers[i] = power;
             if (slopes) s[i] = power * power * root;
         }
     } else {
-        INDEPENDENT for (int64_t i = 0; i < count; i++) {
+        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) {
             powers[i] = exp(-beta * log(s[i]));
             if (slopes) s[i] = powers[i] / s[i];
         }
@@ -65,12 +65,12 @@ INLINE void take_powers(real *powers, real *s, int64_t count, real beta, int slo
 }
 
 /* Runs the statement on each vector: at `i` in the operands, and at `j` in the buffers. */
-#define EACH_VECTOR(...)                                                                           \
-    for (int64_t p = 0; p < pixels; p++)                                                           \
-        for (int64_t lanes = lrn.channels, i = (first + p) * lanes, j = p * lrn.pitch; lanes > 0;  \
-             lanes -= LANES, i += LANES, j += LANES) {                                             \
-            vec x = load_first(lrn.x + i, lanes);                                                  \
-            __VA_ARGS__;                                                                           \
+#define EACH_VECTOR(...)                                                                          \
+    for (int64_t p = 0; p < pixels; p++)                                                          \
+        for (int64_t lanes = lrn.channels, i = (first + p) * lanes, j = p * lrn.pitch; lanes > 0; \
+             lanes -= LANES, i += LANES, j += LANES) {                                            \
+            vec x = load_first(lrn.x + i, lanes);                                                 \
+            __VA_ARGS__;                                                                          \
         }
 
 static void run_blocks(void *data, int64_t task, int thread) {
@@ -91,7 +91,8 @@ static void run_blocks(void *data, int64_t task, int thread) {
             continue;
         }
         take_powers(powers, sums, count, lrn.beta, 1);
-        EACH_VECTOR(store_first(terms + j, load_first(lrn.dy + i, lanes) * x * load(sums + j), lanes));
+        EACH_VECTOR(
+            store_first(terms + j, load_first(lrn.dy + i, lanes) * x * load(sums + j), lanes));
         window_sums(sums, terms, count, lrn.after, lrn.before, -2 * lrn.beta * lrn.scale, 0);
         EACH_VECTOR(vec direct = load_first(lrn.dy + i, lanes) * load(powers + j);
                     store_first(lrn.out + i, direct + x * load(sums + j), lanes));

@@ -1,5 +1,6 @@
-/* float32 matrix products that are too small or thin for BLAS to win back the cost of a call and of packing
- * both operands. Here only b is packed, and the bias and the epilogue cost no extra pass. */
+/* float32 matrix products that are too small or thin for BLAS to win back the cost of a call and of
+ * packing both operands. Here only b is packed, and the bias and the epilogue cost no extra pass.
+ */
 #include "tile.h"
 
 enum { MOST_DEPTH = 256, MOST_COLUMNS = 128, TASK_PRODUCTS = 1 << 17, A_WIDTH = 8 };
@@ -24,16 +25,25 @@ typedef struct {
 static int64_t lay_out(job *product, const cs_launch *launch) {
     const cs_view *c = &launch->views[C];
     int64_t m = c->shape[c->ndim - 2], n = c->shape[c->ndim - 1], k = c[A].shape[c->ndim - 1];
-    *product = (job){launch->views, m, n, k, cs_size(c) / (m * n), even_piece(k, MOST_DEPTH, 8),
-                     .bias = (const float *)c[BIAS].data, .after = epilogue_of(launch, EPILOGUE),
+    *product = (job){launch->views,
+                     m,
+                     n,
+                     k,
+                     cs_size(c) / (m * n),
+                     even_piece(k, MOST_DEPTH, 8),
+                     .bias = (const float *)c[BIAS].data,
+                     .after = epilogue_of(launch, EPILOGUE),
                      .workspace = (float *)launch->workspace};
-    if (m == 1 || n == 1 || ((double)m * n * k > SMALL_PRODUCTS && cs_min(m, n) > THIN)) return CS_DECLINE;
+    if (m == 1 || n == 1 || ((double)m * n * k > SMALL_PRODUCTS && cs_min(m, n) > THIN))
+        return CS_DECLINE;
     /* No sum depends on how the rows and columns are cut, so that can follow the threads. */
-    int64_t pieces = cs_max(1, cs_min(m * n * k / TASK_PRODUCTS, cs_ceil_div(launch->threads, product->batch)));
+    int64_t pieces =
+        cs_max(1, cs_min(m * n * k / TASK_PRODUCTS, cs_ceil_div(launch->threads, product->batch)));
     int64_t across = cs_min(pieces, cs_ceil_div(n, 2 * PANEL));
     product->columns = even_piece(cs_ceil_div(n, across), MOST_COLUMNS, PANEL);
     product->column_blocks = cs_ceil_div(n, product->columns);
-    product->rows = even_piece(m, cs_ceil_div(m, cs_ceil_div(pieces, product->column_blocks)), TILE_ROWS);
+    product->rows =
+        even_piece(m, cs_ceil_div(m, cs_ceil_div(pieces, product->column_blocks)), TILE_ROWS);
     product->row_blocks = cs_ceil_div(m, product->rows);
     product->blocks_per_task = cs_ceil_div(TASK_PRODUCTS, product->rows * product->columns * k);
     product->scratch = cs_round_up(product->depth * (product->columns + A_WIDTH), 16);
@@ -41,7 +51,8 @@ static int64_t lay_out(job *product, const cs_launch *launch) {
 }
 
 static matrix matrix_of(const cs_view *view, int64_t index) {
-    matrix found = {(const float *)view->data, view->strides[view->ndim - 2], view->strides[view->ndim - 1]};
+    matrix found = {(const float *)view->data, view->strides[view->ndim - 2],
+                    view->strides[view->ndim - 1]};
     for (int axis = view->ndim - 3; axis >= 0; index /= view->shape[axis--])
         found.data += index % view->shape[axis] * view->strides[axis];
     return found;
@@ -52,14 +63,13 @@ static void pack_b(float *to, matrix b, int64_t depth, int64_t columns) {
     if (b.across == 1 || columns == 1) {
         for (int64_t p = 0; p < depth; p++)
             for (int64_t j = 0; j < columns; j += PANEL)
-                UNROLL for (int c = 0; c < PANEL; c += LANES)
-                    store(to + j * depth + p * PANEL + c,
-                          j + c < columns ? load_first(b.data + p * b.down + j + c, columns - j - c) : splat(0));
+                copy_panel_row(to + j * depth + p * PANEL, b.data + p * b.down + j, columns - j);
         return;
     }
     for (int64_t j = 0; j < columns; j += PANEL, to += depth * PANEL) {
         if (columns - j < PANEL) memset(to, 0, depth * PANEL * sizeof(float));
-        OF_VARIANT(transpose)(to, PANEL, b.data + j * b.across, b.across, depth, cs_min(PANEL, columns - j));
+        OF_VARIANT(transpose)(to, PANEL, b.data + j * b.across, b.across, depth,
+                              cs_min(PANEL, columns - j));
     }
 }
 
@@ -78,10 +88,10 @@ INLINE void multiply_tile(int rows, int vectors, int is_full, const float *const
     clear_tile(sums, rows);
     add_products(sums, rows, vectors, a, 0, a_step, b, depth);
     const target out = *to;
-    UNROLL for (int v = 0; v < vectors; v++) {
+    UNROLLED_FOR (int v = 0; v < vectors; v++) {
         int64_t lanes = is_full ? LANES : out.columns - v * LANES;
         vec bias = out.is_first && out.bias ? load_first(out.bias + v * LANES, lanes) : splat(0);
-        UNROLL for (int i = 0; i < rows; i++) {
+        UNROLLED_FOR (int i = 0; i < rows; i++) {
             if (!is_full && i >= out.rows) break;
             int64_t offset = out.offset + i * out.step + v * LANES;
             vec value = sums[i][v] + (out.is_first ? bias : load_first(out.c + offset, lanes));
@@ -105,7 +115,7 @@ static void multiply_rows(matrix a, const float *packed, int64_t depth, int64_t 
         a = (matrix){spare, 1, A_WIDTH};
     }
     const float *rows[TILE_ROWS];
-    UNROLL for (int i = 0; i < TILE_ROWS; i++) rows[i] = a.data + (i < to.rows ? i : 0) * a.down;
+    UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++) rows[i] = a.data + (i < to.rows ? i : 0) * a.down;
     for (to.columns = columns; to.columns > 0; to.columns -= PANEL, packed += depth * PANEL) {
         if (to.columns >= PANEL && to.rows == TILE_ROWS)
             multiply_tile(TILE_ROWS, TILE_VECTORS, 1, rows, a.across, packed, depth, &to);
@@ -124,20 +134,22 @@ static void multiply_block(const job *product, int64_t block, float *scratch) {
     int64_t index = block / (product->row_blocks * product->column_blocks);
     int64_t top = block / product->column_blocks % product->row_blocks * product->rows;
     int64_t left = block % product->column_blocks * product->columns;
-    int64_t bottom = cs_min(top + product->rows, product->m), columns = cs_min(product->columns, product->n - left);
+    int64_t bottom = cs_min(top + product->rows, product->m),
+            columns = cs_min(product->columns, product->n - left);
     matrix a = matrix_of(&product->views[A], index), b = matrix_of(&product->views[B], index);
     matrix c = matrix_of(&product->views[C], index);
     target to = {(float *)product->views[C].data, .step = c.down,
                  .bias = product->bias ? product->bias + left : NULL, .after = product->after};
     for (int64_t p = 0; p < product->k; p += product->depth) {
         int64_t depth = cs_min(product->depth, product->k - p);
-        pack_b(scratch, (matrix){b.data + p * b.down + left * b.across, b.down, b.across}, depth, columns);
+        pack_b(scratch, (matrix){b.data + p * b.down + left * b.across, b.down, b.across}, depth,
+               columns);
         to.is_first = p == 0, to.is_last = p + depth == product->k;
         for (int64_t row = top; row < bottom; row += to.rows) {
             to.rows = cs_min(rows_to_take(bottom - row), bottom - row);
             to.offset = c.data - to.c + row * c.down + left;
-            multiply_rows((matrix){a.data + row * a.down + p * a.across, a.down, a.across}, scratch, depth,
-                          columns, to, scratch + product->depth * product->columns);
+            multiply_rows((matrix){a.data + row * a.down + p * a.across, a.down, a.across}, scratch,
+                          depth, columns, to, scratch + product->depth * product->columns);
         }
     }
 }
@@ -161,7 +173,8 @@ static int64_t plan(const cs_launch *launch) {
 static void run(cs_launch *launch) {
     job product;
     lay_out(&product, launch);
-    cs_parallel(launch->threads, cs_ceil_div(blocks_in(&product), product.blocks_per_task), multiply_blocks, &product);
+    cs_parallel(launch->threads, cs_ceil_div(blocks_in(&product), product.blocks_per_task),
+                multiply_blocks, &product);
 }
 
 /* c <- a, b, bias (or None), and optionally an epilogue. */

@@ -38,7 +38,8 @@ static void find_spans(const int64_t *ints, int axis, int64_t inputs, int64_t ou
         int64_t start = out * ints[CS_STRIDE_H + axis] - pad;
         int64_t stop = cs_min(start + ints[CS_WINDOW_H + axis], inputs + pad);
         int64_t first = cs_max(start, 0), end = cs_min(stop, inputs);
-        windows[out] = (span){first, end, (real)1 / (ints[CS_COUNT_PADDING] ? stop - start : end - first)};
+        windows[out] =
+            (span){first, end, (real)1 / (ints[CS_COUNT_PADDING] ? stop - start : end - first)};
         for (int64_t in = first; in < end; in++) {
             if (!covering[in].end) covering[in].first = out;
             covering[in].end = out + 1;
@@ -51,7 +52,7 @@ INLINE void take_max(const job *pool, int64_t n, int64_t h, int64_t w, int64_t c
     span rows = pool->rows[h], columns = pool->columns[w];
     vec best[4];
     ivec winner[4];
-    UNROLL for (int v = 0; v < vectors; v++) {
+    UNROLLED_FOR (int v = 0; v < vectors; v++) {
         best[v] = splat(-__builtin_inff());
         winner[v] = (ivec){0} + (integer)(rows.first * pool->x.w + columns.first);
     }
@@ -59,7 +60,7 @@ INLINE void take_max(const job *pool, int64_t n, int64_t h, int64_t w, int64_t c
         const real *x = pool->x.data + pixel_offset(&pool->x, n, r, columns.first) + channel;
         ivec here = (ivec){0} + (integer)(r * pool->x.w + columns.first);
         for (int64_t s = columns.first; s < columns.end; s++, x += pool->x.w_step, here += 1)
-            UNROLL for (int v = 0; v < vectors; v++) {
+            UNROLLED_FOR (int v = 0; v < vectors; v++) {
                 vec value = load_first(x + v * LANES, lanes);
                 ivec wins = (value > best[v]) | (value != value);
                 best[v] = pick(wins, value, best[v]);
@@ -67,7 +68,7 @@ INLINE void take_max(const job *pool, int64_t n, int64_t h, int64_t w, int64_t c
             }
     }
     int64_t offset = pixel_offset(&pool->y, n, h, w) + channel;
-    UNROLL for (int v = 0; v < vectors; v++) {
+    UNROLLED_FOR (int v = 0; v < vectors; v++) {
         store_first(pool->y.data + offset + v * LANES, best[v], lanes);
         if (pool->winners) store_first(pool->winners + offset + v * LANES, (vec)winner[v], lanes);
     }
@@ -81,11 +82,11 @@ INLINE void take_average(const job *pool, int64_t n, int64_t h, int64_t w, int64
         const real *x = pool->x.data + pixel_offset(&pool->x, n, r, columns.first) + channel;
         vec row[4] = {0}; /* row by row, so that a large window loses no digits */
         for (int64_t s = columns.first; s < columns.end; s++, x += pool->x.w_step)
-            UNROLL for (int v = 0; v < vectors; v++) row[v] += load_first(x + v * LANES, lanes);
-        UNROLL for (int v = 0; v < vectors; v++) total[v] += row[v];
+            UNROLLED_FOR (int v = 0; v < vectors; v++) row[v] += load_first(x + v * LANES, lanes);
+        UNROLLED_FOR (int v = 0; v < vectors; v++) total[v] += row[v];
     }
     real *y = pool->y.data + pixel_offset(&pool->y, n, h, w) + channel;
-    UNROLL for (int v = 0; v < vectors; v++)
+    UNROLLED_FOR (int v = 0; v < vectors; v++)
         store_first(y + v * LANES, total[v] * (rows.share * columns.share), lanes);
 }
 
@@ -98,7 +99,7 @@ INLINE void gather_gradient(const job *pool, int of_max, int64_t n, int64_t h, i
         for (int64_t s = columns.first; s < columns.end; s++) {
             int64_t offset = pixel_offset(&pool->y, n, r, s) + channel;
             real share = of_max ? 0 : pool->rows[r].share * pool->columns[s].share;
-            UNROLL for (int v = 0; v < vectors; v++, offset += LANES) {
+            UNROLLED_FOR (int v = 0; v < vectors; v++, offset += LANES) {
                 vec dy = load_first(pool->y.data + offset, lanes);
                 if (of_max)
                     total[v] += keep((ivec)load_first(pool->winners + offset, lanes) == here, dy);
@@ -107,20 +108,21 @@ INLINE void gather_gradient(const job *pool, int of_max, int64_t n, int64_t h, i
             }
         }
     int64_t offset = pixel_offset(&pool->x, n, h, w) + channel;
-    UNROLL for (int v = 0; v < vectors; v++)
+    UNROLLED_FOR (int v = 0; v < vectors; v++)
         finish(&pool->after, pool->x.data, offset + v * LANES, total[v], lanes);
 }
 
-/* A task over some rows of `out`. The job is copied so that stores cannot be thought to change it. */
-#define ROWS_TASK(name, out, body, ...)                                                            \
-    static void name(void *data, int64_t task, int thread) {                                       \
-        const job pool = *(const job *)data;                                                       \
-        int64_t end = cs_min((task + 1) * pool.rows_per_task, pool.out.n * pool.out.h);            \
-        for (int64_t row = task * pool.rows_per_task; row < end; row++) {                          \
-            int64_t n = row / pool.out.h, h = row % pool.out.h;                                    \
-            for (int64_t w = 0; w < pool.out.w; w++)                                               \
-                OVER_CHANNELS(pool.out.c, body, __VA_ARGS__, n, h, w);                             \
-        }                                                                                          \
+/* A task over some rows of `out`. The job is copied so that stores cannot be thought to change it.
+ */
+#define ROWS_TASK(name, out, body, ...)                                                 \
+    static void name(void *data, int64_t task, int thread) {                            \
+        const job pool = *(const job *)data;                                            \
+        int64_t end = cs_min((task + 1) * pool.rows_per_task, pool.out.n * pool.out.h); \
+        for (int64_t row = task * pool.rows_per_task; row < end; row++) {               \
+            int64_t n = row / pool.out.h, h = row % pool.out.h;                         \
+            for (int64_t w = 0; w < pool.out.w; w++)                                    \
+                OVER_CHANNELS(pool.out.c, body, __VA_ARGS__, n, h, w);                  \
+        }                                                                               \
     }
 
 ROWS_TASK(max_rows, y, take_max, &pool)
@@ -161,6 +163,7 @@ const cs_kernel OF_REAL(pooling)[] = {
     /* dx <- dy, winners */
     {"max_pool2d_gradient", REAL_DTYPE, 0, plan, run, &(const form){max_gradient_rows, 0, 1, 2, 3}},
     /* dx <- dy */
-    {"avg_pool2d_gradient", REAL_DTYPE, 0, plan, run, &(const form){average_gradient_rows, 0, 1, 0, 2}},
+    {"avg_pool2d_gradient", REAL_DTYPE, 0, plan, run,
+     &(const form){average_gradient_rows, 0, 1, 0, 2}},
     {0},
 };

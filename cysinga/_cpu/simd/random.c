@@ -16,10 +16,10 @@ typedef struct {
 } job;
 
 static void draw_words(uint32_t *words, uint64_t key, uint64_t first) {
-    INDEPENDENT for (int i = 0; i < COUNTERS; i++) {
+    INDEPENDENT_FOR (int i = 0; i < COUNTERS; i++) {
         uint32_t a = (uint32_t)first + i, b = (uint32_t)(first >> 32), c = 0, d = 0;
         uint32_t low_key = (uint32_t)key, high_key = (uint32_t)(key >> 32);
-        UNROLL for (int round = 0; round < 10; round++) {
+        UNROLLED_FOR (int round = 0; round < 10; round++) {
             uint64_t from_a = (uint64_t)a * 0xD2511F53u, from_c = (uint64_t)c * 0xCD9E8D57u;
             a = (uint32_t)(from_c >> 32) ^ b ^ low_key, b = (uint32_t)from_c;
             c = (uint32_t)(from_a >> 32) ^ d ^ high_key, d = (uint32_t)from_a;
@@ -42,7 +42,7 @@ INLINE real fraction(const uint32_t *words, int i) {
 
 static void make_uniform(real *out, const uint32_t *words, real low, real high) {
     real below_high = nextafter(high, low);
-    INDEPENDENT for (int i = 0; i < BLOCK; i++) {
+    INDEPENDENT_FOR (int i = 0; i < BLOCK; i++) {
         /* In halves, since the width of the range may itself be too large for a real. */
         real value = 2 * (low / 2 + fraction(words, i) * (high / 2 - low / 2));
         out[i] = value < high ? value : below_high;
@@ -51,7 +51,7 @@ static void make_uniform(real *out, const uint32_t *words, real low, real high) 
 
 /* Box and Muller's method. */
 static void make_gaussian(real *out, const uint32_t *words, real mean, real deviation) {
-    INDEPENDENT for (int i = 0; i < BLOCK / 2; i++) {
+    INDEPENDENT_FOR (int i = 0; i < BLOCK / 2; i++) {
         real radius = deviation * sqrt(-2 * log(1 - fraction(words, i)));
         real angle = (real)6.283185307179586 * fraction(words, BLOCK / 2 + i);
         out[i] = mean + radius * (sizeof(real) == 4 ? near_cos((float)angle) : cos(angle));

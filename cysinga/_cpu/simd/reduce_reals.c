@@ -28,34 +28,34 @@ enum { STREAMS = 4 };
 #define NEUTRAL_SMALLER __builtin_inff()
 #define NEUTRAL_LARGER -__builtin_inff()
 
-#define ROW(name, Part, TERM, COMBINE)                                                             \
-    static void TYPED(name##_row)(cs_total * total, const void *data, int64_t count,               \
-                                  const void *centre_data, int64_t first) {                        \
-        const real *x = data, centre = *(const real *)centre_data;                                 \
-        const vec neutral = splat(NEUTRAL_##COMBINE);                                              \
-        enum { BLOCK = TERMS_##COMBINE * STREAMS * LANES };                                        \
-        (void)centre, (void)first;                                                                 \
-        for (; count > 0; count -= BLOCK, x += BLOCK) {                                            \
-            int64_t i = 0, end = cs_min(count, BLOCK);                                             \
-            vec parts[STREAMS] = {neutral, neutral, neutral, neutral};                             \
-            for (; i + STREAMS * LANES <= end; i += STREAMS * LANES)                               \
-                UNROLL for (int s = 0; s < STREAMS; s++) {                                         \
-                    vec term = VECTOR_##TERM(load(x + i + s * LANES), centre);                     \
-                    parts[s] = VECTOR_##COMBINE(parts[s], term);                                   \
-                }                                                                                  \
-            UNROLL for (int s = 1; s < STREAMS; s++)                                               \
-                parts[0] = VECTOR_##COMBINE(parts[0], parts[s]);                                   \
-            for (; i < end; i += LANES) {                                                          \
-                vec term = VECTOR_##TERM(load_first(x + i, end - i), centre);                      \
-                term = pick(first_lanes(end - i), term, neutral);                                  \
-                parts[0] = VECTOR_##COMBINE(parts[0], term);                                       \
-            }                                                                                      \
-            UNROLL for (int half = LANES / 2; half; half /= 2) {                                   \
-                vec other = swap_lanes(parts[0], half);                                            \
-                parts[0] = VECTOR_##COMBINE(parts[0], other);                                      \
-            }                                                                                      \
-            total->real = COMBINE(total->real, (double)parts[0][0]);                               \
-        }                                                                                          \
+#define ROW(name, Part, TERM, COMBINE)                                               \
+    static void TYPED(name##_row)(cs_total * total, const void *data, int64_t count, \
+                                  const void *centre_data, int64_t first) {          \
+        const real *x = data, centre = *(const real *)centre_data;                   \
+        const vec neutral = splat(NEUTRAL_##COMBINE);                                \
+        enum { BLOCK = TERMS_##COMBINE * STREAMS * LANES };                          \
+        (void)centre, (void)first;                                                   \
+        for (; count > 0; count -= BLOCK, x += BLOCK) {                              \
+            int64_t i = 0, end = cs_min(count, BLOCK);                               \
+            vec parts[STREAMS] = {neutral, neutral, neutral, neutral};               \
+            for (; i + STREAMS * LANES <= end; i += STREAMS * LANES)                 \
+                UNROLLED_FOR (int s = 0; s < STREAMS; s++) {                         \
+                    vec term = VECTOR_##TERM(load(x + i + s * LANES), centre);       \
+                    parts[s] = VECTOR_##COMBINE(parts[s], term);                     \
+                }                                                                    \
+            UNROLLED_FOR (int s = 1; s < STREAMS; s++)                               \
+                parts[0] = VECTOR_##COMBINE(parts[0], parts[s]);                     \
+            for (; i < end; i += LANES) {                                            \
+                vec term = VECTOR_##TERM(load_first(x + i, end - i), centre);        \
+                term = pick(first_lanes(end - i), term, neutral);                    \
+                parts[0] = VECTOR_##COMBINE(parts[0], term);                         \
+            }                                                                        \
+            UNROLLED_FOR (int half = LANES / 2; half; half /= 2) {                   \
+                vec other = swap_lanes(parts[0], half);                              \
+                parts[0] = VECTOR_##COMBINE(parts[0], other);                        \
+            }                                                                        \
+            total->real = COMBINE(total->real, (double)parts[0][0]);                 \
+        }                                                                            \
     }
 
 #define T real

@@ -9,18 +9,30 @@
 #define LN2_LOW BY_TYPE(-2.12194440e-4f, 1.9082149292705877e-10)
 
 #ifndef POLYNOMIAL
-#define POLYNOMIAL(x, ...)                                                                         \
+#define POLYNOMIAL(x, ...) \
     TYPED(horner)(x, (const T[]){__VA_ARGS__}, sizeof((const T[]){__VA_ARGS__}) / sizeof(T))
 #endif
 
 INLINE T TYPED(horner)(T x, const T *terms, int count) {
     T sum = terms[0];
-    UNROLL for (int i = 1; i < count; i++) sum = sum * x + terms[i];
+    UNROLLED_FOR (int i = 1; i < count; i++) sum = sum * x + terms[i];
     return sum;
 }
 
-INLINE BITS TYPED(bits_of)(T x) { return (union { T x; BITS bits; }){.x = x}.bits; }
-INLINE T TYPED(from_bits)(BITS bits) { return (union { T x; BITS bits; }){.bits = bits}.x; }
+INLINE BITS TYPED(bits_of)(T x) {
+    return (union {
+               T x;
+               BITS bits;
+           }){.x = x}
+        .bits;
+}
+INLINE T TYPED(from_bits)(BITS bits) {
+    return (union {
+               T x;
+               BITS bits;
+           }){.bits = bits}
+        .x;
+}
 INLINE T TYPED(nearest)(T x) { return (x + ROUNDER) - ROUNDER; }
 
 INLINE T TYPED(two_to)(T whole) {
@@ -94,9 +106,9 @@ INLINE T TYPED(erf)(T x) {
     const T saturated = BY_TYPE(4.0f, 6.0);
     T size = fabs(x), far = saturated < size ? saturated : size;
     T inner = size + size * POLYNOMIAL(size * size, ERF_TERMS);
-    T erfc = BY_TYPE(TYPED(falling_exp)(POLYNOMIAL(far - 1, ERF_TAIL_TERMS)),
-                     TYPED(falling_exp)(-far * far) *
-                         POLYNOMIAL((far - 3) / (far + 3), ERF_TAIL_TERMS));
+    T erfc =
+        BY_TYPE(TYPED(falling_exp)(POLYNOMIAL(far - 1, ERF_TAIL_TERMS)),
+                TYPED(falling_exp)(-far * far) * POLYNOMIAL((far - 3) / (far + 3), ERF_TAIL_TERMS));
     return copysign(size < 1 ? inner : 1 - erfc, x);
 }
 

@@ -19,7 +19,7 @@ INLINE real reduce_row(int kind, const real *x, int64_t count) {
 }
 
 static void exponentiate(real *out, const real *x, int64_t count, real largest) {
-    INDEPENDENT for (int64_t i = 0; i < count; i++) out[i] = falling_exp(x[i] - largest);
+    INDEPENDENT_FOR (int64_t i = 0; i < count; i++) out[i] = falling_exp(x[i] - largest);
 }
 
 /* out = (x - shift) * scale + offset. `out` may be `x`. */
@@ -51,7 +51,7 @@ static void softmax_rows(const cs_launch *launch, int64_t block) {
     const real *x = (const real *)launch->views[1].data + first * length;
     shifted_exponentials(out, x, rows, length, maxima, sums);
     if (launch->ints[0]) {
-        INDEPENDENT for (int64_t r = 0; r < rows; r++) sums[r] = log(sums[r]);
+        INDEPENDENT_FOR (int64_t r = 0; r < rows; r++) sums[r] = log(sums[r]);
         for (int64_t r = 0; r < rows; r++)
             map_row(out + r * length, x + r * length, length, maxima[r], 1, -sums[r]);
     } else {
@@ -82,7 +82,7 @@ static void softmax_columns(const cs_launch *launch, int64_t block) {
         for (int64_t c = 0; c < columns; c++)
             maxima[c] = x[i + c] > maxima[c] ? x[i + c] : maxima[c];
     for (int64_t i = 0; i < length * step; i += step) {
-        INDEPENDENT for (int64_t c = 0; c < columns; c++)
+        INDEPENDENT_FOR (int64_t c = 0; c < columns; c++)
             out[i + c] = falling_exp(x[i + c] - maxima[c]);
         for (int64_t c = 0; c < columns; c++) sums[c] += out[i + c];
     }
@@ -91,10 +91,10 @@ static void softmax_columns(const cs_launch *launch, int64_t block) {
     /* From the end, where the cache is still warm. */
     for (int64_t i = (length - 1) * step; i >= 0; i -= step) {
         if (logarithm)
-            INDEPENDENT for (int64_t c = 0; c < columns; c++)
+            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++)
                 out[i + c] = x[i + c] - maxima[c] - scales[c];
         else
-            INDEPENDENT for (int64_t c = 0; c < columns; c++) out[i + c] *= scales[c];
+            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) out[i + c] *= scales[c];
     }
 }
 
@@ -135,7 +135,7 @@ static void cross_entropy_block(void *data, int64_t block, int thread) {
     const real *x = (const real *)launch->views[2].data + first * classes;
     const int64_t *labels = (const int64_t *)launch->views[3].data + first;
     shifted_exponentials(slopes, x, rows, classes, maxima, sums);
-    INDEPENDENT for (int64_t r = 0; r < rows; r++) losses[r] = log(sums[r]);
+    INDEPENDENT_FOR (int64_t r = 0; r < rows; r++) losses[r] = log(sums[r]);
     for (int64_t r = 0; r < rows; r++) {
         losses[r] += maxima[r] - x[r * classes + labels[r]];
         map_row(slopes + r * classes, slopes + r * classes, classes, 0, 1 / sums[r], 0);

@@ -10,16 +10,23 @@ enum { TILE_ROWS = 6, TILE_VECTORS = 2, PANEL = TILE_VECTORS * LANES };
 /* Four rows still keep the multipliers busy; one or two would not. */
 enum { FEWER_ROWS = 4 };
 
-/* The height of the next tile. A multiple of TILE_ROWS is never overshot; another count by up to 3. */
+/* The height of the next tile. It may overshoot, to the next even number or to FEWER_ROWS. */
 INLINE int64_t rows_to_take(int64_t left) {
-    return left <= FEWER_ROWS || (left > TILE_ROWS && left <= 2 * FEWER_ROWS) ? FEWER_ROWS : TILE_ROWS;
+    return left <= FEWER_ROWS || (left > TILE_ROWS && left <= 2 * FEWER_ROWS) ? FEWER_ROWS
+                                                                              : TILE_ROWS;
+}
+
+/* Up to `count` elements, and then zeros. */
+INLINE void copy_panel_row(float *to, const float *from, int64_t count) {
+    UNROLLED_FOR (int c = 0; c < PANEL; c += LANES)
+        store(to + c, c < count ? load_first(from + c, count - c) : splat(0));
 }
 
 typedef vec tile[TILE_ROWS][TILE_VECTORS];
 
 INLINE void clear_tile(tile sums, int rows) {
-    UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = splat(0);
+    UNROLLED_FOR (int i = 0; i < rows; i++)
+        UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = splat(0);
 }
 
 INLINE vec multiply_add(vec a, vec b, vec sum) {
@@ -36,10 +43,11 @@ INLINE vec multiply_add(vec a, vec b, vec sum) {
 INLINE void add_outer_product(tile sums, int rows, int vectors, const float *const *a, int64_t at,
                               const float *b) {
     vec right[TILE_VECTORS];
-    UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
-    UNROLL for (int i = 0; i < rows; i++) {
+    UNROLLED_FOR (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
+    UNROLLED_FOR (int i = 0; i < rows; i++) {
         vec left = splat(a[i][at]);
-        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = multiply_add(left, right[v], sums[i][v]);
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+            sums[i][v] = multiply_add(left, right[v], sums[i][v]);
     }
 }
 
@@ -47,9 +55,10 @@ INLINE void add_outer_product(tile sums, int rows, int vectors, const float *con
 INLINE void add_products(tile sums, int rows, int vectors, const float *const *a, int64_t at,
                          int64_t step, const float *b, int64_t depth) {
     for (; depth >= 4; depth -= 4)
-        UNROLL for (int i = 0; i < 4; i++, at += step, b += PANEL)
+        UNROLLED_FOR (int i = 0; i < 4; i++, at += step, b += PANEL)
             add_outer_product(sums, rows, vectors, a, at, b);
-    for (; depth > 0; depth--, at += step, b += PANEL) add_outer_product(sums, rows, vectors, a, at, b);
+    for (; depth > 0; depth--, at += step, b += PANEL)
+        add_outer_product(sums, rows, vectors, a, at, b);
 }
 
 /* The same, with `at` taken from a list. */
@@ -61,14 +70,14 @@ INLINE void add_gathered_products(tile sums, int rows, int vectors, const float 
 
 /* Into consecutive rows of a panel. */
 INLINE void store_tile(float *c, tile sums, int rows, int accumulate) {
-    UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+    UNROLLED_FOR (int i = 0; i < rows; i++)
+        UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++) {
             float *to = c + i * PANEL + v * LANES;
             store(to, accumulate ? load(to) + sums[i][v] : sums[i][v]);
         }
 }
 
-/* The size of each piece when `total` is cut evenly into pieces of about `most`, in whole `unit`s. */
+/* The size of equal pieces of `total`, each about `most` or less, in whole `unit`s. */
 INLINE int64_t even_piece(int64_t total, int64_t most, int64_t unit) {
     return cs_round_up(cs_ceil_div(total, cs_ceil_div(total, cs_max(most, 1))), unit);
 }

@@ -5,11 +5,11 @@
 enum { SIDE = 8 };
 
 INLINE void transpose_square(float *to, int64_t to_step, const float *from, int64_t from_step) {
-    UNROLL for (int half = 0; half < SIDE; half += 4) {
+    UNROLLED_FOR (int half = 0; half < SIDE; half += 4) {
         __m256 rows[4]; /* the loads have already swapped the off-diagonal quarters */
-        UNROLL for (int i = 0; i < 4; i++)
-            rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_step + half,
-                                         from + i * from_step + half);
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            rows[i] =
+                _mm256_loadu2_m128(from + (i + 4) * from_step + half, from + i * from_step + half);
         __m256 a = _mm256_unpacklo_ps(rows[0], rows[1]), b = _mm256_unpacklo_ps(rows[2], rows[3]);
         __m256 c = _mm256_unpackhi_ps(rows[0], rows[1]), d = _mm256_unpackhi_ps(rows[2], rows[3]);
         _mm256_storeu_ps(to + (half + 0) * to_step, _mm256_shuffle_ps(a, b, 0x44));
@@ -24,8 +24,8 @@ typedef float line __attribute__((vector_size(16), aligned(4), may_alias));
 
 INLINE void transpose_square(float *to, int64_t to_step, const float *from, int64_t from_step) {
     line rows[SIDE];
-    UNROLL for (int i = 0; i < SIDE; i++) rows[i] = *(const line *)(from + i * from_step);
-    UNROLL for (int i = 0; i < SIDE; i++)
+    UNROLLED_FOR (int i = 0; i < SIDE; i++) rows[i] = *(const line *)(from + i * from_step);
+    UNROLLED_FOR (int i = 0; i < SIDE; i++)
         *(line *)(to + i * to_step) = (line){rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
 }
 #endif

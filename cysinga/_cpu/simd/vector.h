@@ -14,11 +14,12 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+/* A loop whose iterations may run at once, even if its output is one of its inputs. */
 #if defined(__clang__)
-#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define INDEPENDENT_FOR _Pragma("clang loop vectorize(assume_safety)") for
 #else
-#define INDEPENDENT _Pragma("GCC ivdep")
+#define INDEPENDENT_FOR _Pragma("GCC ivdep") for
 #endif
 
 #define JOIN_(a, b) a##_##b
@@ -58,13 +59,13 @@ INLINE vec pick(ivec mask, vec yes, vec no) {
 /* Lane i takes the value of lane i ^ distance. */
 INLINE vec swap_lanes(vec value, int distance) {
     vec swapped;
-    UNROLL for (int i = 0; i < LANES; i++) swapped[i] = value[i ^ distance];
+    UNROLLED_FOR (int i = 0; i < LANES; i++) swapped[i] = value[i ^ distance];
     return swapped;
 }
 
 INLINE ivec first_lanes(int64_t count) {
     ivec lane;
-    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) lane[i] = i;
     return lane < (integer)count;
 }
 
@@ -90,7 +91,7 @@ INLINE void store_first(real *to, vec value, int64_t count) {
     real lanes[LANES];
     const real *from = lanes;
     store(lanes, value);
-    UNROLL for (int part = LANES / 2; part; part /= 2)
+    UNROLLED_FOR (int part = LANES / 2; part; part /= 2)
         if (count & part) {
             memcpy(to, from, part * sizeof(real));
             to += part, from += part;
@@ -99,13 +100,13 @@ INLINE void store_first(real *to, vec value, int64_t count) {
 
 /* Calls body(..., channel, vectors, lanes) to cover `count` channels: four vectors at a time while
  * they last, then one, of which `lanes` are in use. */
-#define OVER_CHANNELS(count, body, ...)                                                            \
-    do {                                                                                           \
-        int64_t channel_ = 0;                                                                      \
-        for (; channel_ + 4 * LANES <= (count); channel_ += 4 * LANES)                             \
-            body(__VA_ARGS__, channel_, 4, LANES);                                                 \
-        for (; channel_ < (count); channel_ += LANES)                                              \
-            body(__VA_ARGS__, channel_, 1, (count) - channel_);                                    \
+#define OVER_CHANNELS(count, body, ...)                                \
+    do {                                                               \
+        int64_t channel_ = 0;                                          \
+        for (; channel_ + 4 * LANES <= (count); channel_ += 4 * LANES) \
+            body(__VA_ARGS__, channel_, 4, LANES);                     \
+        for (; channel_ < (count); channel_ += LANES)                  \
+            body(__VA_ARGS__, channel_, 1, (count) - channel_);        \
     } while (0)
 
 /* A 4-d operand: (batch, channels, height, width), or (filters, channels, height, width). */

@@ -16,15 +16,20 @@ typedef struct {
 } tiling;
 
 static tiling tile_with(const conv *p, const scheme *chosen) {
-    tiling t = {*p, chosen, chosen->side * chosen->side, cs_ceil_div(p->y.h, chosen->outputs),
-                cs_ceil_div(p->y.w, chosen->outputs), .panels = cs_ceil_div(p->y.c, PANEL)};
+    tiling t = {*p,
+                chosen,
+                chosen->side * chosen->side,
+                cs_ceil_div(p->y.h, chosen->outputs),
+                cs_ceil_div(p->y.w, chosen->outputs),
+                .panels = cs_ceil_div(p->y.c, PANEL)};
     t.tiles = p->y.n * t.tile_rows * t.tile_columns;
     return t;
 }
 
 /* In vector multiplications; the weights of the transforms were measured against them. */
 static double cost_of(const tiling *t) {
-    double inputs = (double)cs_ceil_div(t->p.x.c, LANES), filters = (double)t->panels * TILE_VECTORS;
+    double inputs = (double)cs_ceil_div(t->p.x.c, LANES),
+           filters = (double)t->panels * TILE_VECTORS;
     double products = 1.15 * cs_max(t->tiles, FEWER_ROWS) * t->p.x.c * filters;
     return t->area * (products + t->tiles * 8 * (inputs + filters) + 8 * t->p.x.c * filters);
 }
@@ -78,7 +83,8 @@ static void spread_tiles(const tiling *t, int of_input, int64_t first, int64_t c
             int64_t offset = pixel_offset(image, at.n, top + r, left) + first_channel;
             uint64_t width = (uint64_t)(top + r) < (uint64_t)image->h ? image->w : 0;
             for (int s = 0; s < side; s++, offset += image->w_step)
-                pixels[r * side + s] = (uint64_t)(left + s) < width ? image->data + offset : t->zeros;
+                pixels[r * side + s] =
+                    (uint64_t)(left + s) < width ? image->data + offset : t->zeros;
         }
         for (int64_t c = 0; c < channels; c += LANES) {
             float *out = to.data + c / PANEL * to.panel_step + c % PANEL + i * to.tile_step;
@@ -138,7 +144,8 @@ static void spread_panel(const forward *job, int64_t panel, float *to) {
     }
 }
 
-static void spread_block(const forward *job, int64_t block, int64_t from, int64_t count, float *to) {
+static void spread_block(const forward *job, int64_t block, int64_t from, int64_t count,
+                         float *to) {
     int64_t first = block * job->block + from;
     planes out = {to + from * job->channels, job->input_plane, job->channels, PANEL};
     spread_tiles(&job->t, 1, first, cs_min(count, job->t.tiles - first), 0, job->t.p.x.c, out);
@@ -150,12 +157,12 @@ INLINE void write_outputs(const conv *p, const float *outputs, int64_t side, pos
     const grid y = p->y;
     const epilogue after = p->after;
     vec bias[TILE_VECTORS];
-    UNROLL for (int v = 0; v < vectors; v++)
+    UNROLLED_FOR (int v = 0; v < vectors; v++)
         bias[v] = p->bias ? load_first(p->bias + k + v * LANES, lanes) : splat(0);
     for (int64_t r = 0; r < rows; r++) {
         int64_t offset = pixel_offset(&y, at.n, at.h * side + r, at.w * side) + k;
         for (int64_t s = 0; s < columns; s++, offset += y.w_step)
-            UNROLL for (int v = 0; v < vectors; v++)
+            UNROLLED_FOR (int v = 0; v < vectors; v++)
                 finish(&after, y.data, offset + v * LANES,
                        load(outputs + (r * side + s) * PANEL + v * LANES) + bias[v], lanes);
     }
@@ -167,16 +174,21 @@ static void finish_block(const forward *job, int64_t block, int64_t group, const
     const tiling *t = &job->t;
     int64_t first = block * job->block, count = cs_min(job->block, t->tiles - first);
     int64_t panels = cs_min(job->group, t->panels - group * job->group), depth = t->p.x.c;
-    int64_t filter_panel = t->area * job->filter_plane, product_panel = t->area * job->product_plane;
-    float *products = job->products + thread * job->group * product_panel, outputs[MAX_AREA * PANEL];
+    int64_t filter_panel = t->area * job->filter_plane,
+            product_panel = t->area * job->product_plane;
+    float *products = job->products + thread * job->group * product_panel,
+          outputs[MAX_AREA * PANEL];
     upcoming ahead[UPCOMING] = {0};
     if (group == 0 && job->shares_filters) ahead[SOONER_PIXELS] = rows_under(t, 0, first, count);
     if (group == job->groups - 1 && job->shares_filters)
         ahead[LATER_PIXELS] = rows_under(t, 1, first + count, count);
-    for (int64_t i = 0; i < t->area; i++, inputs += job->input_plane, filters += job->filter_plane) {
-        if (job->is_far) ahead[NEXT_A] = (upcoming){inputs + job->input_plane, inputs + 2 * job->input_plane};
+    for (int64_t i = 0; i < t->area;
+         i++, inputs += job->input_plane, filters += job->filter_plane) {
+        if (job->is_far)
+            ahead[NEXT_A] = (upcoming){inputs + job->input_plane, inputs + 2 * job->input_plane};
         for (int64_t panel = 0; panel < panels; panel++) {
-            const float *next = filters + (panel + 1 < panels ? (panel + 1) * filter_panel : job->filter_plane);
+            const float *next =
+                filters + (panel + 1 < panels ? (panel + 1) * filter_panel : job->filter_plane);
             if (job->is_far) ahead[NEXT_B] = (upcoming){next, next + depth * PANEL};
             multiply_rows(count, inputs, job->channels, filters + panel * filter_panel, depth,
                           products + panel * product_panel + i * job->product_plane, ahead);
@@ -230,7 +242,8 @@ void winograd_forward(const conv *problem, cs_arena *arena) {
     const tiling *t = &job.t;
     int threads = problem->threads;
     job.shares_filters = t->tiles > problem->y.c;
-    job.is_far = !job.shares_filters || t->area * problem->x.c * problem->y.c * sizeof(float) > FAR_BYTES;
+    job.is_far =
+        !job.shares_filters || t->area * problem->x.c * problem->y.c * sizeof(float) > FAR_BYTES;
     /* No sum depends on how tiles and panels are grouped, so that can follow the threads. */
     int64_t blocks = cs_ceil_div(t->tiles, (job.is_far ? 2 : 1) * BLOCK_TILES);
     int64_t groups = cs_ceil_div(t->panels, GROUP_FILTERS / PANEL);
@@ -247,9 +260,11 @@ void winograd_forward(const conv *problem, cs_arena *arena) {
     job.input_plane = plane_of(job.block * job.channels);
     job.product_plane = plane_of(job.block * PANEL);
     int64_t bytes = t->area * sizeof(float);
-    int64_t slots = job.shares_filters || problem->stage != PACK_AND_RUN ? t->panels : threads * job.group;
+    int64_t slots =
+        job.shares_filters || problem->stage != PACK_AND_RUN ? t->panels : threads * job.group;
     job.filters = take_filters(problem, arena, slots * t->area * job.filter_plane);
-    job.inputs = cs_take(arena, (job.shares_filters ? threads : job.blocks) * job.input_plane * bytes);
+    job.inputs =
+        cs_take(arena, (job.shares_filters ? threads : job.blocks) * job.input_plane * bytes);
     job.products = cs_take(arena, threads * job.group * job.product_plane * bytes);
     if (!arena->memory) return;
     if (problem->stage == PACK_ONLY || (problem->stage == PACK_AND_RUN && job.shares_filters))
@@ -294,7 +309,8 @@ static void backward_task(void *data, int64_t task, int thread) {
     int64_t panels = cs_min(job->panel_block, t->panels - first_panel);
     int64_t filters = cs_min(panels * PANEL, t->p.y.c - first_panel * PANEL);
     int64_t start = t->tiles * part / job->parts, end = t->tiles * (part + 1) / job->parts;
-    int64_t block = even_piece(end - start, job->block, 1), slot = thread * job->panel_block * t->area;
+    int64_t block = even_piece(end - start, job->block, 1),
+            slot = thread * job->panel_block * t->area;
     planes inputs = {job->inputs + thread * t->area * job->input_plane, job->input_plane,
                      job->channel_block, PANEL};
     planes gradients = {job->gradients + slot * job->gradient_plane, job->gradient_plane, PANEL,
@@ -315,18 +331,21 @@ static void backward_task(void *data, int64_t task, int thread) {
                 int64_t next = plane + t->area < panels * t->area ? plane + t->area : i + 1;
                 const float *b = gradients.data + next * gradients.plane;
                 if (job->is_far) ahead[NEXT_B] = (upcoming){b, b + count * PANEL};
-                multiply_columns(channels, a, inputs.tile_step, gradients.data + plane * gradients.plane,
-                                 count, sums + plane * job->sum_plane, first > start, ahead);
+                multiply_columns(channels, a, inputs.tile_step,
+                                 gradients.data + plane * gradients.plane, count,
+                                 sums + plane * job->sum_plane, first > start, ahead);
             }
         }
     }
     for (int64_t panel = 0; panel < panels; panel++, sums += t->area * job->sum_plane)
         for (int64_t c = 0; c < channels; c++) {
-            float *to = job->parts > 1 ? taps_of(job, part, first_panel + panel, first_channel + c) : taps;
+            float *to =
+                job->parts > 1 ? taps_of(job, part, first_panel + panel, first_channel + c) : taps;
             for (int lane = 0; lane < PANEL; lane += LANES)
                 t->scheme->collect_filter(sums + c * PANEL + lane, job->sum_plane, to + lane);
             if (job->parts == 1)
-                scatter_filters(&t->p.w, (first_panel + panel) * PANEL, first_channel + c, taps, PANEL);
+                scatter_filters(&t->p.w, (first_panel + panel) * PANEL, first_channel + c, taps,
+                                PANEL);
         }
 }
 
@@ -335,7 +354,8 @@ static void collect_parts(void *data, int64_t panel, int thread) {
     const grid *w = &job->t.p.w;
     int64_t size = w->c * w->h * w->w * PANEL;
     add_parts(taps_of(job, 0, panel, 0), size, job->parts, job->t.panels * size);
-    for (int64_t c = 0; c < w->c; c++) scatter_filters(w, panel * PANEL, c, taps_of(job, 0, panel, c), PANEL);
+    for (int64_t c = 0; c < w->c; c++)
+        scatter_filters(w, panel * PANEL, c, taps_of(job, 0, panel, c), PANEL);
 }
 
 void winograd_filter_gradient(const conv *problem, cs_arena *arena) {
@@ -347,7 +367,8 @@ void winograd_filter_gradient(const conv *problem, cs_arena *arena) {
     job.panel_block = even_piece(t->panels, MOST_CHANNELS / PANEL, 1);
     job.panel_blocks = cs_ceil_div(t->panels, job.panel_block);
     job.is_far = job.channel_block * job.panel_block * PANEL > MOST_CHANNELS * MOST_CHANNELS / 2;
-    job.block = cs_min(t->tiles, job.is_far && t->area == MAX_AREA ? SUMMED_TILES / 2 : SUMMED_TILES);
+    job.block =
+        cs_min(t->tiles, job.is_far && t->area == MAX_AREA ? SUMMED_TILES / 2 : SUMMED_TILES);
     /* Each part ends by transforming its sums back, so it needs enough tiles to be worth that. */
     int64_t blocks = job.channel_blocks * job.panel_blocks;
     job.parts = cs_max(1, cs_min(cs_ceil_div(ENOUGH_TASKS, blocks), t->tiles / PART_TILES));
@@ -360,7 +381,8 @@ void winograd_filter_gradient(const conv *problem, cs_arena *arena) {
     job.gradients = cs_take(arena, job.panel_block * job.gradient_plane * bytes);
     job.sums = cs_take(arena, job.panel_block * job.sum_plane * bytes);
     if (job.parts > 1)
-        job.taps = cs_take(arena, job.parts * t->panels * w->c * w->h * w->w * PANEL * sizeof(float));
+        job.taps =
+            cs_take(arena, job.parts * t->panels * w->c * w->h * w->w * PANEL * sizeof(float));
     if (!arena->memory) return;
     cs_parallel(problem->threads, job.parts * blocks, backward_task, &job);
     if (job.parts > 1) cs_parallel(problem->threads, t->panels, collect_parts, &job);

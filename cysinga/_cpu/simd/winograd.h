@@ -16,7 +16,8 @@ typedef struct {
     int side, taps, outputs;
     /* One vector of channels, from pixels[position] + channel. */
     void (*spread_input)(const float *const *pixels, int64_t channel, float *planes, int64_t plane);
-    void (*spread_gradient)(const float *const *pixels, int64_t channel, float *planes, int64_t plane);
+    void (*spread_gradient)(const float *const *pixels, int64_t channel, float *planes,
+                            int64_t plane);
     /* One vector of filters, with the taps or outputs PANEL apart. */
     void (*spread_filter)(const float *taps, float *planes, int64_t plane);
     void (*collect_filter)(const float *planes, int64_t plane, float *taps);
@@ -32,7 +33,8 @@ typedef struct {
     const float *next, *end;
 } upcoming;
 
-/* The most pressing first: the next operands, and then the pixels that the next transforms touch. */
+/* The most pressing first: the next operands, and then the pixels that the next transforms touch.
+ */
 enum { NEXT_B, NEXT_A, SOONER_PIXELS, LATER_PIXELS, UPCOMING };
 
 /* c[count][PANEL] (+)= a[count][depth] b[depth][PANEL]. It may go past `count`, to the next even

@@ -5,7 +5,7 @@ enum { STEPS_PER_FETCH = 4, LINE = 16 };
 
 /* Where a tile of `depth` steps should fetch from; `idle` once all is fetched. */
 INLINE const float *take_fetches(upcoming *ahead, int64_t depth, const float *idle) {
-    UNROLL for (int i = 0; i < UPCOMING; i++)
+    UNROLLED_FOR (int i = 0; i < UPCOMING; i++)
         if (ahead[i].next < ahead[i].end) {
             const float *start = ahead[i].next;
             ahead[i].next += depth / STEPS_PER_FETCH * LINE;
@@ -15,16 +15,17 @@ INLINE const float *take_fetches(upcoming *ahead, int64_t depth, const float *id
 }
 
 INLINE void multiply_tile(int rows, const float *a, int64_t row_step, int64_t depth_step,
-                          const float *b, int64_t depth, float *c, int accumulate, upcoming *ahead) {
+                          const float *b, int64_t depth, float *c, int accumulate,
+                          upcoming *ahead) {
     const float *a_rows[TILE_ROWS];
     const float *first = take_fetches(ahead, depth, b);
     int64_t at = 0;
     tile sums;
     clear_tile(sums, rows);
-    UNROLL for (int i = 0; i < rows; i++) a_rows[i] = a + i * row_step;
+    UNROLLED_FOR (int i = 0; i < rows; i++) a_rows[i] = a + i * row_step;
     for (; depth >= STEPS_PER_FETCH; depth -= STEPS_PER_FETCH, first += LINE) {
         __builtin_prefetch(first, 0, 2);
-        UNROLL for (int step = 0; step < STEPS_PER_FETCH; step++, at += depth_step, b += PANEL)
+        UNROLLED_FOR (int step = 0; step < STEPS_PER_FETCH; step++, at += depth_step, b += PANEL)
             add_outer_product(sums, rows, TILE_VECTORS, a_rows, at, b);
     }
     for (; depth > 0; depth--, at += depth_step, b += PANEL)
@@ -43,12 +44,12 @@ INLINE void multiply(int64_t count, const float *a, int64_t row_step, int64_t de
     }
 }
 
-void multiply_rows(int64_t count, const float *a, int64_t row_step, const float *b,
-                          int64_t depth, float *c, upcoming *ahead) {
+void multiply_rows(int64_t count, const float *a, int64_t row_step, const float *b, int64_t depth,
+                   float *c, upcoming *ahead) {
     multiply(count, a, row_step, 1, b, depth, c, 0, ahead);
 }
 
 void multiply_columns(int64_t count, const float *a, int64_t depth_step, const float *b,
-                             int64_t depth, float *c, int accumulate, upcoming *ahead) {
+                      int64_t depth, float *c, int accumulate, upcoming *ahead) {
     multiply(count, a, 1, depth_step, b, depth, c, accumulate, ahead);
 }
