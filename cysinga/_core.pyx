@@ -155,9 +155,9 @@ cdef class Tensor:
     A typed, strided array on a device. The constructor fills it with zeros.
     """
 
-    __array_priority__ = 1000  # `array + tensor` is ours to answer
-
     def __init__(self, shape=(), device=None, dtype=None, requires_grad=False):
+        if getattr(shape, "ndim", 0):
+            raise TypeError("Tensor: it takes a shape; for the values of an array, use from_numpy")
         cdef Tensor fresh = empty(shape, "float32" if dtype is None else dtype, device)
         launch("copy", (fresh,), (0,))
         self._take_memory(fresh)
@@ -426,6 +426,8 @@ def bind(str name, value):
 
 cdef int dtype_code(object dtype) except -1:
     code = dtype_codes.get(dtype) if isinstance(dtype, np.dtype) else None
+    if isinstance(dtype, int):
+        raise TypeError(f"{dtype} is not a dtype; the lengths of a shape go in one tuple")
     if code is None and dtype is not None:
         code = dtype_codes.get(np.dtype(dtype))
     if code is None:

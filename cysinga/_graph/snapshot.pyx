@@ -10,8 +10,16 @@ from cysinga._core cimport Tensor, is_tracked
 import random
 import sys
 from collections import deque
+from collections.abc import Mapping
 from functools import partial
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 
 import numpy as np
 
@@ -22,6 +30,31 @@ cdef object MISSING = object()
 cdef tuple GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 cdef tuple SHARED_GENERATORS = (random.seed.__self__, np.random.rand.__self__)
 cdef tuple PLAIN = (type(None), int, float, str, bytes, np.generic, np.dtype)
+cdef frozenset READS_ALL = frozenset(("vars", "__dict__", "asdict", "astuple"))
+
+
+class Slots(Mapping):
+    """An object's slots, as a live mapping."""
+
+    def __init__(self, owner):
+        self.owner = owner
+        self.names = {
+            name
+            for kind in type(owner).__mro__
+            for name, member in vars(kind).items()
+            if isinstance(member, MemberDescriptorType)
+        }
+
+    def __getitem__(self, name):
+        if name not in self.names or not hasattr(self.owner, name):
+            raise KeyError(name)
+        return getattr(self.owner, name)
+
+    def __iter__(self):
+        return iter(self.names)
+
+    def __len__(self):
+        return len(self.names)
 
 
 @cython.final
@@ -108,6 +141,8 @@ cdef class Snapshot:
         elif type(attributes) is dict and not is_ours(type(value)):
             self.dicts.append((attributes, len(attributes), ()))
             self.add_namespace(attributes)
+        if hasattr(type(value), "__slots__") and self.is_users(type(value).__module__):
+            self.add_namespace(Slots(value))
         self.waiting.append(type(value))
 
     cdef bint is_users(self, module) except -1:
@@ -152,6 +187,8 @@ cdef class Snapshot:
         self.look_up(namespace, self.names)
 
     cdef look_up(self, namespace, names):
+        if not READS_ALL.isdisjoint(names) and len(namespace) <= LARGEST:
+            names = [name for name in namespace if not name.startswith("__")] + list(names)
         for name in names:
             if name in namespace:
                 self.lookups.append((namespace, name, namespace[name]))

@@ -199,6 +199,7 @@ class Model(Layer):
         for parameter in self._live_parameters():
             parameter.grad = None
         if optimizer._given is not None:
+            optimizer._require_current(self)
             optimizer.zero_grad()
         means = self._evaluate_step(objective, inputs, targets)
         if not means[0].requires_grad:
@@ -232,9 +233,9 @@ class Model(Layer):
     def _train_batch(
         self, optimizer: Optimizer, objective: Objective, inputs: Any, targets: Any
     ) -> list[Tensor]:
-        optimizer._prepare()
-        means: list[Tensor] = self._run(Model._train_step, optimizer, objective, inputs, targets)
-        optimizer._steps += 1
+        means: list[Tensor] = optimizer._step_around(
+            self._run, Model._train_step, optimizer, objective, inputs, targets
+        )
         return means
 
     def _fit_epochs(

@@ -13,6 +13,15 @@ from cysinga._ops.arguments import DType, Operand, float32, method, require_tens
 
 _DLPACK_CPU = (1, 0)
 
+# The ufunc behind each of an array's operators, and the tensor's method that answers it.
+_REFLECTED = {
+    np.add: "radd", np.subtract: "rsub", np.multiply: "rmul", np.divide: "rtruediv",
+    np.floor_divide: "rfloordiv", np.remainder: "rmod", np.divmod: "rdivmod", np.power: "rpow",
+    np.matmul: "rmatmul", np.bitwise_and: "rand", np.bitwise_or: "ror", np.bitwise_xor: "rxor",
+    np.left_shift: "rlshift", np.right_shift: "rrshift", np.equal: "eq", np.not_equal: "ne",
+    np.less: "gt", np.less_equal: "ge", np.greater: "lt", np.greater_equal: "le",
+}  # fmt: skip
+
 
 def _crossing(what: str) -> None:
     """Values are about to pass to or from the host, which a recording could not repeat."""
@@ -142,14 +151,23 @@ def _array_function(
     _: Tensor, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
 ) -> Any:
     """NumPy's functions see tensors as arrays. Otherwise np.sum(x) would call our x.sum."""
+    return _call_on_arrays(getattr(function, "_implementation", function), args, kwargs)
 
+
+def _array_ufunc(_: Tensor, ufunc: np.ufunc, how: str, *args: Any, **kwargs: Any) -> Any:
+    """``array + tensor`` gives a tensor, with its gradient. ``array += tensor`` is NumPy's."""
+    if how == "__call__" and not kwargs and ufunc in _REFLECTED and not isinstance(args[0], Tensor):
+        return getattr(args[1], f"__{_REFLECTED[ufunc]}__")(args[0])
+    return _call_on_arrays(getattr(ufunc, how), args, kwargs)
+
+
+def _call_on_arrays(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     def unwrap(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(unwrap, value))
         return np.asarray(value) if isinstance(value, Tensor) else value
 
-    implementation = getattr(function, "_implementation", function)
-    return implementation(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()})
+    return function(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()})
 
 
 def _dlpack(
@@ -189,6 +207,7 @@ bind("__format__", _format)
 bind("__repr__", _repr)
 bind("__array__", _array)
 bind("__array_function__", _array_function)
+bind("__array_ufunc__", _array_ufunc)
 bind("__dlpack__", _dlpack)
 bind("__dlpack_device__", lambda x: _DLPACK_CPU)
 bind("__reduce__", _reduce)

@@ -14,6 +14,7 @@ from cysinga._ops.arguments import (
     broadcast_shapes,
     float16,
     float32,
+    float64,
     int64,
     method,
     one_axis,
@@ -26,6 +27,8 @@ from cysinga._ops.exchange import as_tensor
 from cysinga._ops.pointwise import where
 from cysinga._ops.reductions import sum
 from cysinga._ops.views import along_one_axis, broadcast_to, reshape
+
+_MOST_FLOAT32_TERMS = 1024
 
 
 @dataclass(slots=True)
@@ -40,6 +43,12 @@ class Selection:
     carried: tuple[int | None, ...]  # for each dense axis, the source's axis that it walks, if any
     indexed: tuple[tuple[int, ...], ...]  # for each index, the source's axes that it counts through
     named: tuple[int, ...]  # for each index, the axis that the user meant
+
+    @property
+    def terms(self) -> int:
+        """The most values that could go to one place."""
+        pairs = zip(self.shape, self.carried, strict=True)
+        return math.prod(length for length, axis in pairs if axis is None)
 
     def take(self, source: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
         values = empty(self.shape, source.dtype, source.device)
@@ -90,6 +99,8 @@ def _add_into(
 ) -> Tensor:
     """`target` plus the values. It is changed in place, unless the sums need a wider dtype."""
     dtype = {float16: float32, bool_: int64}.get(target.dtype, target.dtype)
+    if dtype is float32 and selection.terms > _MOST_FLOAT32_TERMS:
+        dtype = float64  # the indices may all name one place, whose sum would drift and stall
     total = selection.put("put_add", as_type(target, dtype), as_type(values, dtype), indices)
     return as_type(total, target.dtype)
 

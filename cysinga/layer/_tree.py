@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Iterator
 from operator import is_
 from typing import Any, ClassVar
@@ -47,7 +48,7 @@ def members(node: Node, containers: list[Any] | None = None) -> Iterator[tuple[s
 def _search(name: str, value: object, containers: list[Any] | None) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Node | Parameter | Buffer):
         yield name, value
-    elif isinstance(value, list | tuple | dict) and not _is_plain_data(_contents(value)):
+    elif isinstance(value, list | tuple | dict | deque) and not _is_plain_data(_contents(value)):
         if containers is not None and not isinstance(value, tuple):
             containers.append(value)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -75,6 +75,7 @@ class Optimizer:
         self._epoch = 0
         self._given = None if parameters is None else self._checked(parameters)
         self._owner: weakref.ref[_Owner] | None = None  # weak, so a dropped model is freed at once
+        self._models_own: set[Tensor] = set()  # among those given, at compile
         self._prepared_for: Sequence[Tensor] = ()
         self._rates: tuple[float, ...] = ()
         # Each with a view of every element, through which a new rate is quickest to write.
@@ -88,15 +89,22 @@ class Optimizer:
 
     def step(self) -> None:
         """Update each parameter that has a gradient and is not frozen."""
+        self._step_around(self._launch)
+
+    def _step_around(self, launch: Callable[..., _T], *arguments: Any) -> _T:
+        """The host's half of a step, before and after `launch`. A recording repeats it too."""
         if observer() is None:
             self._prepare()
-        else:
-            with unobserved():
-                self._prepare()
-            on_host(self._prepare)
-            observer().watch(self._owner and self._owner())  # it decides what is trained
-        self._launch()
+            result = launch(*arguments)
+            self._steps += 1
+            return result
+        with unobserved():
+            self._prepare()
+        on_host(self._prepare)
+        observer().watch(self._owner and self._owner())  # it decides what is trained
+        result = launch(*arguments)
         on_host(self._count_step)
+        return result
 
     def _count_step(self) -> None:
         self._steps += 1
@@ -190,7 +198,8 @@ class Optimizer:
     def _bind(self, owner: _Owner) -> None:
         """Train whatever parameters `owner` has at each step, unless some were given."""
         if self._given is not None:
-            if set(self._given).isdisjoint(owner._live_parameters()):
+            self._models_own = set(self._given).intersection(owner._live_parameters())
+            if not self._models_own:
                 raise ValueError(f"compile: none of this {self._title}'s parameters is the model's")
         elif self._owner is not None and self._owner() is not owner:
             raise ValueError(
@@ -198,6 +207,14 @@ class Optimizer:
             )
         else:
             self._owner = weakref.ref(owner)
+
+    def _require_current(self, owner: _Owner) -> None:
+        """A layer that has replaced one of those given would silently go untrained."""
+        if not self._models_own.issubset(owner._live_parameters()):
+            raise ValueError(
+                f"{self._title}: it was given parameters that the model no longer has; compile "
+                "with a new optimizer, or one made without parameters"
+            )
 
     def _checked(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):

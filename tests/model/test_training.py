@@ -303,3 +303,13 @@ def test_a_double_softmax_is_pointed_out():
     net = cs.FeedForwardNet([layer.Linear(3), layer.Softmax()])
     with pytest.warns(UserWarning, match="ends in Softmax"):
         net.compile(opt.SGD(), loss.SoftmaxCrossEntropy())
+
+
+def test_an_optimizer_whose_parameters_were_replaced_is_refused():
+    net = cs.FeedForwardNet([layer.Linear(3, 4), layer.Linear(4, 2)])
+    net.compile(opt.SGD(net.parameters()), loss.SoftmaxCrossEntropy())
+    x, y = np.ones((5, 3), "float32"), np.zeros(5, "int64")
+    net.train_on_batch(x, y)
+    net[-1] = layer.Linear(4, 2)
+    with pytest.raises(ValueError, match="parameters that the model no longer has"):
+        net.train_on_batch(x, y)

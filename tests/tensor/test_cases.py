@@ -34,7 +34,7 @@ TESTED_IN = {
     "test_bad_input.py": "__delitem__",
 }
 TYPE_MACHINERY = {"__doc__", "__new__", "__init__", "__module__", "__pyx_vtable__"}
-TYPE_MACHINERY |= {"__array_priority__"}
+TYPE_MACHINERY |= {"__array_ufunc__"}
 
 
 def each(cases):

@@ -222,3 +222,20 @@ def test_a_tensor_is_a_container():
     for use in (len, iter):
         with pytest.raises(TypeError, match="0-d"):
             use(x[0, 0])
+
+
+def test_an_array_on_the_left_gives_a_tensor_unless_it_is_changed_in_place():
+    x = tensor.ones(3, requires_grad=True)
+    array = same_array = np.float32([1, 2, 3])
+    (array * x - np.float32(2) * x).sum().backward()
+    assert x.grad.tolist() == [-1, 0, 1]
+    assert (array > x).tolist() == [False, True, True]
+    array += x
+    assert array is same_array
+    assert array.tolist() == [2, 3, 4]
+    assert type(np.exp(x)) is np.ndarray
+
+
+def test_the_constructor_does_not_take_values_for_a_shape():
+    with pytest.raises(TypeError, match="use from_numpy"):
+        tensor.Tensor(np.array([2, 3]))

@@ -215,3 +215,11 @@ def test_the_manual_states_these_errors():
     manual = (Path(__file__).parents[2] / "docs" / "tensors.md").read_text()
     for name, (_, _, single, double) in ERRORS.items():
         assert f"| `{name}` | {single} | {double} |" in manual
+
+
+def test_many_additions_to_one_place_do_not_drift():
+    table = tensor.ones((2, 2), requires_grad=True)
+    table[tensor.zeros(1_000_000, tensor.int32)].mean().backward()
+    np.testing.assert_allclose(table.grad, [[0.5, 0.5], [0, 0]], rtol=1e-6)
+    total = tensor.full(1, 2.0**24).scatter_add(tensor.zeros(5000, tensor.int32), 1.0, 0)
+    assert total.item() == 2**24 + 5000
