@@ -54,9 +54,15 @@ cdef void accumulate(
 
 
 cdef void add_along(floating* out, const floating* x, int64_t count) noexcept nogil:
-    cdef double total = 0
-    cdef int64_t index
-    for index in range(count):
+    cdef double total = 0, pair
+    cdef int64_t index, paired = count - count % 2 if floating is float else 0
+    # Adding two at a time halves the wait on the total. In double, that hardly moves a float.
+    for index in range(0, paired, 2):
+        pair = <double>x[index] + x[index + 1]
+        out[index] = <floating>(total + x[index])
+        total += pair
+        out[index + 1] = <floating>total
+    for index in range(paired, count):
         total += x[index]
         out[index] = <floating>total
 

@@ -90,6 +90,17 @@ def _pair(name: str, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
     return as_tensor(name, a, device, floats), as_tensor(name, b, device, floats)
 
 
+def _lie_ready(a: Tensor, b: Tensor) -> bool:
+    """Whether a product needs no more than its launch. With a vector, the rest would show."""
+    alike = a.dtype is b.dtype and a.dtype.itemsize >= 4 and 0 < a.size <= _BLAS_LIMIT
+    recorded = a.requires_grad or b.requires_grad
+    return alike and not recorded and a.is_contiguous() and b.is_contiguous()
+
+
+def _as_column(vector: Tensor) -> Tensor:
+    return vector._view((len(vector), 1), (1, 1))
+
+
 @method
 def matmul(a: Operand, b: Operand) -> Tensor:
     """``a @ b``, with NumPy's rules for vectors and batches. Integers are exact."""
@@ -97,6 +108,10 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         a, b = _pair("matmul", a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not match")
+    if a.ndim == 2 and b.ndim == 1 and _lie_ready(a, b):
+        result = empty(len(a), a.dtype, a.device)
+        launch("matmul", (_as_column(result),), (a, _as_column(b), None))
+        return result
     if b.ndim == 1:
         return reshape(matmul(a, b[:, None]), a.shape[:-1])
     if a.ndim == 1:
