@@ -27,9 +27,11 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/tensors.py
 
 # An editable install can hide a file that the wheel lacks, so train from a real one.
+# It reuses what has been compiled.
 check-wheel: env
 	rm -rf build/wheel
-	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel . \
+		-Cbuild-dir=build/editable
 	$(PYTHON) -m venv build/wheel/venv
 	build/wheel/venv/bin/pip install --quiet build/wheel/*.whl
 	cd build/wheel && venv/bin/cysinga train
@@ -41,7 +43,8 @@ env: .venv/has-cysinga
 	$(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	$(PIP) --group build
-	$(PIP) --no-build-isolation --editable . -Csetup-args=-Dwide_variant=true
+	$(PIP) --no-build-isolation --editable . -Cbuild-dir=build/editable \
+		-Csetup-args=-Dwide_variant=true
 	touch $@
 
 .venv/has-%: .venv/has-cysinga

@@ -107,8 +107,13 @@ foreach folder, modules : {
   endforeach
 endforeach
 
+not_shipped = ['_cpu/simd', '__pycache__']
+foreach package : ['_cli', '_cpu', '_graph', '_model', '_ops', 'data', 'layer', 'opt']
+  not_shipped += package / '__pycache__'
+endforeach
 install_subdir(
   'cysinga',
   install_dir: py.get_install_dir(),
+  exclude_directories: not_shipped,
   install_tag: 'python-runtime',
 )

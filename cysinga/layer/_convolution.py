@@ -19,7 +19,7 @@ class Conv2d(SizedLayer):
     H', W'), where ``H' = (H + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1``.
 
     Write ``Conv2d(3, 32, 5)``, or ``Conv2d(32, 5)`` to take `in_channels` from the first input.
-    `weight` is (out_channels, in_channels / groups, *kernel_size). It and `bias` start uniform
+    `weight` is ``(out_channels, in_channels / groups, *kernel_size)``. It and `bias` start uniform
     within ``1 / sqrt(fan_in)``; `weight_spec` and `bias_spec` are dicts of Parameter's arguments.
     """
 
