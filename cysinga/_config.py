@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
-from cysinga._habits import explained_init
+from cysinga._utils.hints import init_with_hints
 
 __all__ = ["Configurable", "NotSaveableError", "decode", "encode", "is_saveable", "saveable"]
 
@@ -40,7 +40,7 @@ class Configurable:
 def saveable(cls: _Class) -> _Class:
     """Let configurations name this class. Its subclasses are not included."""
     _classes[cls.__name__.lstrip("_")] = cls
-    return explained_init(cls)
+    return init_with_hints(cls)
 
 
 def is_saveable(value: object) -> bool:

@@ -2,8 +2,9 @@
 
 from typing import TypeAlias
 
-from cysinga import _validate, tensor
+from cysinga import tensor
 from cysinga._config import Configurable
+from cysinga._utils import validate
 from cysinga.tensor import Tensor
 
 __all__ = ["BuiltInMeasure", "Sums", "class_settings", "count_of"]
@@ -51,6 +52,6 @@ def count_of(count: int, beside: Tensor) -> Tensor:
 def class_settings(owner: str, **settings: int | None) -> list[int | None]:
     """Each is None or an integer of either sign, as an axis and an ignored index are."""
     return [
-        None if value is None else _validate.integer(owner, name, value, minimum=None)
+        None if value is None else validate.integer(owner, name, value, minimum=None)
         for name, value in settings.items()
     ]

@@ -5,7 +5,7 @@ import os
 from cysinga._cpu import runtime
 from cysinga._graph.recording import forget_recordings
 from cysinga._ops import convolution
-from cysinga._ops.arguments import whole_number
+from cysinga._utils.validate import whole_number
 
 _threads_are_chosen = bool(os.environ.get("CYSINGA_NUM_THREADS"))
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cysinga import tensor
-from cysinga._files import write_atomically
+from cysinga._utils.files import write_atomically
 from cysinga.tensor import Tensor
 
 __all__ = ["StoredTensor", "opened", "write"]

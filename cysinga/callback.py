@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from cysinga import _validate
 from cysinga._config import Configurable, saveable
-from cysinga._ops.arguments import real_number
+from cysinga._utils import validate
+from cysinga._utils.validate import real_number
 from cysinga.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class _Monitor(Callback, Configurable):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         title, best, epoch = type(self).__name__, state["best"], state["best_epoch"]
         self.best = None if best is None else real_number(title, "best", best)
-        self.best_epoch = None if epoch is None else _validate.integer(title, "best_epoch", epoch)
+        self.best_epoch = None if epoch is None else validate.integer(title, "best_epoch", epoch)
 
     def _improves(self, record: Mapping[str, float], margin: float = 0.0) -> bool:
         """Whether this is a new best, which is then noted. NaN never is."""
@@ -116,8 +116,8 @@ class EarlyStopping(_Monitor):
         mode: Literal["min", "max"] | None = None,
     ) -> None:
         super().__init__(monitor, mode)
-        self.patience = _validate.integer("EarlyStopping", "patience", patience, minimum=0)
-        self.min_delta = _validate.real("EarlyStopping", "min_delta", min_delta)
+        self.patience = validate.integer("EarlyStopping", "patience", patience, minimum=0)
+        self.min_delta = validate.real("EarlyStopping", "min_delta", min_delta)
 
     def on_epoch_end(self, model: Model, history: History) -> bool:
         if self._improves(history[-1], self.min_delta):

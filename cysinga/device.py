@@ -2,7 +2,7 @@
 
 from cysinga import _core
 from cysinga._core import Device
-from cysinga._ops.arguments import whole_number
+from cysinga._utils.validate import whole_number
 
 __all__ = ["Device", "create_cuda_gpu", "get_default_device"]
 

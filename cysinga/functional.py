@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from cysinga._habits import module_getattr
 from cysinga._ops.activations import (
     elu,
     gelu,
@@ -46,6 +45,7 @@ from cysinga._ops.products import linear
 from cysinga._ops.random import dropout, dropout1d, dropout2d
 from cysinga._ops.resampling import interpolate
 from cysinga._ops.table import relu, sigmoid, tanh
+from cysinga._utils.hints import module_getattr
 
 __all__ = [
     "adaptive_avg_pool1d",

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from cysinga import _validate
 from cysinga._config import Configurable, saveable
+from cysinga._utils import validate
 from cysinga.tensor import Tensor
 
 __all__ = ["MSRA", "Constant", "Gaussian", "Uniform", "Xavier", "get"]
@@ -15,7 +15,7 @@ class Constant(Configurable):
     """Every element is `value`."""
 
     def __init__(self, value: float = 0.0) -> None:
-        self.value = _validate.real("Constant", "value", value, low=-math.inf)
+        self.value = validate.real("Constant", "value", value, low=-math.inf)
 
     def __call__(self, t: Tensor) -> Tensor:
         return t.set_value(self.value)
@@ -26,8 +26,8 @@ class Uniform(Configurable):
     """Uniform from `low` to `high`."""
 
     def __init__(self, low: float = -1.0, high: float = 1.0) -> None:
-        self.low = _validate.real("Uniform", "low", low, low=-math.inf)
-        self.high = _validate.real("Uniform", "high", high, low=self.low)
+        self.low = validate.real("Uniform", "low", low, low=-math.inf)
+        self.high = validate.real("Uniform", "high", high, low=self.low)
 
     def __call__(self, t: Tensor) -> Tensor:
         return t.uniform(self.low, self.high)
@@ -38,8 +38,8 @@ class Gaussian(Configurable):
     """Normal, with this mean and standard deviation."""
 
     def __init__(self, mean: float = 0.0, std: float = 1.0) -> None:
-        self.mean = _validate.real("Gaussian", "mean", mean, low=-math.inf)
-        self.std = _validate.real("Gaussian", "std", std)
+        self.mean = validate.real("Gaussian", "mean", mean, low=-math.inf)
+        self.std = validate.real("Gaussian", "std", std)
 
     def __call__(self, t: Tensor) -> Tensor:
         return t.gaussian(self.mean, self.std)

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cysinga import _validate, tensor
+from cysinga import tensor
 from cysinga._config import saveable
 from cysinga._graph.observer import unobserved
-from cysinga._habits import module_getattr
 from cysinga._measure import BuiltInMeasure, Sums, class_settings, count_of
 from cysinga._ops import losses, table
 from cysinga._ops.classification import as_rows
+from cysinga._utils import validate
+from cysinga._utils.hints import module_getattr
 from cysinga.tensor import Tensor
 
 __all__ = [
@@ -93,7 +94,7 @@ class _CrossEntropy(_WeightedLoss):
         title = self._title
         self.weight = self._plain("weight", weight)
         self.ignore_index, self.axis = class_settings(title, ignore_index=ignore_index, axis=axis)
-        self.label_smoothing = _validate.real(title, "label_smoothing", label_smoothing, high=1)
+        self.label_smoothing = validate.real(title, "label_smoothing", label_smoothing, high=1)
 
     def _logarithms(self, scores: Tensor) -> Tensor | None:
         return None
@@ -211,7 +212,7 @@ class Huber(_Loss):
 
     def __init__(self, delta: float = 1.0, *, reduction: _Reduction = "mean") -> None:
         super().__init__(reduction=reduction)
-        self.delta = losses.huber_delta(self._title, _validate.real(self._title, "delta", delta))
+        self.delta = losses.huber_delta(self._title, validate.real(self._title, "delta", delta))
 
     def _compute(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:
         differences = losses.differences(self._title, outputs, targets)

@@ -5,11 +5,12 @@
 
 import math
 
-from cysinga import _validate, tensor
+from cysinga import tensor
 from cysinga._config import saveable
 from cysinga._measure import BuiltInMeasure, Sums, class_settings, count_of
 from cysinga._ops.classification import as_rows, top_k_hits
 from cysinga._ops.losses import paired, require_binary
+from cysinga._utils import validate
 from cysinga.tensor import Tensor
 
 __all__ = ["MAE", "R2", "RMSE", "Accuracy", "BinaryAccuracy"]
@@ -30,7 +31,7 @@ class Accuracy(BuiltInMeasure):
         self, top_k: int = 1, *, ignore_index: int | None = None, axis: int | None = None
     ) -> None:
         title = self._title
-        self.top_k = _validate.integer(title, "top_k", top_k)
+        self.top_k = validate.integer(title, "top_k", top_k)
         self.ignore_index, self.axis = class_settings(title, ignore_index=ignore_index, axis=axis)
 
     @property
@@ -87,7 +88,7 @@ class BinaryAccuracy(_OfElements):
     name = "binary_accuracy"
 
     def __init__(self, threshold: float = 0.0) -> None:
-        self.threshold = _validate.real(self._title, "threshold", threshold, low=-math.inf)
+        self.threshold = validate.real(self._title, "threshold", threshold, low=-math.inf)
 
     def _sums(self, outputs: Tensor, targets: Tensor) -> Sums:
         require_binary(self._title, targets)

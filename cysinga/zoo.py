@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cysinga import _validate, layer
+from cysinga import layer
 from cysinga._config import Configurable, saveable
 from cysinga._model import FeedForwardNet
+from cysinga._utils import validate
 from cysinga.initializer import Constant, Gaussian
 from cysinga.layer._parameter import Spec
 
@@ -128,7 +129,7 @@ def vgg(
     for filters, count in zip((64, 128, 256, 512, 512), _VGG_STAGES[depth], strict=True):
         for _ in range(count):
             features.add(_he_convolution(channels, filters, 3, bias=True))
-            if _validate.flag("vgg", "batch_norm", batch_norm):
+            if validate.flag("vgg", "batch_norm", batch_norm):
                 features.add(layer.BatchNorm2d(filters))
             features.add(layer.ReLU())
             channels = filters

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 import cysinga
 from cysinga._cli import console, evaluate, export, info, predict, train
-from cysinga._launchers import launch_of
 from cysinga._ranks import job
+from cysinga._utils.launchers import launch_of
 
 __all__ = ["main"]
 

@@ -12,11 +12,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from cysinga import _config, _validate, layer, loss, opt
+from cysinga import _config, layer, loss, opt
 from cysinga._cli import console
 from cysinga._cli.problem import Problem
 from cysinga._cli.recipes import AUGMENTATIONS, RECIPES, Length, Recipe
 from cysinga._model import FeedForwardNet, Model
+from cysinga._utils import validate
 from cysinga.data._paths import existing, read_text
 from cysinga.opt._optimizer import Rate
 from cysinga.opt._schedules import Schedule
@@ -75,7 +76,7 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
             changes |= {"net": partial(_net, path, layers), "takes": _ANY_DATA}
         for name in ("epochs", "batch_size"):
             if name in content:
-                changes[name] = _validate.integer(path, name, content[name])
+                changes[name] = validate.integer(path, name, content[name])
         if "epochs" in content:
             changes["least_steps"] = 0
         rates = [content["lr"]] if "lr" in content else []
@@ -92,7 +93,7 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
                 changes["schedule"] = partial(_schedule, kind, arguments, content.get("epochs"))
                 changes["schedule"](1.0, Length(content.get("epochs", 1000), 1000))
         if rates:
-            changes["lr"] = _validate.real(path, "lr", rates[0], low=1e-30)
+            changes["lr"] = validate.real(path, "lr", rates[0], low=1e-30)
             if any(rate != rates[0] for rate in rates):
                 raise ValueError(f"it gives different learning rates: {rates}; keep one")
         if "loss" in content:
@@ -185,7 +186,7 @@ def _rate_in(schedule: dict[str, Any]) -> list[Any]:
         values = schedule["values"]
         if not isinstance(values, list) or not values:
             raise ValueError("values must be a list of learning rates")
-        rates.append(_validate.real("Piecewise", "the first value", values[0], low=1e-30))
+        rates.append(validate.real("Piecewise", "the first value", values[0], low=1e-30))
     return rates
 
 
@@ -204,9 +205,7 @@ def _schedule(
 
     def steps(epochs: Any) -> int:
         scale = length.epochs / (planned_epochs or length.epochs)
-        return round(
-            _validate.real("schedule", "a length", epochs) * scale * length.steps_per_epoch
-        )
+        return round(validate.real("schedule", "a length", epochs) * scale * length.steps_per_epoch)
 
     arguments = dict(given)
     span = arguments.pop("epochs", None)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from cysinga._cli.settings import Settings
-from cysinga._files import write_atomically
 from cysinga._model import History, Model, fileformat
 from cysinga._model.history import save_figure
+from cysinga._utils.files import write_atomically
 from cysinga.tensor import Tensor
 
 __all__ = ["RunFolder"]

@@ -12,7 +12,7 @@ from cysinga._cli import console, options
 from cysinga._cli.folder import RunFolder
 from cysinga._cli.saved import Saved, is_onnx, model_file, open_model
 from cysinga._model import fileformat
-from cysinga._model.progress import epoch_line
+from cysinga._utils.progress import epoch_line
 
 __all__ = ["SUMMARY", "declare"]
 

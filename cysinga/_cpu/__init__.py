@@ -7,7 +7,7 @@ from cysinga import _core
 from cysinga._cpu import runtime
 from cysinga._cpu.cores import allowed_cpus, usable_cores
 from cysinga._cpu.device import CpuDevice
-from cysinga._launchers import launch_of
+from cysinga._utils.launchers import launch_of
 
 _KERNEL_MODULES = ("im2col", "loops", "matmul", "reduce", "select", "sequences", "strided")
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cysinga._files import write_atomically
+from cysinga._utils.files import write_atomically
 
 
 def compile_source(nvrtc: Any, source: str, target: str) -> bytes:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cysinga._files import write_atomically
+from cysinga._utils.files import write_atomically
 
 __all__ = ["History", "new_figure", "save_figure"]
 

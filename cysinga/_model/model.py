@@ -10,11 +10,10 @@ from contextlib import closing, nullcontext
 from operator import attrgetter
 from typing import Any, Self
 
-from cysinga import _teamwork, _validate, autograd, tensor
+from cysinga import _teamwork, autograd, tensor
 from cysinga._graph.nests import map_leaves
 from cysinga._graph.observer import running_as
 from cysinga._graph.replayer import Notice, Replayer
-from cysinga._habits import explained
 from cysinga._model import fileformat, settings, together
 from cysinga._model.checkpoint import Checkpoint
 from cysinga._model.class_names import ClassNames
@@ -29,6 +28,8 @@ from cysinga._model.scores import ScoreKind, kind_trained_by
 from cysinga._model.streams import Feed, inputs_feed, labelled_feed, shares_of, with_validation
 from cysinga._model.summary import noting_outputs, table
 from cysinga._ranks.job import Job
+from cysinga._utils import validate
+from cysinga._utils.hints import with_hints
 from cysinga.callback import Callback
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
@@ -169,7 +170,7 @@ class Model(Layer):
         self._objective = objective
         return self
 
-    @explained
+    @with_hints
     def fit(
         self,
         x: Any,
@@ -208,13 +209,13 @@ class Model(Layer):
             FileExistsError: If the checkpoint exists, and is not to be resumed.
         """
         self._require_trainable("fit")
-        epochs = _validate.integer("fit", "epochs", epochs, minimum=0)
-        if _validate.flag("fit", "resume", resume) and checkpoint is None:
+        epochs = validate.integer("fit", "epochs", epochs, minimum=0)
+        if validate.flag("fit", "resume", resume) and checkpoint is None:
             raise ValueError("fit: resume needs the path of a checkpoint")
         run = Run(
             self,
             *with_validation(labelled_feed("fit", x, y), validation),
-            batch_size=_validate.integer("fit", "batch_size", batch_size),
+            batch_size=validate.integer("fit", "batch_size", batch_size),
             shuffle=bool(shuffle),
             callbacks=callbacks,
             verbose=verbose,
@@ -249,10 +250,10 @@ class Model(Layer):
                     means = self._train_batch(optimizer, objective, inputs, targets)
         return means[0], objective.as_given(means)
 
-    @explained
+    @with_hints
     def evaluate(self, x: Any, y: Any = None, *, batch_size: int = 128) -> dict[str, float]:
         """The means of the loss and the metrics over every sample, in evaluation mode."""
-        batch_size = _validate.integer("evaluate", "batch_size", batch_size)
+        batch_size = validate.integer("evaluate", "batch_size", batch_size)
         return self._evaluate(labelled_feed("evaluate", x, y), batch_size)
 
     def predict(self, x: Any, *, batch_size: int = 128) -> Any:
@@ -260,7 +261,7 @@ class Model(Layer):
 
         An iterable may give batches of inputs, or (x, y) pairs whose y is ignored.
         """
-        batch_size = _validate.integer("predict", "batch_size", batch_size)
+        batch_size = validate.integer("predict", "batch_size", batch_size)
         device = self._input_device()
         with self._in_use, self._mode(training=False), autograd.no_grad():
             if (inputs := one_batch(x, batch_size, device)) is not None:

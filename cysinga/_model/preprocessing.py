@@ -5,8 +5,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cysinga import _validate, tensor
+from cysinga import tensor
 from cysinga._config import Configurable, saveable
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
@@ -48,8 +49,8 @@ class Preprocessing(Configurable):
         target_mean: ArrayLike | None = None,
         target_scale: ArrayLike | None = None,
     ) -> None:
-        self._resize = None if resize is None else _validate.pair("Preprocessing", "resize", resize)
-        self._crop = None if crop is None else _validate.pair("Preprocessing", "crop", crop)
+        self._resize = None if resize is None else validate.pair("Preprocessing", "resize", resize)
+        self._crop = None if crop is None else validate.pair("Preprocessing", "crop", crop)
         if self._resize and self._crop and not _covers(self._resize, self._crop):
             raise ValueError(f"Preprocessing: crop={crop} is larger than resize={resize}")
         if channels not in (None, 1, 3):

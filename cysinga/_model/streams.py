@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cysinga import _validate
 from cysinga._model.samples import Samples, is_lazy
 from cysinga._ranks.job import Job
 from cysinga._ranks.shares import count_of
+from cysinga._utils import validate
 from cysinga.device import Device
 
 __all__ = ["Feed", "Stream", "inputs_feed", "labelled_feed", "shares_of", "with_validation"]
@@ -141,7 +141,7 @@ def with_validation(training: Feed, validation: Any) -> tuple[Feed, Feed | None]
     if isinstance(validation, float | np.floating):
         if not isinstance(training, Samples):
             raise TypeError("fit: a fraction cannot be held out of batches; give validation data")
-        return training.split(_validate.real("fit", "validation", validation, high=1))
+        return training.split(validate.real("fit", "validation", validation, high=1))
     is_list = isinstance(validation, list) and all(map(_is_batch, _ends(validation)))
     if _is_stream(validation) or is_list:
         return training, Stream("fit: validation", validation, targets=True)

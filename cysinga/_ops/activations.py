@@ -4,8 +4,9 @@ from typing import Literal
 
 from cysinga._core import Tensor
 from cysinga._ops import table
-from cysinga._ops.arguments import real_number, require_floats, require_tensor
+from cysinga._ops.arguments import require_floats, require_tensor
 from cysinga._ops.views import reshape
+from cysinga._utils.validate import real_number
 
 
 def _checked(name: str, x: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Checks and conversions that many operations share. Errors open with the operation's name."""
 
-import numbers
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
@@ -9,6 +7,7 @@ import numpy as np
 from numpy.exceptions import AxisError
 
 from cysinga._core import DTYPES, MAX_DIMS, Tensor, bind
+from cysinga._utils.validate import SEQUENCES, whole_number, whole_numbers
 
 Shape: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -20,7 +19,6 @@ AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
 bool_, uint8, int32, int64, float16, float32, float64 = DTYPES
 
-_SEQUENCES = (list, tuple, range)
 _ALL_AXES = tuple(tuple(range(ndim)) for ndim in range(MAX_DIMS + 1))
 
 
@@ -60,50 +58,6 @@ def require_floats(name: str, **tensors: Tensor | None) -> None:
                 )
 
 
-def whole_number(name: str, role: str, value: SupportsIndex, least: int | None = None) -> int:
-    try:
-        if isinstance(value, bool):  # most likely a flag in the wrong place
-            raise TypeError
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name}: {role} must be an integer, not {value!r}") from None
-    if least is not None and number < least:
-        raise ValueError(f"{name}: {role} must be at least {least}, not {number}")
-    return number
-
-
-def real_number(name: str, role: str, value: object) -> float:
-    if type(value) is float:
-        return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name}: {role} must be a number, not {value!r}")
-    try:
-        return float(value)
-    except OverflowError:
-        raise ValueError(f"{name}: {role} is too large for a float") from None
-
-
-def whole_numbers(name: str, role: str, values: Any) -> tuple[int, ...]:
-    """One integer or a sequence of them, as a tuple."""
-    if type(values) is int:
-        return (values,)
-    if not (isinstance(values, _SEQUENCES) or getattr(values, "ndim", False)):
-        return (whole_number(name, role, values),)
-    for value in values:
-        if type(value) is not int:
-            return tuple([whole_number(name, role, value) for value in values])
-    return tuple(values)
-
-
-def per_axis(name: str, role: str, value: Any, least: int, axes: int) -> Shape:
-    """A length for each of `axes` spatial axes, from that many or from one for all."""
-    values = whole_numbers(name, role, value)
-    if len(values) not in (1, axes) or not least <= min(values) <= max(values) < 2**31:
-        count = {1: "one integer", 2: "one or two integers"}.get(axes, f"one or {axes} integers")
-        raise ValueError(f"{name}: {role} must be {count} from {least} to 2**31 - 1, not {value!r}")
-    return values if len(values) == axes else values * axes
-
-
 def one_axis(name: str, axis: SupportsIndex, ndim: int) -> int:
     number = axis if type(axis) is int else whole_number(name, "axis", axis)
     if not -ndim <= number < ndim:
@@ -117,7 +71,7 @@ def some_axes(name: str, axes: Axes, ndim: int) -> tuple[int, ...]:
         return _ALL_AXES[ndim]
     if type(axes) is int:
         return (one_axis(name, axes, ndim),)
-    listed = axes if isinstance(axes, _SEQUENCES) else whole_numbers(name, "axis", axes)
+    listed = axes if isinstance(axes, SEQUENCES) else whole_numbers(name, "axis", axes)
     found = tuple([one_axis(name, axis, ndim) for axis in listed])
     if len(set(found)) != len(found):
         raise ValueError(f"{name}: an axis is repeated in {axes}")

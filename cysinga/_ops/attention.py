@@ -22,7 +22,6 @@ from cysinga._ops.arguments import (
     DType,
     broadcast_shapes,
     broadcasts_to,
-    real_number,
     require_floats,
     require_tensor,
 )
@@ -32,6 +31,7 @@ from cysinga._ops.creation import count_up, zeros
 from cysinga._ops.pointwise import where
 from cysinga._ops.random import dropout, rand
 from cysinga._ops.views import broadcast_to, transpose
+from cysinga._utils.validate import real_number
 
 _NAME = "scaled_dot_product_attention"
 

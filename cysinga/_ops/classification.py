@@ -17,12 +17,12 @@ from cysinga._ops.arguments import (
     replaced,
     require_floats,
     require_tensor,
-    whole_number,
 )
 from cysinga._ops.copies import as_type, contiguous, widened
 from cysinga._ops.pointwise import where
 from cysinga._ops.reductions import sum
 from cysinga._ops.views import around, expand_dims, moveaxis, reshape, transpose
+from cysinga._utils.validate import whole_number
 
 
 class Softmax(Function):

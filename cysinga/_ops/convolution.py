@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 from cysinga._core import Tensor, empty, launch
 from cysinga._function import Function
-from cysinga._ops.arguments import Shape, ShapeLike, per_axis, require_floats, whole_number
+from cysinga._ops.arguments import Shape, ShapeLike, require_floats
 from cysinga._ops.copies import as_type, channels_last, contiguous, widened
 from cysinga._ops.joining import pad
 from cysinga._ops.reductions import sum
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
 from cysinga._ops.views import reshape
+from cysinga._utils.validate import per_axis, whole_number
 
 Padding = ShapeLike | Literal["same", "valid"]
 

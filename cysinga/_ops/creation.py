@@ -14,13 +14,12 @@ from cysinga._ops.arguments import (
     float32,
     float64,
     int64,
-    real_number,
     require_tensor,
-    whole_number,
 )
 from cysinga._ops.copies import as_type, assign
 from cysinga._ops.elementwise import fit_number
 from cysinga._ops.table import floor
+from cysinga._utils.validate import real_number, whole_number
 
 
 def _filled(name: str, result: Tensor, value: Operand, requires_grad: bool) -> Tensor:

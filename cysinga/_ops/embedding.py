@@ -4,19 +4,14 @@ from typing import Any
 
 from cysinga._core import Tensor, empty, launch
 from cysinga._function import Function
-from cysinga._ops.arguments import (
-    Operand,
-    int64,
-    require_floats,
-    require_tensor,
-    whole_number,
-)
+from cysinga._ops.arguments import Operand, int64, require_floats, require_tensor
 from cysinga._ops.checks import checked_ids
 from cysinga._ops.copies import as_type, contiguous, widened
 from cysinga._ops.creation import count_up
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.selection import Selection
 from cysinga._ops.views import expand_dims
+from cysinga._utils.validate import whole_number
 
 
 class Embedding(Function):

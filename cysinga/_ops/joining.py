@@ -20,8 +20,6 @@ from cysinga._ops.arguments import (
     promote,
     replaced,
     require_tensor,
-    whole_number,
-    whole_numbers,
 )
 from cysinga._ops.copies import as_type, assign, clone, contiguous
 from cysinga._ops.creation import count_up, full, zeros
@@ -29,6 +27,7 @@ from cysinga._ops.pointwise import clip, where
 from cysinga._ops.scans import cumsum
 from cysinga._ops.selection import as_indices, scatter_add, take
 from cysinga._ops.views import along_one_axis, broadcast_to, expand_dims, flatten, narrow, reshape
+from cysinga._utils.validate import whole_number, whole_numbers
 
 _PARTS_PER_LAUNCH = 11
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from cysinga._core import Tensor, empty, empty_like, launch
 from cysinga._function import Function
-from cysinga._ops.arguments import ShapeLike, real_number, require_floats, whole_numbers
+from cysinga._ops.arguments import ShapeLike, require_floats
 from cysinga._ops.copies import as_type, contiguous, widened
 from cysinga._ops.creation import full, zeros_like
 from cysinga._ops.views import reshape
+from cysinga._utils.validate import real_number, whole_numbers
 
 
 class LayerNorm(Function):

@@ -5,13 +5,7 @@ from typing import Literal
 from cysinga import _teamwork
 from cysinga._core import Tensor
 from cysinga._ops import table
-from cysinga._ops.arguments import (
-    Operand,
-    broadcasts_to,
-    real_number,
-    require_floats,
-    require_tensor,
-)
+from cysinga._ops.arguments import Operand, broadcasts_to, require_floats, require_tensor
 from cysinga._ops.checks import checked_ids, require_none
 from cysinga._ops.classification import Rows, SoftmaxCrossEntropy, as_rows, bad_label, log_softmax
 from cysinga._ops.copies import as_type, widened
@@ -20,6 +14,7 @@ from cysinga._ops.pointwise import where
 from cysinga._ops.reductions import mean, sum
 from cysinga._ops.selection import gather, take
 from cysinga._ops.views import expand_dims, reshape
+from cysinga._utils.validate import real_number
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -8,9 +8,10 @@ from cysinga._autograd import check_writable
 from cysinga._core import Tensor, alias, empty, empty_like, launch
 from cysinga._function import Function
 from cysinga._ops import table
-from cysinga._ops.arguments import real_number, require_floats, whole_number
+from cysinga._ops.arguments import require_floats
 from cysinga._ops.copies import as_type, assign, channels_last, clone, contiguous, widened
 from cysinga._ops.creation import zeros_like
+from cysinga._utils.validate import real_number, whole_number
 
 
 def _require_channels(name: str, x: Tensor) -> None:

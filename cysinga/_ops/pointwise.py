@@ -7,9 +7,10 @@ import numpy as np
 
 from cysinga._core import Device, Tensor, bind
 from cysinga._ops import table
-from cysinga._ops.arguments import Operand, bool_, float64, method, real_number, require_tensor
+from cysinga._ops.arguments import Operand, bool_, float64, method, require_tensor
 from cysinga._ops.copies import as_type, assign, clone
 from cysinga._ops.exchange import as_tensor
+from cysinga._utils.validate import real_number
 
 _POWER_ROWS = {1: "positive", 2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 

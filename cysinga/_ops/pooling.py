@@ -9,19 +9,12 @@ import numpy as np
 
 from cysinga._core import Tensor, empty, empty_like, launch
 from cysinga._function import Function
-from cysinga._ops.arguments import (
-    Shape,
-    ShapeLike,
-    float32,
-    int32,
-    int64,
-    per_axis,
-    require_floats,
-)
+from cysinga._ops.arguments import Shape, ShapeLike, float32, int32, int64, require_floats
 from cysinga._ops.copies import as_type, channels_last, widened
 from cysinga._ops.reductions import mean
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
 from cysinga._ops.taps import Taps, resample
+from cysinga._utils.validate import per_axis
 
 OutputSize = int | Sequence[int | None]
 

@@ -16,12 +16,12 @@ from cysinga._ops.arguments import (
     promote,
     require_floats,
     some_axes,
-    whole_number,
 )
 from cysinga._ops.copies import as_type, clone, contiguous, widened
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.pointwise import store_result
 from cysinga._ops.views import broadcast_to, expand_dims, flatten, reshape, transpose
+from cysinga._utils.validate import whole_number
 
 _BLAS_LIMIT = 2**31 - 1
 

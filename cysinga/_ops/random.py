@@ -16,16 +16,15 @@ from cysinga._ops.arguments import (
     float64,
     int64,
     method,
-    real_number,
     require_floats,
     require_tensor,
-    whole_number,
 )
 from cysinga._ops.copies import as_type, assign
 from cysinga._ops.elementwise import fit_number
 from cysinga._ops.pointwise import where
 from cysinga._ops.sorting import argsort
 from cysinga._ops.spatial import require_layout
+from cysinga._utils.validate import real_number, whole_number
 
 GENERATORS: list[Device] = [host_device()]  # the devices in use. Each counts its own draws
 

@@ -18,7 +18,6 @@ from cysinga._ops.arguments import (
     float_for,
     int64,
     method,
-    real_number,
     require_tensor,
     some_axes,
 )
@@ -27,6 +26,7 @@ from cysinga._ops.pointwise import where
 from cysinga._ops.scans import product_of_others
 from cysinga._ops.views import broadcast_to, without_axes
 from cysinga._ops.windows import reduce
+from cysinga._utils.validate import real_number
 
 
 def _axes(name: str, x: Tensor, axis: Axes) -> Shape:

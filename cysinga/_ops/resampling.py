@@ -8,18 +8,11 @@ from typing import Literal
 import numpy as np
 
 from cysinga._core import Tensor
-from cysinga._ops.arguments import (
-    Shape,
-    ShapeLike,
-    float32,
-    per_axis,
-    real_number,
-    require_floats,
-    require_tensor,
-)
+from cysinga._ops.arguments import Shape, ShapeLike, float32, require_floats, require_tensor
 from cysinga._ops.copies import clone
 from cysinga._ops.spatial import LAYOUTS, take_pixels
 from cysinga._ops.taps import Taps, resample, unchanged
+from cysinga._utils.validate import per_axis, real_number
 
 Mode = Literal["nearest", "nearest-exact", "linear", "bilinear"]
 Factors = float | Sequence[float]

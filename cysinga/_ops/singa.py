@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from cysinga._core import Tensor
 from cysinga._ops import reductions
-from cysinga._ops.arguments import Axes, float_for, method, require_tensor, whole_number
+from cysinga._ops.arguments import Axes, float_for, method, require_tensor
 from cysinga._ops.copies import as_type, assign, clone
 from cysinga._ops.creation import zeros_like
 from cysinga._ops.joining import concatenate
 from cysinga._ops.pointwise import store_result
 from cysinga._ops.products import matmul
 from cysinga._ops.views import expand_dims, flatten, narrow, reshape
+from cysinga._utils.validate import whole_number
 
 
 def mult(

@@ -4,22 +4,14 @@ from typing import Literal
 
 from cysinga._core import Tensor, empty, launch
 from cysinga._ops import table
-from cysinga._ops.arguments import (
-    Operand,
-    bool_,
-    float64,
-    float_for,
-    int64,
-    method,
-    require_tensor,
-    whole_number,
-)
+from cysinga._ops.arguments import Operand, bool_, float64, float_for, int64, method, require_tensor
 from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.creation import ones_like, zeros
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.pointwise import where
 from cysinga._ops.selection import gather, take
 from cysinga._ops.views import along_one_axis, flatten, narrow, reshape, squeeze, swapaxes
+from cysinga._utils.validate import whole_number
 
 
 def _first_indices(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:

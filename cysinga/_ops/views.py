@@ -17,10 +17,9 @@ from cysinga._ops.arguments import (
     replaced,
     require_tensor,
     some_axes,
-    whole_number,
-    whole_numbers,
 )
 from cysinga._ops.copies import contiguous
+from cysinga._utils.validate import whole_number, whole_numbers
 
 Rearrangement = Callable[[Tensor], Tensor]
 

@@ -7,11 +7,12 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cysinga import _validate, tensor
+from cysinga import tensor
 from cysinga._core import DTYPES, Tensor, empty_like, host_device, launch, observer
 from cysinga._graph.observer import on_host, unobserved
 from cysinga._ranks.job import Job
 from cysinga._ranks.transfers import SparseSum, Sum
+from cysinga._utils import validate
 
 # A model makes about this many buckets, within these sizes. Each costs a message's latency.
 BUCKETS, LEAST_BYTES, MOST_BYTES = 4, 1 << 17, 25 << 20
@@ -29,11 +30,11 @@ class Compression(NamedTuple):
     ) -> Compression:
         if top_k is not None and threshold is not None:
             raise ValueError("DistOpt: give top_k or threshold, not both")
-        if top_k is not None and not (top_k := _validate.real("DistOpt", "top_k", top_k, high=1)):
+        if top_k is not None and not (top_k := validate.real("DistOpt", "top_k", top_k, high=1)):
             raise ValueError("DistOpt: top_k must be a fraction above 0")
         if threshold is not None:
-            threshold = _validate.real("DistOpt", "threshold", threshold)
-        return Compression(_validate.flag("DistOpt", "float16", float16), top_k, threshold)
+            threshold = validate.real("DistOpt", "threshold", threshold)
+        return Compression(validate.flag("DistOpt", "float16", float16), top_k, threshold)
 
 
 class Bucket:

@@ -25,8 +25,8 @@ from numpy.typing import NDArray
 
 from cysinga import _settings
 from cysinga._cpu import cores
-from cysinga._launchers import Launch, claim, launch_of, variable_of
 from cysinga._ranks.last_words import abort_job_on_failure
+from cysinga._utils.launchers import Launch, claim, launch_of, variable_of
 
 _T = TypeVar("_T")
 

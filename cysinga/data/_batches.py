@@ -9,10 +9,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from cysinga import _validate, tensor
+from cysinga import tensor
 from cysinga._model.samples import fingerprint
-from cysinga._prefetch import prefetched
 from cysinga._ranks.shares import rows_of
+from cysinga._utils import validate
+from cysinga._utils.prefetch import prefetched
 from cysinga.data._rows import Rows
 
 __all__ = ["Batches"]
@@ -63,17 +64,17 @@ class Batches:
                 f"Batches: x and y must have a row for each sample, but their shapes are "
                 f"{shapes[0]} and {shapes[1]}"
             )
-        self._size = _validate.integer("Batches", "batch_size", batch_size)
-        self._shuffle = _validate.flag("Batches", "shuffle", shuffle)
+        self._size = validate.integer("Batches", "batch_size", batch_size)
+        self._shuffle = validate.flag("Batches", "shuffle", shuffle)
         self._least_area = (
             1.0
             if scale_crop is None
-            else _validate.real("Batches", "scale_crop", scale_crop, 0.01, 1)
+            else validate.real("Batches", "scale_crop", scale_crop, 0.01, 1)
         )
-        self._padding = _validate.integer("Batches", "pad_crop", pad_crop, minimum=0)
-        self._flip = _validate.flag("Batches", "flip", flip)
-        self._cutout = _validate.integer("Batches", "cutout", cutout, minimum=0)
-        self._prefetch = _validate.integer("Batches", "prefetch", prefetch, minimum=0)
+        self._padding = validate.integer("Batches", "pad_crop", pad_crop, minimum=0)
+        self._flip = validate.flag("Batches", "flip", flip)
+        self._cutout = validate.integer("Batches", "cutout", cutout, minimum=0)
+        self._prefetch = validate.integer("Batches", "prefetch", prefetch, minimum=0)
         moves = self._least_area < 1 or self._padding > 0 or self._flip
         self._augments = moves or self._cutout > 0
         if self._augments and (len(shapes[0]) != 4 or shapes[0][1] > shapes[0][3] in (1, 3, 4)):

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cysinga import _validate
 from cysinga._model.preprocessing import Preprocessing
+from cysinga._utils import validate
 from cysinga.data._rows import Rows, subset
 
 __all__ = ["Dataset", "Part", "mean_and_scale", "target_scaling"]
@@ -52,8 +52,8 @@ class Dataset:
         Each class is split in that proportion, and keeps at least one training sample. The parts
         that were held out before are dropped. Of a text, it is the end that is held out.
         """
-        fraction = _validate.real("split", "fraction", fraction, high=1)
-        seed = _validate.integer("split", "seed", seed, minimum=0)
+        fraction = validate.real("split", "fraction", fraction, high=1)
+        seed = validate.integer("split", "seed", seed, minimum=0)
         held = self._held_out(fraction, seed)
         if not 0 < held.sum() < len(held):
             raise ValueError(

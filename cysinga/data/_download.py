@@ -14,7 +14,7 @@ from pathlib import Path
 
 import platformdirs
 
-from cysinga._model.progress import progress_bar
+from cysinga._utils.progress import progress_bar
 
 __all__ = ["cached_folder"]
 

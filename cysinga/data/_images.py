@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cysinga import _validate
 from cysinga._model.model import Model
 from cysinga._model.preprocessing import Preprocessing
+from cysinga._utils import validate
 from cysinga.data._dataset import Dataset, Part
 from cysinga.data._paths import PathLike, entries, existing, part_named, spelt_like, warn
 from cysinga.data._rows import Rows, fits_in_memory
@@ -60,7 +60,7 @@ def load_images(
     if preprocessing is not None and (size, channels) != (None, None):
         raise ValueError("load_images: give size and channels, or preprocessing, but not both")
     if size is not None:
-        size = _validate.pair("load_images", "size", size)
+        size = validate.pair("load_images", "size", size)
     framing = preprocessing or Preprocessing(resize=size, crop=size, channels=channels)
     framing = _completed(framing, [file for name in names for file in parts["train"][name]], path)
 

@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cysinga import _validate
 from cysinga._model.encodings import Columns
 from cysinga._model.model import Model
 from cysinga._model.preprocessing import Preprocessing
+from cysinga._utils import validate
 from cysinga.data._categories import category, codes_of, respelt, warn_of_measures
 from cysinga.data._dataset import Dataset, mean_and_scale, target_scaling
 from cysinga.data._numbers import NumberColumn, is_missing, is_number, mostly_numbers
@@ -238,7 +238,7 @@ def _open(
     if decimal not in (None, ".", ","):
         raise ValueError(f"the decimal mark must be '.' or ',', not {decimal!r}")
     if header is not None:
-        header = _validate.integer(str(path), "header", header, minimum=0)
+        header = validate.integer(str(path), "header", header, minimum=0)
     elif _are_numbered(expected):
         header = 0
     return read_table(existing(path), encoding, separator, header, expected, categories)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from cysinga import _validate
 from cysinga._model.encodings import Vocabulary, tokens_of
 from cysinga._model.preprocessing import Preprocessing
+from cysinga._utils import validate
 from cysinga.data._array_files import naming
 from cysinga.data._dataset import Dataset, Part
 from cysinga.data._paths import PathLike, entries, existing, part_named, read_text
@@ -41,8 +41,8 @@ def load_text(
         encoding: That of a file which is neither UTF-8 nor cp1252, and has no byte-order mark.
         preprocessing: A model's `Vocabulary`, to use in place of a new one.
     """
-    window = _validate.integer("load_text", "window", window)
-    stride = window if stride is None else _validate.integer("load_text", "stride", stride)
+    window = validate.integer("load_text", "window", window)
+    stride = window if stride is None else validate.integer("load_text", "stride", stride)
     if not isinstance(preprocessing, Vocabulary | None):
         raise TypeError(f"{path}: text needs a Vocabulary, not {preprocessing!r}")
     texts = {

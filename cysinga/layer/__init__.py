@@ -5,7 +5,7 @@ In shapes, N is the batch, C the channels, L the length, and H and W the height 
 
 from typing import TYPE_CHECKING
 
-from cysinga._habits import module_getattr
+from cysinga._utils.hints import module_getattr
 from cysinga.layer._activation import (
     ELU,
     GELU,

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from cysinga import _validate, functional, initializer, tensor
+from cysinga import functional, initializer, tensor
 from cysinga._config import saveable
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
 from cysinga.layer._parameter import Spec
@@ -60,7 +61,7 @@ class LeakyReLU(Layer):
 
     def __init__(self, negative_slope: float = 0.01, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.negative_slope = _validate.real(
+        self.negative_slope = validate.real(
             self._title, "negative_slope", negative_slope, low=-math.inf
         )
 
@@ -89,7 +90,7 @@ class PReLU(SizedLayer):
         name: str | None = None,
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=None, dtype=dtype, name=name)
-        self.init = _validate.real(self._title, "init", init, low=-math.inf)
+        self.init = validate.real(self._title, "init", init, low=-math.inf)
         self._settle(num_parameters)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -110,7 +111,7 @@ class ELU(Layer):
 
     def __init__(self, alpha: float = 1.0, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.alpha = _validate.real(self._title, "alpha", alpha, low=-math.inf)
+        self.alpha = validate.real(self._title, "alpha", alpha, low=-math.inf)
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.elu(self._floats(x), self.alpha)
@@ -164,7 +165,7 @@ class Softplus(Layer):
 
     def __init__(self, beta: float = 1.0, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.beta = _validate.real(self._title, "beta", beta, low=-math.inf)
+        self.beta = validate.real(self._title, "beta", beta, low=-math.inf)
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.softplus(self._floats(x), self.beta)
@@ -186,8 +187,8 @@ class Hardtanh(Layer):
         self, min_val: float = -1.0, max_val: float = 1.0, *, name: str | None = None
     ) -> None:
         super().__init__(name=name)
-        self.min_val = _validate.real(self._title, "min_val", min_val, low=-math.inf)
-        self.max_val = _validate.real(self._title, "max_val", max_val, low=self.min_val)
+        self.min_val = validate.real(self._title, "min_val", min_val, low=-math.inf)
+        self.max_val = validate.real(self._title, "max_val", max_val, low=self.min_val)
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.hardtanh(self._floats(x), self.min_val, self.max_val)
@@ -236,7 +237,7 @@ class Tanh(Layer):
 class _AlongAxis(Layer):
     def __init__(self, axis: int = -1, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.axis = _validate.integer(self._title, "axis", axis, minimum=None)
+        self.axis = validate.integer(self._title, "axis", axis, minimum=None)
 
 
 @saveable
@@ -258,7 +259,7 @@ class LogSoftmax(_AlongAxis):
 class _Dropout(Layer):
     def __init__(self, p: float = 0.5, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.p = _validate.real(self._title, "p", p, high=1)
+        self.p = validate.real(self._title, "p", p, high=1)
 
 
 @saveable

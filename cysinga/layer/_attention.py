@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cysinga import _validate, functional, initializer, tensor
+from cysinga import functional, initializer, tensor
 from cysinga._config import saveable
 from cysinga._ops.arguments import float32, promote
 from cysinga._ops.attention import as_addend, attention_weights
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._activation import Dropout
 from cysinga.layer._layer_norm import LayerNorm
@@ -63,13 +64,13 @@ class MultiheadAttention(SizedLayer, SequenceLayer):
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
         title = self._title
         embed_dim, num_heads = assign_sizes(title, sizes, embed_dim=embed_dim, num_heads=num_heads)
-        self.num_heads = _validate.integer(title, "num_heads", num_heads)
-        self.dropout = _validate.real(title, "dropout", dropout, high=1)
-        self.bias = _validate.flag(title, "bias", bias)
-        self.add_bias_kv = _validate.flag(title, "add_bias_kv", add_bias_kv)
-        self.add_zero_attn = _validate.flag(title, "add_zero_attn", add_zero_attn)
-        self.kdim = None if kdim is None else _validate.integer(title, "kdim", kdim)
-        self.vdim = None if vdim is None else _validate.integer(title, "vdim", vdim)
+        self.num_heads = validate.integer(title, "num_heads", num_heads)
+        self.dropout = validate.real(title, "dropout", dropout, high=1)
+        self.bias = validate.flag(title, "bias", bias)
+        self.add_bias_kv = validate.flag(title, "add_bias_kv", add_bias_kv)
+        self.add_zero_attn = validate.flag(title, "add_zero_attn", add_zero_attn)
+        self.kdim = None if kdim is None else validate.integer(title, "kdim", kdim)
+        self.vdim = None if vdim is None else validate.integer(title, "vdim", vdim)
         self._set_batch_first(batch_first)
         self._settle(embed_dim)
 
@@ -260,14 +261,14 @@ class TransformerEncoderLayer(SequenceLayer):
     ) -> None:
         super().__init__(name=name)
         title = self._title
-        size = _validate.integer(title, "d_model", d_model)
-        hidden = _validate.integer(title, "dim_feedforward", dim_feedforward)
+        size = validate.integer(title, "d_model", d_model)
+        hidden = validate.integer(title, "dim_feedforward", dim_feedforward)
         if not callable(activation) and activation not in ("relu", "gelu"):
             raise ValueError(
                 f"{title}: activation must be 'relu', 'gelu' or callable, not {activation!r}"
             )
         self._set_batch_first(batch_first)
-        self.norm_first = _validate.flag(title, "norm_first", norm_first)
+        self.norm_first = validate.flag(title, "norm_first", norm_first)
         shared: dict[str, Any] = {"bias": bias, "dtype": dtype}
         self.self_attn = MultiheadAttention(
             size, nhead, dropout=dropout, batch_first=batch_first, **shared

@@ -8,9 +8,10 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from cysinga import _config, _validate, autograd, tensor
+from cysinga import _config, autograd, tensor
 from cysinga._core import observer
-from cysinga._habits import explained
+from cysinga._utils import validate
+from cysinga._utils.hints import with_hints
 from cysinga.device import Device, get_default_device
 from cysinga.layer._loading import checked_state
 from cysinga.layer._parameter import Parameter
@@ -94,7 +95,7 @@ class Layer(Node, _config.Configurable):
         if not isinstance(input_shape, Sequence) or not input_shape:
             raise TypeError(f"build: expected the shape of a batch, not {input_shape!r}")
         batch, *sample = input_shape
-        shape = [_validate.integer("build", "a length", n) for n in (batch or 1, *sample)]
+        shape = [validate.integer("build", "a length", n) for n in (batch or 1, *sample)]
         zeros = tensor.zeros(tuple(shape), dtype=dtype, device=self._input_device())
         with self._mode(training=False), autograd.no_grad():
             self(zeros)
@@ -116,7 +117,7 @@ class Layer(Node, _config.Configurable):
 
     def train(self, mode: bool = True) -> Self:
         """Put this layer and all below it in training mode."""
-        training = _validate.flag("train", "mode", mode)
+        training = validate.flag("train", "mode", mode)
         for layer in self._layers():
             layer.training = training
         return self
@@ -148,7 +149,7 @@ class Layer(Node, _config.Configurable):
         self._require_built("state_dict")
         return {name: t.detach().clone() for name, t in walk(self) if isinstance(t, Tensor)}
 
-    @explained
+    @with_hints
     def load_state_dict(self, state: Mapping[str, Any]) -> Self:
         """Overwrite the parameters and buffers with these tensors or arrays.
 

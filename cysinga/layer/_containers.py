@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from cysinga import _validate, tensor
+from cysinga import tensor
 from cysinga._config import NotSaveableError, encode, saveable
+from cysinga._utils import validate
 from cysinga.layer._base import Layer
 from cysinga.layer._tree import members
 from cysinga.tensor import Tensor
@@ -153,7 +154,7 @@ class Concatenate(Chain):
         self, branches: Iterable[Branch], axis: int = 1, *, name: str | None = None
     ) -> None:
         super().__init__(map(_as_layer, branches), name=name)
-        self.axis = _validate.integer(self._title, "axis", axis, minimum=None)
+        self.axis = validate.integer(self._title, "axis", axis, minimum=None)
 
     def forward(self, x: Any) -> Tensor:
         return tensor.concatenate([branch(x) for branch in self], self.axis)

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from cysinga import _validate, functional, tensor
+from cysinga import functional, tensor
 from cysinga._config import saveable
-from cysinga._ops.arguments import per_axis
 from cysinga._ops.convolution import Padding, check_named_padding, check_output_padding
 from cysinga._ops.spatial import LAYOUTS
+from cysinga._utils import validate
+from cysinga._utils.validate import per_axis
 from cysinga.device import Device
 from cysinga.layer._parameter import Spec
 from cysinga.layer._sized import SizedLayer, assign_sizes
@@ -49,7 +50,7 @@ class _Convolution(SizedLayer):
             out_channels=out_channels,
             kernel_size=kernel_size,
         )
-        self.out_channels = _validate.integer(title, "out_channels", out_channels)
+        self.out_channels = validate.integer(title, "out_channels", out_channels)
         self.kernel_size = per_axis(title, "kernel_size", kernel_size, 1, self._axes)
         self.stride = per_axis(title, "stride", stride, 1, self._axes)
         if isinstance(padding, str):
@@ -58,8 +59,8 @@ class _Convolution(SizedLayer):
         else:
             self.padding = per_axis(title, "padding", padding, 0, self._axes)
         self.dilation = per_axis(title, "dilation", dilation, 1, self._axes)
-        self.groups = _validate.integer(title, "groups", groups)
-        self._wants_bias = _validate.flag(title, "bias", bias)
+        self.groups = validate.integer(title, "groups", groups)
+        self._wants_bias = validate.flag(title, "bias", bias)
         self._check_groups("out_channels", self.out_channels)
         self._settle(in_channels)
 

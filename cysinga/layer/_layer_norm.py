@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cysinga import _validate, functional, initializer, tensor
+from cysinga import functional, initializer, tensor
 from cysinga._config import saveable
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._parameter import Parameter, Spec
 from cysinga.layer._sized import SizedLayer
@@ -40,11 +41,11 @@ class LayerNorm(SizedLayer):
         name: str | None = None,
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
-        self.eps = _validate.real(self._title, "eps", eps)
-        self.elementwise_affine = _validate.flag(
+        self.eps = validate.real(self._title, "eps", eps)
+        self.elementwise_affine = validate.flag(
             self._title, "elementwise_affine", elementwise_affine
         )
-        self._wants_bias = _validate.flag(self._title, "bias", bias)
+        self._wants_bias = validate.flag(self._title, "bias", bias)
         if normalized_shape is None:
             if not self.elementwise_affine:  # there is nothing to make, and any length will do
                 self.weight = self.bias = None
@@ -54,7 +55,7 @@ class LayerNorm(SizedLayer):
         if not listed:
             raise ValueError(f"{self._title}: normalized_shape must have an axis")
         self.normalized_shape = tuple(
-            _validate.integer(self._title, "normalized_shape", length) for length in listed
+            validate.integer(self._title, "normalized_shape", length) for length in listed
         )
         self._settle(self.normalized_shape[-1])
 

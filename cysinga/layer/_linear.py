@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cysinga import _validate, functional, initializer, tensor
+from cysinga import functional, initializer, tensor
 from cysinga._config import saveable
 from cysinga._ops.embedding import padding_row
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._parameter import Spec
 from cysinga.layer._sized import SizedLayer, assign_sizes
@@ -41,8 +42,8 @@ class Linear(SizedLayer):
         in_features, out_features = assign_sizes(
             self._title, sizes, in_features=in_features, out_features=out_features
         )
-        self.out_features = _validate.integer(self._title, "out_features", out_features)
-        self._wants_bias = _validate.flag(self._title, "bias", bias)
+        self.out_features = validate.integer(self._title, "out_features", out_features)
+        self._wants_bias = validate.flag(self._title, "bias", bias)
         self._settle(in_features)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -85,8 +86,8 @@ class Embedding(SizedLayer):
         name: str | None = None,
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=None, dtype=dtype, name=name)
-        count = _validate.integer(self._title, "num_embeddings", num_embeddings)
-        self.embedding_dim = _validate.integer(self._title, "embedding_dim", embedding_dim)
+        count = validate.integer(self._title, "num_embeddings", num_embeddings)
+        self.embedding_dim = validate.integer(self._title, "embedding_dim", embedding_dim)
         self.padding_idx = padding_row(self._title, padding_idx, count)
         self._settle(count)
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from cysinga import _teamwork, _validate, functional, initializer, tensor
+from cysinga import _teamwork, functional, initializer, tensor
 from cysinga._config import saveable
 from cysinga._core import MAX_DIMS
 from cysinga._ops.checks import require_none
 from cysinga._ops.spatial import LAYOUTS
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
 from cysinga.layer._parameter import Buffer, Parameter, Spec
@@ -33,8 +34,8 @@ class _ChannelNorm(SizedLayer):
     bias: Parameter | None
 
     def _configure(self, eps: float, affine: bool) -> None:
-        self.eps = _validate.real(self._title, "eps", eps)
-        self.affine = _validate.flag(self._title, "affine", affine)
+        self.eps = validate.real(self._title, "eps", eps)
+        self.affine = validate.flag(self._title, "affine", affine)
 
     def _settle_if_needed(self, size: int | None) -> None:
         """For a layer with no buffers: without parameters too, it has no size to wait for."""
@@ -78,7 +79,7 @@ class _BatchNorm(_ChannelNorm):
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
         self._configure(eps, affine)
-        self.momentum = _validate.real(self._title, "momentum", momentum, high=1)
+        self.momentum = validate.real(self._title, "momentum", momentum, high=1)
         self._settle(num_features)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -165,7 +166,7 @@ class GroupNorm(_ChannelNorm):
         name: str | None = None,
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
-        self.num_groups = _validate.integer(self._title, "num_groups", num_groups)
+        self.num_groups = validate.integer(self._title, "num_groups", num_groups)
         self._configure(eps, affine)
         self._settle_if_needed(num_channels)
 
@@ -239,10 +240,10 @@ class LRN(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        self.size = _validate.integer(self._title, "size", size)
-        self.alpha = _validate.real(self._title, "alpha", alpha)
-        self.beta = _validate.real(self._title, "beta", beta)
-        self.k = _validate.real(self._title, "k", k)
+        self.size = validate.integer(self._title, "size", size)
+        self.alpha = validate.real(self._title, "alpha", alpha)
+        self.beta = validate.real(self._title, "beta", beta)
+        self.k = validate.real(self._title, "k", k)
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.lrn(self._floats(x), self.size, self.alpha, self.beta, self.k)

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypedDict
 
-from cysinga import _validate, autograd
+from cysinga import autograd
 from cysinga import initializer as initializers
+from cysinga._utils import validate
 from cysinga.opt import L2
 from cysinga.tensor import Tensor
 
@@ -103,7 +104,7 @@ def checked_spec(owner: str, spec: Spec | None) -> Spec:
         checked["initializer"] = initializers.get(name)
     for factor in ("lr_mult", "decay_mult"):
         if factor in spec:
-            checked[factor] = _validate.real(owner, factor, spec[factor])
+            checked[factor] = validate.real(owner, factor, spec[factor])
     for key in ("initializer", "constraint"):
         if checked.get(key) is not None and not callable(checked.get(key)):
             raise TypeError(f"{owner}: {key} must be callable, unlike {spec.get(key)!r}")

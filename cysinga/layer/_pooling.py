@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from cysinga import _validate, functional, tensor
+from cysinga import functional, tensor
 from cysinga._config import saveable
-from cysinga._ops.arguments import per_axis, whole_numbers
 from cysinga._ops.pooling import OutputSize, output_sizes
 from cysinga._ops.resampling import Factors, Mode, check_settings, scale_factors
 from cysinga._ops.spatial import LAYOUTS
+from cysinga._utils import validate
+from cysinga._utils.validate import per_axis, whole_numbers
 from cysinga.layer._base import Layer
 from cysinga.tensor import Tensor
 
@@ -58,7 +59,7 @@ class _WindowPool(_Pool):
         self.kernel_size = per_axis(title, "kernel_size", kernel_size, 1, axes)
         self.stride = per_axis(title, "stride", kernel_size if stride is None else stride, 1, axes)
         self.padding = per_axis(title, "padding", padding, 0, axes)
-        self.ceil_mode = _validate.flag(title, "ceil_mode", ceil_mode)
+        self.ceil_mode = validate.flag(title, "ceil_mode", ceil_mode)
 
 
 class _AvgPool(_WindowPool):
@@ -73,7 +74,7 @@ class _AvgPool(_WindowPool):
         name: str | None = None,
     ) -> None:
         super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode, name=name)
-        self.count_include_pad = _validate.flag(self._title, "count_include_pad", count_include_pad)
+        self.count_include_pad = validate.flag(self._title, "count_include_pad", count_include_pad)
 
 
 class _AdaptivePool(_Pool):
@@ -244,7 +245,7 @@ class Upsample(Layer):
         title = self._title
         self.size = None if size is None else whole_numbers(title, "size", size)
         self.scale_factor = None if scale_factor is None else scale_factors(title, scale_factor)
-        self.mode, self.align_corners = mode, _validate.flag(title, "align_corners", align_corners)
+        self.mode, self.align_corners = mode, validate.flag(title, "align_corners", align_corners)
         check_settings(title, size, scale_factor, mode, align_corners)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from cysinga import _validate, functional, initializer, tensor
+from cysinga import functional, initializer, tensor
 from cysinga._config import saveable
 from cysinga._ops import recurrence
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._parameter import Spec
 from cysinga.layer._sequence import SequenceLayer
@@ -49,17 +50,17 @@ class Recurrent(SizedLayer, SequenceLayer):
         input_size, hidden_size = assign_sizes(
             title, sizes, input_size=input_size, hidden_size=hidden_size
         )
-        self.hidden_size = _validate.integer(title, "hidden_size", hidden_size)
-        self.num_layers = _validate.integer(title, "num_layers", num_layers)
-        self.bias = _validate.flag(title, "bias", bias)
+        self.hidden_size = validate.integer(title, "hidden_size", hidden_size)
+        self.num_layers = validate.integer(title, "num_layers", num_layers)
+        self.bias = validate.flag(title, "bias", bias)
         self._set_batch_first(batch_first)
-        self.dropout = _validate.real(title, "dropout", dropout, high=1)
+        self.dropout = validate.real(title, "dropout", dropout, high=1)
         if self.dropout and self.num_layers == 1:
             warnings.warn(
                 f"{title}: dropout acts between layers, so with num_layers=1 it does nothing",
                 stacklevel=3,
             )
-        self.bidirectional = _validate.flag(title, "bidirectional", bidirectional)
+        self.bidirectional = validate.flag(title, "bidirectional", bidirectional)
         if returns not in (None, "sequence", "last"):
             raise ValueError(f"{title}: returns must be 'sequence', 'last' or None: {returns!r}")
         self.returns = returns

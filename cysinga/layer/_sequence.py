@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cysinga import _validate
+from cysinga._utils import validate
 from cysinga.layer._base import Layer
 
 __all__ = ["SequenceLayer"]
@@ -19,7 +19,7 @@ class SequenceLayer(Layer):
 
     def _set_batch_first(self, batch_first: Any) -> None:
         if batch_first is not None:
-            batch_first = _validate.flag(self._title, "batch_first", batch_first)
+            batch_first = validate.flag(self._title, "batch_first", batch_first)
         self.batch_first = batch_first
 
     def _check_batching(self) -> None:

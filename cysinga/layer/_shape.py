@@ -6,7 +6,7 @@ from typing import Any
 
 from cysinga import tensor
 from cysinga._config import saveable
-from cysinga._ops.arguments import whole_numbers
+from cysinga._utils.validate import whole_numbers
 from cysinga.layer._base import Layer
 from cysinga.tensor import Tensor
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from cysinga import _config, _teamwork, _validate, initializer, tensor
+from cysinga import _config, _teamwork, initializer, tensor
 from cysinga._core import observer
 from cysinga._graph.observer import unobserved
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
 from cysinga.layer._loading import shape_of
@@ -78,7 +79,7 @@ class SizedLayer(Layer):
 
     def _settle(self, size: int | None, device: Device | None = None) -> None:
         if size is not None:
-            size = _validate.integer(self._title, self._size_name, size)
+            size = validate.integer(self._title, self._size_name, size)
             if any(members(self)):
                 raise ValueError(
                     f"{self._title}: give {self._size_name} before assigning its parameters"

@@ -5,7 +5,7 @@ Every optimizer has the methods of `Optimizer`.
 
 from typing import TYPE_CHECKING
 
-from cysinga._habits import module_getattr
+from cysinga._utils.hints import module_getattr
 from cysinga.opt._adaptive import AdaGrad, Adam, AdamW, RMSProp
 from cysinga.opt._distributed import DistOpt
 from cysinga.opt._gradients import L2, ClipGlobalNorm, ClipNorm, ClipValue

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from cysinga import _validate
-from cysinga._habits import explained_init
 from cysinga._ops.updates import ADAGRAD, ADAM, RMSPROP, adaptive_update
+from cysinga._utils import validate
+from cysinga._utils.hints import init_with_hints
 from cysinga.opt._gradients import Constraint
 from cysinga.opt._optimizer import HostValue, MomentumOptimizer, Optimizer, Rate
 from cysinga.tensor import Tensor
@@ -43,7 +43,7 @@ class _Adaptive(Optimizer):
         )
 
 
-@explained_init
+@init_with_hints
 class AdaGrad(_Adaptive):
     """Steps that shrink as a weight's gradients add up.
 
@@ -65,7 +65,7 @@ class AdaGrad(_Adaptive):
         constraint: Constraint | None = None,
     ) -> None:
         super().__init__(parameters, lr, weight_decay, constraint)
-        self.eps = _validate.real(self._title, "eps", eps)
+        self.eps = validate.real(self._title, "eps", eps)
 
     def _current_rates(self) -> tuple[float, ...]:
         return self._value_of("lr", self._lr), 0.0, 1.0
@@ -74,7 +74,7 @@ class AdaGrad(_Adaptive):
         return ("squares",)
 
 
-@explained_init
+@init_with_hints
 class RMSProp(MomentumOptimizer, _Adaptive):
     """Steps divided by the gradient's running root mean square.
 
@@ -105,9 +105,9 @@ class RMSProp(MomentumOptimizer, _Adaptive):
     ) -> None:
         super().__init__(parameters, lr, weight_decay, constraint)
         self._alpha = _below_one(self, "alpha", alpha)
-        self.eps = _validate.real(self._title, "eps", eps)
+        self.eps = validate.real(self._title, "eps", eps)
         self.momentum = momentum
-        self.centered = _validate.flag(self._title, "centered", centered)
+        self.centered = validate.flag(self._title, "centered", centered)
 
     def _current_rates(self) -> tuple[float, ...]:
         momentum = self._value_of("momentum", self._momentum)
@@ -117,7 +117,7 @@ class RMSProp(MomentumOptimizer, _Adaptive):
         return ("squares",) + ("velocity",) * self._has_velocity + ("mean",) * self.centered
 
 
-@explained_init
+@init_with_hints
 class Adam(_Adaptive):
     """Running means of the gradient and of its square, corrected for having started at 0.
 
@@ -151,8 +151,8 @@ class Adam(_Adaptive):
         if not isinstance(betas, Sequence) or len(betas) != 2:
             raise TypeError(f"{self._title}: betas must be a pair, not {betas!r}")
         self._betas = tuple(b if callable(b) else _below_one(self, "a beta", b) for b in betas)
-        self.amsgrad = _validate.flag(self._title, "amsgrad", amsgrad)
-        self.eps = _validate.real(self._title, "eps", eps)
+        self.amsgrad = validate.flag(self._title, "amsgrad", amsgrad)
+        self.eps = validate.real(self._title, "eps", eps)
 
     def _current_rates(self) -> tuple[float, ...]:
         first, second = self._betas
@@ -165,7 +165,7 @@ class Adam(_Adaptive):
         return ("squares", "velocity", "step") + ("peak",) * self.amsgrad
 
 
-@explained_init
+@init_with_hints
 class AdamW(Adam):
     """`Adam`, with weight decay kept out of `g`.
 

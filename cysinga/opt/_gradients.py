@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from cysinga import _validate, tensor
+from cysinga import tensor
 from cysinga._config import Configurable, saveable
 from cysinga._ops.windows import reduce
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
@@ -16,7 +17,7 @@ class L2(Configurable):
     """One parameter's own weight decay: ``gradient += coefficient * decay_mult * value``."""
 
     def __init__(self, coefficient: float) -> None:
-        self.coefficient = _validate.real("L2", "coefficient", coefficient)
+        self.coefficient = validate.real("L2", "coefficient", coefficient)
 
 
 @saveable
@@ -75,7 +76,7 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
 
 
 def _limit(owner: str, name: str, value: float) -> float:
-    limit = _validate.real(owner, name, value)
+    limit = validate.real(owner, name, value)
     if limit == 0:
         raise ValueError(f"{owner}: {name} must be above 0")
     return limit

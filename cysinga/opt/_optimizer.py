@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from cysinga import _teamwork, _validate, tensor
+from cysinga import _teamwork, tensor
 from cysinga._core import observer
 from cysinga._graph.observer import cannot_replay, on_host, running_as, unobserved
 from cysinga._state import checked_state
+from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.opt._gradients import ClipGlobalNorm, Constraint
 from cysinga.opt._schedules import Schedule
@@ -71,7 +72,7 @@ class Optimizer:
         if not (callable(constraint) or isinstance(constraint, ClipGlobalNorm | None)):
             raise TypeError(f"{self._title}: constraint must be callable, unlike {constraint!r}")
         self._lr = self._checked_rate("lr", lr)
-        self.weight_decay = _validate.real(self._title, "weight_decay", weight_decay)
+        self.weight_decay = validate.real(self._title, "weight_decay", weight_decay)
         self.constraint = constraint
         self._steps = 0
         self._epoch = 0
@@ -282,7 +283,7 @@ class Optimizer:
             rate = rate(self._steps if by_step else self._epoch)
         if type(rate) is float and 0 <= rate < 1e30:  # spares most steps the full check
             return rate
-        return _validate.real(self._title, name, rate)
+        return validate.real(self._title, name, rate)
 
     def _rates_on(self, device: Device) -> Tensor:
         if device not in self._rate_tensors:

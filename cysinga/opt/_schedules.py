@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
-from cysinga import _validate
 from cysinga._config import Configurable, saveable
+from cysinga._utils import validate
 
 __all__ = ["Cosine", "Exponential", "OneCycle", "Piecewise", "Schedule", "Step"]
 
@@ -36,10 +36,10 @@ class _Spanning(Schedule):
 
     def __init__(self, steps: int | None, epochs: int | None) -> None:
         length = self._choose_unit(steps, epochs)
-        self._length = _validate.integer(type(self).__name__, self.unit, length)
+        self._length = validate.integer(type(self).__name__, self.unit, length)
 
     def _real(self, name: str, value: float, low: float = 0, high: float = math.inf) -> float:
-        return _validate.real(type(self).__name__, name, value, low, high)
+        return validate.real(type(self).__name__, name, value, low, high)
 
     def _arguments(self) -> dict[str, object]:
         return {**super()._arguments(), self.unit: self._length}
@@ -92,7 +92,7 @@ class Cosine(_Spanning):
     ) -> None:
         super().__init__(steps, epochs)
         self.initial, self.final = self._real("initial", initial), self._real("final", final)
-        self.warmup = _validate.integer("Cosine", "warmup", warmup, minimum=0)
+        self.warmup = validate.integer("Cosine", "warmup", warmup, minimum=0)
         if self.warmup >= self._length:
             raise ValueError(
                 f"Cosine: a warmup of {warmup} leaves none of the {self._length} {self.unit}"
@@ -159,8 +159,8 @@ class OneCycle(_Spanning):
 class _OneCycleMomentum(Schedule):
     def __init__(self, cycle: OneCycle, base_momentum: float, max_momentum: float) -> None:
         self.cycle, self.unit = cycle, cycle.unit
-        self.base_momentum = _validate.real("OneCycle", "base_momentum", base_momentum)
-        self.max_momentum = _validate.real("OneCycle", "max_momentum", max_momentum)
+        self.base_momentum = validate.real("OneCycle", "base_momentum", base_momentum)
+        self.max_momentum = validate.real("OneCycle", "max_momentum", max_momentum)
 
     def __call__(self, completed: int) -> float:
         high = self.max_momentum
@@ -182,8 +182,8 @@ class Piecewise(Schedule):
         epochs: Sequence[int] | None = None,
     ) -> None:
         changes = self._choose_unit(steps, epochs)
-        self.values = [_validate.real("Piecewise", "a value", value) for value in values]
-        self._changes = [_validate.integer("Piecewise", self.unit, n, minimum=0) for n in changes]
+        self.values = [validate.real("Piecewise", "a value", value) for value in values]
+        self._changes = [validate.integer("Piecewise", self.unit, n, minimum=0) for n in changes]
         if len(self.values) != len(self._changes) + 1:
             raise ValueError(
                 f"Piecewise: {len(changes)} changes need {len(changes) + 1} values, "

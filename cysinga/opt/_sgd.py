@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from cysinga import _validate
-from cysinga._habits import explained_init
 from cysinga._ops.updates import sgd_update
+from cysinga._utils import validate
+from cysinga._utils.hints import init_with_hints
 from cysinga.opt._gradients import Constraint
 from cysinga.opt._optimizer import MomentumOptimizer, Rate
 from cysinga.tensor import Tensor
@@ -12,7 +12,7 @@ from cysinga.tensor import Tensor
 __all__ = ["SGD"]
 
 
-@explained_init
+@init_with_hints
 class SGD(MomentumOptimizer):
     """Gradient descent with momentum and weight decay, step for step as in PyTorch::
 
@@ -41,7 +41,7 @@ class SGD(MomentumOptimizer):
     ) -> None:
         super().__init__(parameters, lr, weight_decay, constraint)
         self.momentum = momentum
-        self.nesterov = _validate.flag(self._title, "nesterov", nesterov)
+        self.nesterov = validate.flag(self._title, "nesterov", nesterov)
         if nesterov and not momentum:
             raise ValueError(f"{self._title}: nesterov needs a momentum above 0")
 

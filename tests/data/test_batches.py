@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cysinga as cs
 from cysinga import data, layer, loss, opt
-from cysinga._prefetch import prefetched
+from cysinga._utils.prefetch import prefetched
 
 EVERYTHING = {"scale_crop": 0.5, "pad_crop": 2, "flip": True, "cutout": 3}
 

@@ -17,7 +17,7 @@ import cysinga as cs
 from cysinga import distributed, opt
 from cysinga._cli import main
 from cysinga._cpu import cores
-from cysinga._launchers import Launch, claim, launch_of
+from cysinga._utils.launchers import Launch, claim, launch_of
 
 HERE = Path(__file__).parent
 FAILING = HERE / "job_that_fails.py"

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import cysinga as cs
 from cysinga import layer, loss, metric, opt
-from cysinga._files import write_atomically
+from cysinga._utils.files import write_atomically
 
 VERSION_1 = Path(__file__).with_name("version-1.safetensors")
 

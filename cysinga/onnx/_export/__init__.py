@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from cysinga._files import write_atomically
+from cysinga._utils.files import write_atomically
 from cysinga.layer import Layer
 from cysinga.onnx._extra import require_onnx
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from cysinga._core import Tensor
 from cysinga._ops import convolution, pooling, resampling, spatial, taps
-from cysinga._ops.arguments import Shape, float32, per_axis
+from cysinga._ops.arguments import Shape, float32
+from cysinga._utils.validate import per_axis
 from cysinga.onnx._export.rules import rule
 from cysinga.onnx._export.values import (
     Value,

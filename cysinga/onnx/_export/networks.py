@@ -9,7 +9,8 @@ import numpy as np
 
 from cysinga._core import Tensor
 from cysinga._ops import attention, classification, embedding, layer_norm, normalization, recurrence
-from cysinga._ops.arguments import Shape, float32, int32, one_axis, whole_numbers
+from cysinga._ops.arguments import Shape, float32, int32, one_axis
+from cysinga._utils.validate import whole_numbers
 from cysinga.onnx._export.rules import rule
 from cysinga.onnx._export.values import (
     Value,

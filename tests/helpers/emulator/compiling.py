@@ -15,7 +15,7 @@ from cupy.cuda import nvrtc
 
 from cysinga._cuda.compiler import compile_source
 from cysinga._cuda.source import Source
-from cysinga._files import write_atomically
+from cysinga._utils.files import write_atomically
 
 HERE = Path(__file__).parent
 NVRTC_VERSION = nvrtc.getVersion()  # which loads it, before the stand-in takes CuPy's place

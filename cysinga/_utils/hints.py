@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar, cast
 
-__all__ = ["explained", "explained_init", "module_getattr"]
+__all__ = ["with_hints", "init_with_hints", "module_getattr"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Class = TypeVar("_Class", bound=type)
@@ -43,7 +43,7 @@ _ADVICE = {
 }
 
 
-def explained(function: _Function, title: str | None = None) -> _Function:
+def with_hints(function: _Function, title: str | None = None) -> _Function:
     """Arguments that do not fit `function` get an error that lists those that do."""
 
     @functools.wraps(function)
@@ -59,10 +59,10 @@ def explained(function: _Function, title: str | None = None) -> _Function:
     return cast(_Function, call)
 
 
-def explained_init(cls: _Class) -> _Class:
+def init_with_hints(cls: _Class) -> _Class:
     """Python's own error would name whichever private base class has the constructor."""
     if inspect.isfunction(constructor := inspect.unwrap(cls.__init__)):  # type: ignore[misc]
-        cls.__init__ = explained(constructor, cls.__name__)  # type: ignore[misc]
+        cls.__init__ = with_hints(constructor, cls.__name__)  # type: ignore[misc]
     return cls
 
 
