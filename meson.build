@@ -88,13 +88,14 @@ pool = declare_dependency(
 )
 
 foreach folder, modules : {
-  'cysinga': ['_core', '_autograd'],
+  'cysinga': ['_core'],
+  'cysinga/_engine': ['autograd', 'pytree'],
   'cysinga/_cpu': [
     'allocator', 'blas_threads', 'device', 'im2col', 'loops', 'matmul', 'program', 'reduce',
     'runtime', 'select', 'sequences', 'strided',
   ],
   'cysinga/_cuda': ['bridge'],
-  'cysinga/_graph': ['nests', 'recording', 'snapshot'],
+  'cysinga/_graph': ['recording', 'snapshot'],
   'cysinga/_ranks': ['last_words'],
   'cysinga/_ops': ['elementwise', 'host', 'windows'],
 }

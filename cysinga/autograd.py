@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cysinga import _autograd
-from cysinga._autograd import GradientError, is_grad_enabled
 from cysinga._core import Tensor
-from cysinga._function import Function, no_grad
+from cysinga._engine.autograd import GradientError, compute_gradients, is_grad_enabled
+from cysinga._engine.function import Function, no_grad
 from cysinga._ops.backward import starting_gradient
 from cysinga._ops.exchange import from_numpy, to_numpy
 
@@ -38,7 +37,7 @@ def grad(
         if not tensor.requires_grad:
             raise GradientError(f"grad: input {place} does not have requires_grad=True")
     starts = [starting_gradient("grad", y, dy) for y, dy in zip(outputs, grad_outputs, strict=True)]
-    gradients = _autograd.compute_gradients(outputs, starts, inputs, retain_graph)
+    gradients = compute_gradients(outputs, starts, inputs, retain_graph)
     for place, gradient in enumerate(gradients):
         if gradient is None and not allow_unused:
             raise GradientError(

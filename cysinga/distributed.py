@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from cysinga import tensor
-from cysinga._autograd import is_grad_enabled
-from cysinga._graph.nests import leaves, map_leaves
-from cysinga._graph.observer import cannot_replay, on_host
+from cysinga._engine.autograd import is_grad_enabled
+from cysinga._engine.observer import cannot_replay, on_host
+from cysinga._engine.pytree import leaves, map_leaves
 from cysinga._ranks import job, shares, teams
 from cysinga.tensor import Tensor
 

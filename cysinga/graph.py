@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cysinga._engine.pytree import leaves, map_leaves
 from cysinga._graph import recording
-from cysinga._graph.nests import leaves, map_leaves
 from cysinga._graph.replayer import EagerWarning, Notice, Replayer
 from cysinga._ops.exchange import from_numpy
 

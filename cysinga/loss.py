@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from cysinga import tensor
 from cysinga._config import saveable
-from cysinga._graph.observer import unobserved
+from cysinga._engine.observer import unobserved
 from cysinga._measure import BuiltInMeasure, Sums, class_settings, count_of
 from cysinga._ops import losses, table
 from cysinga._ops.classification import as_rows

@@ -13,7 +13,7 @@ from cysinga._cuda.bridge import DeviceBridge
 from cysinga._cuda.driver import Driver
 from cysinga._cuda.launcher import ALIGNMENT, BY_TICKET, DeclinedError, Plan, View
 from cysinga._cuda.program import Arena, CudaProgram, plan_step
-from cysinga._graph.observer import unobserved
+from cysinga._engine.observer import unobserved
 from cysinga._ops.random import add_generator
 
 MOST_PLANS = 4096

@@ -17,7 +17,7 @@ from cysinga._core import Tensor, empty
 from cysinga._cuda.bridge import ProgramBridge
 from cysinga._cuda.kernels.spans import SpanCopier
 from cysinga._cuda.launcher import Plan, View, aligned
-from cysinga._graph.observer import unobserved
+from cysinga._engine.observer import unobserved
 from cysinga._graph.steps import Buffer, Place, Step
 
 if TYPE_CHECKING:

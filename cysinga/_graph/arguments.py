@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cysinga._core import Tensor
-from cysinga._graph.nests import describe, rebuild
+from cysinga._engine.pytree import describe, rebuild
 from cysinga._graph.recording import adopt, stand_in
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
 from cysinga._core import Device, launch, set_observer
-from cysinga._graph.observer import Observer, Scope, cannot_replay, unobserved
+from cysinga._engine.observer import Observer, Scope, cannot_replay, unobserved
 from cysinga._graph.recording import Plan
 from cysinga._graph.steps import Step
 

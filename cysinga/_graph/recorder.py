@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cysinga._core import Block, Device, Tensor, launch, set_observer
-from cysinga._graph.observer import Observer, observed_by
+from cysinga._engine.observer import Observer, observed_by
 from cysinga._graph.snapshot import Snapshot
 from cysinga._graph.steps import Buffer, Place, Step
 from cysinga._ops.random import GENERATORS

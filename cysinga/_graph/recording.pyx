@@ -4,7 +4,7 @@ cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
 
-from cysinga._autograd cimport is_grad_enabled
+from cysinga._engine.autograd cimport is_grad_enabled
 from cysinga._core cimport (
     Block,
     Device,
@@ -18,7 +18,7 @@ from cysinga._core cimport (
     read_shape,
     wrap,
 )
-from cysinga._graph.nests cimport describe, rebuild
+from cysinga._engine.pytree cimport describe, rebuild
 from cysinga._graph.snapshot cimport Snapshot
 from cysinga._launch cimport cs_view
 from cysinga._layout cimport same_layout

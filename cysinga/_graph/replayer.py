@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from cysinga._core import Tensor, host_device, observer
+from cysinga._engine.observer import observed_by
+from cysinga._engine.pytree import leaves, map_leaves, rebuild
 from cysinga._graph.arguments import StandIns
 from cysinga._graph.compiler import compile_recording
-from cysinga._graph.nests import leaves, map_leaves, rebuild
-from cysinga._graph.observer import observed_by
 from cysinga._graph.recorder import Recorder
 from cysinga._graph.recording import Dispatcher, Recording
 from cysinga._graph.snapshot import Snapshot

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 from cysinga._config import Configurable, decode
 from cysinga._core import Block, launch
-from cysinga._graph.observer import Observer, observed_by
+from cysinga._engine.observer import Observer, observed_by
 from cysinga._model import fileformat
 from cysinga._model.model import Model
 from cysinga._model.objective import Objective

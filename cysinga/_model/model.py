@@ -10,9 +10,10 @@ from contextlib import closing, nullcontext
 from operator import attrgetter
 from typing import Any, Self
 
-from cysinga import _teamwork, autograd, tensor
-from cysinga._graph.nests import map_leaves
-from cysinga._graph.observer import running_as
+from cysinga import autograd, tensor
+from cysinga._engine import parallel
+from cysinga._engine.observer import running_as
+from cysinga._engine.pytree import map_leaves
 from cysinga._graph.replayer import Notice, Replayer
 from cysinga._model import fileformat, settings, together
 from cysinga._model.checkpoint import Checkpoint
@@ -241,7 +242,7 @@ class Model(Layer):
         if isinstance(targets, Tensor) and not targets.size:
             raise ValueError("train_on_batch: there are no samples")
         with self._in_use:
-            if _teamwork.team is not None:
+            if parallel.team is not None:
                 together.prepare_share(optimizer, inputs)
             if self.training and all(map(_IS_TRAINING, census.layers)):
                 means = self._train_batch(optimizer, objective, inputs, targets)
@@ -295,7 +296,7 @@ class Model(Layer):
         """
         with self._in_use:
             contents = self._named_tensors("save"), self._description()
-            if _teamwork.team is None or _teamwork.team.job.rank == 0:
+            if parallel.team is None or parallel.team.job.rank == 0:
                 fileformat.write(path, *contents)
 
     def _named_tensors(self, caller: str) -> dict[str, Tensor]:
@@ -323,11 +324,11 @@ class Model(Layer):
         if optimizer._given is not None:
             optimizer._require_current(self)
             optimizer.zero_grad()
-        if _teamwork.team is None or (team := together.team_of(optimizer)) is None:
+        if parallel.team is None or (team := together.team_of(optimizer)) is None:
             means = self._evaluate_step(objective, inputs, targets)
         else:
             team.has_rebalanced = False
-            with _teamwork.drawing(apart=True):
+            with parallel.drawing(apart=True):
                 means = self._evaluate_step(objective, inputs, targets)
             means[0] = together.weighted_loss(team, objective, means)
         if not means[0].requires_grad or not optimizer._parameters():

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._core import DTYPES, launch
-from cysinga._graph.nests import map_leaves
-from cysinga._graph.observer import running_as
+from cysinga._engine.observer import running_as
+from cysinga._engine.pytree import map_leaves
 from cysinga._measure import BuiltInMeasure, Sums
 from cysinga._model.preprocessing import Preprocessing
 from cysinga.tensor import Tensor

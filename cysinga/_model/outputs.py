@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cysinga import tensor
-from cysinga._graph.nests import leaves, map_leaves
+from cysinga._engine.pytree import leaves, map_leaves
 from cysinga.tensor import Tensor
 
 __all__ = ["Outputs", "as_arrays"]

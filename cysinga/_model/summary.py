@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cysinga._graph.nests import leaves
+from cysinga._engine.pytree import leaves
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import members, walk
 from cysinga.tensor import Tensor

@@ -6,7 +6,7 @@ from typing import Any
 
 from cysinga import tensor
 from cysinga._core import Tensor, launch
-from cysinga._graph.nests import leaves
+from cysinga._engine.pytree import leaves
 from cysinga._model.objective import Means, Objective, Totals
 from cysinga._ranks.job import Job
 from cysinga._ranks.teams import Team

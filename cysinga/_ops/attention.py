@@ -14,9 +14,9 @@ keys), or None. A query that sees no key has weights of 0.
 import math
 from typing import Any
 
-from cysinga._autograd import is_grad_enabled
 from cysinga._core import Tensor, empty, launch
-from cysinga._function import Function
+from cysinga._engine.autograd import is_grad_enabled
+from cysinga._engine.function import Function
 from cysinga._ops import reductions
 from cysinga._ops.arguments import (
     DType,

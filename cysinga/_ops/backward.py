@@ -1,7 +1,7 @@
 """The autograd methods of Tensor."""
 
-from cysinga._autograd import GradientError, accumulate_gradients
 from cysinga._core import Tensor, alias, copy_of, empty_like, launch
+from cysinga._engine.autograd import GradientError, accumulate_gradients
 from cysinga._ops.arguments import Operand, method
 from cysinga._ops.exchange import as_tensor
 

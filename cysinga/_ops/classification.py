@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Shape,

@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops.arguments import Shape, ShapeLike, require_floats
 from cysinga._ops.copies import as_type, channels_last, contiguous, widened
 from cysinga._ops.joining import pad

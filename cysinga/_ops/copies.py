@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cysinga._autograd import check_writable, record_write
 from cysinga._core import Device, Tensor, as_dtype, copy_of, empty, empty_like, host_device, launch
+from cysinga._engine.autograd import check_writable, record_write
 from cysinga._ops.arguments import (
     DType,
     Operand,

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from cysinga._autograd import check_writable
 from cysinga._core import Tensor, bind
+from cysinga._engine.autograd import check_writable
 from cysinga._ops.arguments import AnyFunction, Operand
 from cysinga._ops.copies import assign, clone
 from cysinga._ops.elementwise import Elementwise

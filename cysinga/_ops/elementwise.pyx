@@ -4,7 +4,7 @@ cimport cython
 from libc.math cimport INFINITY
 from libc.stdint cimport INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN
 
-from cysinga._autograd cimport Context, close_record, is_grad_enabled, open_record
+from cysinga._engine.autograd cimport Context, close_record, is_grad_enabled, open_record
 from cysinga._core cimport Tensor, allocate, copy_of, dtype_code, is_tracked, launch, resolve_device
 from cysinga._launch cimport (
     CS_BOOL,

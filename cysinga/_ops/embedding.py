@@ -3,7 +3,7 @@
 from typing import Any
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops.arguments import Operand, int64, require_floats, require_tensor
 from cysinga._ops.checks import checked_ids
 from cysinga._ops.copies import as_type, contiguous, widened

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cysinga._autograd import link_view, record_view
 from cysinga._core import Tensor, bind
+from cysinga._engine.autograd import link_view, record_view
 from cysinga._ops import windows
 from cysinga._ops.arguments import Operand, bool_, broadcast_shapes, int64
 from cysinga._ops.copies import assign

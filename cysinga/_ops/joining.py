@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Axes,

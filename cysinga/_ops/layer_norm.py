@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cysinga._core import Tensor, empty, empty_like, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops.arguments import ShapeLike, require_floats
 from cysinga._ops.copies import as_type, contiguous, widened
 from cysinga._ops.creation import full, zeros_like

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from cysinga import _teamwork
 from cysinga._core import Tensor
+from cysinga._engine import parallel
 from cysinga._ops import table
 from cysinga._ops.arguments import Operand, broadcasts_to, require_floats, require_tensor
 from cysinga._ops.checks import checked_ids, require_none
@@ -29,7 +29,7 @@ def _reduced(name: str, losses: Tensor, reduction: Reduction, like: Tensor) -> T
 def weighted_mean(total: Tensor, weight: Tensor) -> Tensor:
     """A batch in which nothing counts gives 0, and no gradient, rather than NaN."""
     result: Tensor = total / where(weight == 0, 1, weight)
-    return result if _teamwork.team is None else _teamwork.team.rebalanced(result, weight)
+    return result if parallel.team is None else parallel.team.rebalanced(result, weight)
 
 
 def cross_entropies(

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from cysinga import _teamwork
-from cysinga._autograd import check_writable
 from cysinga._core import Tensor, alias, empty, empty_like, launch
-from cysinga._function import Function
+from cysinga._engine import parallel
+from cysinga._engine.autograd import check_writable
+from cysinga._engine.function import Function
 from cysinga._ops import table
 from cysinga._ops.arguments import require_floats
 from cysinga._ops.copies import as_type, assign, channels_last, clone, contiguous, widened
@@ -103,7 +103,7 @@ class Normalize(Function):
             if context.width:
                 sums = dweight, dbias
                 if context.part is not None:
-                    sums = _teamwork.team.batch_gradients(context.part, *sums)
+                    sums = parallel.team.batch_gradients(context.part, *sums)
                 inputs = x, mean, scale, weight, dy, *sums
                 launch("batch_norm_input_gradient", (dx,), inputs, (context.width,))
             else:
@@ -154,7 +154,7 @@ def batch_norm(
     constants = real_number("batch_norm", "momentum", momentum), _epsilon("batch_norm", eps)
 
     values = channels_last(widened(x))
-    part, team = None, _teamwork.team
+    part, team = None, parallel.team
     if training and team is not None and x.size and team.spans_ranks(x, weight, running_mean):
         for vector in running:
             check_writable("batch_norm", vector)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cysinga._core import Tensor, empty, empty_like, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops.arguments import Shape, ShapeLike, float32, int32, int64, require_floats
 from cysinga._ops.copies import as_type, channels_last, widened
 from cysinga._ops.reductions import mean

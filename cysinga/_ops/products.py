@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cysinga._core import Tensor, bind, empty, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops.arguments import (
     Operand,
     broadcast_shapes,

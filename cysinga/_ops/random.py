@@ -6,8 +6,8 @@ import secrets
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cysinga import _teamwork
 from cysinga._core import Device, Tensor, as_dtype, empty, empty_like, host_device, launch
+from cysinga._engine import parallel
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     ShapeLike,
@@ -63,7 +63,7 @@ def _draw(
     """With `apart`, ranks that train together get different numbers."""
     if result.device._random_state is None:
         seed(secrets.randbits(64))
-    state, team = result.device._random_state, _teamwork.team
+    state, team = result.device._random_state, parallel.team
     if team is not None and (apart or team.draws_apart):
         state = team.generator_on(result.device)
     launch(kernel, (result, state), (), ints, reals)

@@ -27,7 +27,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from cysinga._core import Tensor, copy_of, empty, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops import table
 from cysinga._ops.arguments import Operand, int64, require_floats
 from cysinga._ops.copies import as_type, contiguous, widened

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from cysinga._core import Tensor
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Axes,

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._function import Function
+from cysinga._engine.function import Function
 from cysinga._ops.arguments import Shape, float64, int64, method
 from cysinga._ops.copies import as_type, assign
 from cysinga._ops.creation import ones_like, zeros_like

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from cysinga._autograd import check_writable, is_grad_enabled
 from cysinga._core import Tensor, copy_of, empty, launch
-from cysinga._function import Function
+from cysinga._engine.autograd import check_writable, is_grad_enabled
+from cysinga._engine.function import Function
 from cysinga._ops.arguments import (
     Operand,
     Shape,

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cysinga._core import Device, Tensor, empty, launch
-from cysinga._function import Function
-from cysinga._graph.observer import unobserved
+from cysinga._engine.function import Function
+from cysinga._engine.observer import unobserved
 from cysinga._ops.arguments import DType, float64, int64
 from cysinga._ops.copies import as_type, channels_last, widened
 from cysinga._ops.exchange import from_numpy

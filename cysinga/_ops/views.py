@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cysinga._autograd import link_view, record_view
 from cysinga._core import MAX_DIMS, Tensor, bind, empty, launch
+from cysinga._engine.autograd import link_view, record_view
 from cysinga._ops import windows
 from cysinga._ops.arguments import (
     Axes,

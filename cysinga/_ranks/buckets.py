@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cysinga import tensor
 from cysinga._core import DTYPES, Tensor, empty_like, host_device, launch, observer
-from cysinga._graph.observer import on_host, unobserved
+from cysinga._engine.observer import on_host, unobserved
 from cysinga._ranks.job import Job
 from cysinga._ranks.transfers import SparseSum, Sum
 from cysinga._utils import validate

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cysinga import tensor
 from cysinga._core import Device, Tensor, observer
-from cysinga._graph.observer import unobserved
+from cysinga._engine.observer import unobserved
 
 
 def rows_of(total: int, rank: int, size: int) -> slice:

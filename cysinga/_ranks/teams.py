@@ -9,10 +9,11 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
-from cysinga import _autograd, _teamwork, tensor
+from cysinga import tensor
 from cysinga._core import Device, Tensor, empty, host_device, launch
-from cysinga._function import Function
-from cysinga._graph.observer import on_host
+from cysinga._engine import autograd, parallel
+from cysinga._engine.function import Function
+from cysinga._engine.observer import on_host
 from cysinga._graph.recording import forget_recordings
 from cysinga._ranks.buckets import Buckets, Reduction
 from cysinga._ranks.job import Job
@@ -34,8 +35,8 @@ def share_in(job: Job) -> Share:
 
 @functools.cache
 def team_in(job: Job) -> Team:
-    team = _teamwork.team = Team(job)
-    _autograd.set_follower(team.follow_backward)
+    team = parallel.team = Team(job)
+    autograd.set_follower(team.follow_backward)
     return team
 
 
@@ -81,7 +82,7 @@ class Team:
         if not members:
             return None, gradients
         if self._under_way() is not None:
-            raise _autograd.GradientError(
+            raise autograd.GradientError(
                 "backward: with DistOpt, it cannot be called within another backward"
             )
         on_host(self.share.note_backward)
@@ -122,7 +123,7 @@ class Team:
 
     def rebalanced(self, mean: Tensor, weight: Tensor) -> Tensor:
         """A mean over `weight`, whose gradient is to count by that and not by its samples."""
-        if not mean.requires_grad or not self._members_with(_autograd.first_uses([mean])):
+        if not mean.requires_grad or not self._members_with(autograd.first_uses([mean])):
             return mean
         self.has_rebalanced = True
         fraction, presence = self.share.on(mean.device)
@@ -144,7 +145,7 @@ class Team:
         if self._members_with([held for held in owned if held is not None]):
             return True
         if x.requires_grad:
-            return bool(self._members_with(_autograd.first_uses([x])))
+            return bool(self._members_with(autograd.first_uses([x])))
         return self.share.is_fresh and owned[0] is None
 
     def batch_statistics(

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from cysinga import _teamwork, functional, initializer, tensor
+from cysinga import functional, initializer, tensor
 from cysinga._config import saveable
 from cysinga._core import MAX_DIMS
+from cysinga._engine import parallel
 from cysinga._ops.checks import require_none
 from cysinga._ops.spatial import LAYOUTS
 from cysinga._utils import validate
@@ -107,7 +108,7 @@ class _BatchNorm(_ChannelNorm):
         return y
 
     def _is_whole_batch(self, x: Tensor) -> bool:
-        team = _teamwork.team
+        team = parallel.team
         is_share = team is not None and team.spans_ranks(x, self.weight, self.running_mean)
         return not is_share or team.share.is_one_sample()
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from cysinga import _config, _teamwork, initializer, tensor
+from cysinga import _config, initializer, tensor
 from cysinga._core import observer
-from cysinga._graph.observer import unobserved
+from cysinga._engine import parallel
+from cysinga._engine.observer import unobserved
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
@@ -108,7 +109,7 @@ class SizedLayer(Layer):
         if not self._built:
             if (watching := observer()) is not None:
                 watching.before_drawing()
-            with unobserved(), _teamwork.drawing(apart=False):
+            with unobserved(), parallel.drawing(apart=False):
                 self._settle(shape[axis], x.device)
         elif (size := getattr(self, self._size_name)) not in (shape[axis], None):
             raise ValueError(

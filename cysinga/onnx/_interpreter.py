@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cysinga import tensor
 from cysinga._core import host_device
-from cysinga._graph.observer import unobserved
+from cysinga._engine.observer import unobserved
 from cysinga.device import Device
 from cysinga.onnx._export.tracer import is_tracing
 from cysinga.onnx._graph import Graph, Node

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from cysinga._core import observer
-from cysinga._graph.observer import on_host, unobserved
+from cysinga._engine.observer import on_host, unobserved
 from cysinga._ranks import job, replicas, teams
 from cysinga._ranks.buckets import Buckets, Compression
 from cysinga.opt._optimizer import Optimizer

@@ -5,9 +5,10 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from cysinga import _teamwork, tensor
+from cysinga import tensor
 from cysinga._core import observer
-from cysinga._graph.observer import cannot_replay, on_host, running_as, unobserved
+from cysinga._engine import parallel
+from cysinga._engine.observer import cannot_replay, on_host, running_as, unobserved
 from cysinga._state import checked_state
 from cysinga._utils import validate
 from cysinga.device import Device
@@ -236,8 +237,8 @@ class Optimizer:
                     self._state_of(parameter)
 
     def _launch(self) -> None:
-        if _teamwork.team is not None:
-            _teamwork.team.warn_if_unsummed(self._title, self._parameters())
+        if parallel.team is not None:
+            parallel.team.warn_if_unsummed(self._title, self._parameters())
         with running_as(self):
             trained = [
                 (parameter, gradient)

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 import cysinga as cs
-from cysinga._graph.nests import leaves, map_leaves
+from cysinga._engine.pytree import leaves, map_leaves
 
 
 class Calling(cs.Model):

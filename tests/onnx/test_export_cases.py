@@ -8,7 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 from operands import as_tensors, leaves
 
 from cysinga import tensor
-from cysinga._graph.nests import map_leaves
+from cysinga._engine.pytree import map_leaves
 from cysinga._ops.elementwise import KERNELS
 from cysinga.onnx._export import exporter, rules
 

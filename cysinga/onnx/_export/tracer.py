@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any
 
 from cysinga._core import Block, Tensor, launch, observer
-from cysinga._graph.nests import leaves, map_leaves
-from cysinga._graph.observer import Observer, observed_by, unobserved
+from cysinga._engine.observer import Observer, observed_by, unobserved
+from cysinga._engine.pytree import leaves, map_leaves
 from cysinga._ops.exchange import from_numpy, to_numpy
 from cysinga.onnx._export.hook import with_calls_reported
 from cysinga.onnx._export.memory import Holder, Memory

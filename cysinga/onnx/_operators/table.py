@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_
 from numpy.typing import NDArray
 
 from cysinga import tensor
-from cysinga._graph.observer import unobserved
+from cysinga._engine.observer import unobserved
 from cysinga._ops.copies import widened
 from cysinga.device import Device
 from cysinga.tensor import Tensor

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-from cysinga import _autograd
 from cysinga._core import Tensor
+from cysinga._engine.autograd import apply, set_grad_enabled
 
 
 class Function:
@@ -24,14 +24,14 @@ class Function:
     forward: ClassVar[Any]
     backward: ClassVar[Any]
 
-    apply: ClassVar[Callable[..., Tensor]] = classmethod(_autograd.apply)  # type: ignore[assignment]
+    apply: ClassVar[Callable[..., Tensor]] = classmethod(apply)  # type: ignore[assignment]
 
 
 @contextlib.contextmanager
 def no_grad() -> Iterator[None]:
     """Record nothing on this thread, within a ``with`` block or a decorated function."""
-    previous = _autograd.set_grad_enabled(False)
+    previous = set_grad_enabled(False)
     try:
         yield
     finally:
-        _autograd.set_grad_enabled(previous)
+        set_grad_enabled(previous)
