@@ -52,14 +52,14 @@ foreach name : [
   'casts', 'conv', 'conv_depthwise', 'conv_direct', 'conv_packing', 'matmul', 'reduce_integers',
   'transpose', 'variant', 'winograd', 'winograd_products', 'winograd_transforms',
 ]
-  float_sources += files('cysinga/_cpu/simd' / name + '.c')
+  float_sources += files('cysinga/_backends/cpu/simd' / name + '.c')
 endforeach
 real_sources = []
 foreach name : [
   'attention', 'batch_norm', 'embedding', 'layer_norm', 'lrn', 'pooling', 'random', 'recurrence',
   'reduce_reals', 'resample', 'softmax', 'update',
 ]
-  real_sources += files('cysinga/_cpu/simd' / name + '.c')
+  real_sources += files('cysinga/_backends/cpu/simd' / name + '.c')
 endforeach
 
 # One expression serves every dtype, so for some it has parts that do nothing.
@@ -82,7 +82,7 @@ foreach variant, flags : variants
 endforeach
 
 pool = declare_dependency(
-  sources: ['cysinga/_cpu/pool.c', 'cysinga/_cpu/variants.c'],
+  sources: ['cysinga/_backends/cpu/pool.c', 'cysinga/_backends/cpu/variants.c'],
   compile_args: 'wide' in variants ? ['-DCS_HAS_WIDE'] : [],
   link_with: simd,
 )
@@ -90,11 +90,11 @@ pool = declare_dependency(
 foreach folder, modules : {
   'cysinga': ['_core'],
   'cysinga/_engine': ['autograd', 'pytree'],
-  'cysinga/_cpu': [
+  'cysinga/_backends/cpu': [
     'allocator', 'blas_threads', 'device', 'im2col', 'loops', 'matmul', 'program', 'reduce',
     'runtime', 'select', 'sequences', 'strided',
   ],
-  'cysinga/_cuda': ['bridge'],
+  'cysinga/_backends/cuda': ['bridge'],
   'cysinga/_graph': ['recording', 'snapshot'],
   'cysinga/_ranks': ['last_words'],
   'cysinga/_ops': ['elementwise', 'host', 'windows'],
@@ -113,8 +113,12 @@ foreach folder, modules : {
   endforeach
 endforeach
 
-not_shipped = ['_cpu/simd', '__pycache__']
-foreach package : ['_cli', '_cpu', '_cuda', '_cuda/kernels', '_graph', '_model', '_ops', '_ranks', 'data', 'layer', 'onnx', 'onnx/_operators', 'opt']
+not_shipped = ['_backends/cpu/simd', '__pycache__']
+foreach package : [
+  '_backends', '_backends/cpu', '_backends/cuda', '_backends/cuda/kernels', '_cli', '_distributed',
+  '_engine', '_graph', '_io', '_model', '_ops', '_utils', 'data', 'layer', 'loss', 'onnx',
+  'onnx/_export', 'onnx/_operators', 'opt',
+]
   not_shipped += package / '__pycache__'
 endforeach
 install_subdir(

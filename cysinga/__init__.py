@@ -10,8 +10,11 @@ except ImportError as error:
         "Python from another folder, or build it there with `make env`."
     ) from error
 
+# The CPU comes first: it is the device of every tensor that an import makes.
+from cysinga._backends import cpu as _cpu  # noqa: F401
+
+# isort: split
 from cysinga import (
-    _cpu,  # noqa: F401
     autograd,
     callback,
     data,
@@ -28,10 +31,10 @@ from cysinga import (
     tensor,
     zoo,
 )
+from cysinga._backends.settings import get_num_threads, set_num_threads, set_winograd
 from cysinga._graph.profiler import profile
 from cysinga._model import FeedForwardNet, History, Model, Preprocessing, load
 from cysinga._ops.random import seed
-from cysinga._settings import get_num_threads, set_num_threads, set_winograd
 from cysinga._singa_states import read_singa_states
 
 __version__ = "0.1.0"

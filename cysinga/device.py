@@ -20,8 +20,8 @@ def create_cuda_gpu(index: int | None = None) -> Device:
     Raises:
         OSError: If CuPy, a driver or the card is missing. It says which.
     """
-    from cysinga._cuda.device import open_device
-    from cysinga._cuda.requirements import card_count
+    from cysinga._backends.cuda.device import open_device
+    from cysinga._backends.cuda.requirements import card_count
     from cysinga._ranks import job
 
     if index is None:

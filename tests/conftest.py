@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import cysinga as cs
-from cysinga._cpu import runtime
+from cysinga._backends.cpu import runtime
 
 settings.register_profile(
     "seeded",

@@ -9,8 +9,8 @@ from processes import run_python
 
 import cysinga as cs
 from cysinga import functional, tensor
-from cysinga._cpu import runtime
-from cysinga._cpu.cores import usable_cores
+from cysinga._backends.cpu import runtime
+from cysinga._backends.cpu.cores import usable_cores
 
 
 def version_1(groups, controllers, quota):
@@ -49,7 +49,7 @@ def test_the_default_size_follows_affinity_and_quota(tmp_path, monkeypatch, file
 def test_the_environment_chooses_threads_and_instructions():
     code = """
         import cysinga as cs
-        print(cs.get_num_threads(), cs._cpu.runtime.current_variant())
+        print(cs.get_num_threads(), cs._backends.cpu.runtime.current_variant())
     """
     result = run_python(code, CYSINGA_NUM_THREADS="3", CYSINGA_SIMD="baseline")
     assert result.stdout.split() == ["3", "baseline"]

@@ -51,7 +51,7 @@ END
 "prepare_${processor//-/_}"
 "${python[@]}" -P -c '
 import platform
-from cysinga._cpu import runtime
+from cysinga._backends.cpu import runtime
 print(platform.machine(), "runs", *runtime.runnable_variants())'
 "${python[@]}" -P -m cysinga train --epochs 1 --out "$build/run" --overwrite
 [ $# -gt 0 ] || set -- tests/nn tests/tensor/test_{cases,numerics,random}.py

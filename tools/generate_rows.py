@@ -92,7 +92,7 @@ def main(row_path: str, table_path: str, output_path: str) -> None:
 
     Path(output_path).write_text(
         "/* Generated from the elementwise table. */\n"
-        + '#include "cysinga/_cpu/simd/scalar_math.h"\n\n'
+        + '#include "cysinga/_backends/cpu/simd/scalar_math.h"\n\n'
         + "\n".join(loops)
         + f"\nconst cs_row OF_VARIANT(rows)[] = {{\n{''.join(entries)}    {{0}},\n}};\n"
     )

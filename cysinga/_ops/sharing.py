@@ -32,7 +32,7 @@ def _device_at(place: _Place) -> Any:
         return host_device()
     if place[0] not in (_CUDA, _MANAGED):
         raise BufferError("from_dlpack: only memory on the CPU or an NVIDIA GPU can be shared")
-    from cysinga._cuda.device import open_device
+    from cysinga._backends.cuda.device import open_device
 
     return open_device(int(place[1]))
 
@@ -59,7 +59,7 @@ def from_dlpack(source: Any) -> Tensor:
 
 
 def _from_interface(source: Any) -> Tensor:
-    from cysinga._cuda.requirements import card_holding
+    from cysinga._backends.cuda.requirements import card_holding
 
     described = source.__cuda_array_interface__
     (address, read_only), dtype = described["data"], np.dtype(described["typestr"])

@@ -23,8 +23,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cysinga import _settings
-from cysinga._cpu import cores
+from cysinga._backends import settings
+from cysinga._backends.cpu import cores
 from cysinga._ranks.last_words import abort_job_on_failure
 from cysinga._utils.launchers import Launch, claim, launch_of, variable_of
 
@@ -148,7 +148,7 @@ class Job:
         host = world.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
         self.local_rank: int = host.rank
         self.is_on_one_host: bool = host.size == self.size
-        _settings.set_default_threads(cores.share_of_cores(host.allgather(cores.allowed_cpus())))
+        settings.set_default_threads(cores.share_of_cores(host.allgather(cores.allowed_cpus())))
         host.Free()
 
         self._behind: list[Any] = []

@@ -140,6 +140,6 @@ def _half_sum(mpi: Any) -> Any:
 @functools.cache
 def _between_cards(job: Job, device: Device) -> Any:
     """NCCL's communicator, or None where sums have to go through the host."""
-    from cysinga._cuda import collectives
+    from cysinga._backends.cuda import collectives
 
     return collectives.connect(device, job)

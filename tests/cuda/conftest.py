@@ -6,7 +6,7 @@ import os
 import pytest
 
 from cysinga import device
-from cysinga._cuda.kernels import tiles
+from cysinga._backends.cuda.kernels import tiles
 
 # The cases that call CUDA's math functions, by the error in ulps that CUDA documents.
 MATH_ULPS = {

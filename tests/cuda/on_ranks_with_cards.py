@@ -51,7 +51,7 @@ def check_nccl():
 
 
 def check_going_through_the_host():
-    from cysinga._cuda import collectives
+    from cysinga._backends.cuda import collectives
 
     def expect(reason, card):
         transfers._between_cards.cache_clear()

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from nn_cases import LARGE_CONVOLUTIONS, check_convolution, convolutions, dtypes
 
 from cysinga import functional, tensor
-from cysinga._cuda.kernels import tiles
-from cysinga._cuda.launcher import Plan, View
+from cysinga._backends.cuda.kernels import tiles
+from cysinga._backends.cuda.launcher import Plan, View
 
 
 @settings(max_examples=100)

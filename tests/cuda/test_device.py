@@ -13,8 +13,8 @@ from operands import DTYPES, Draw, as_tensors
 
 import cysinga as cs
 from cysinga import device, functional, tensor
-from cysinga._cuda import driver, walks
-from cysinga._cuda.bridge import Turns
+from cysinga._backends.cuda import driver, walks
+from cysinga._backends.cuda.bridge import Turns
 
 
 def test_a_card_has_one_device(gpu):

@@ -6,7 +6,7 @@ import pytest
 from replaying import arrays, assert_same, operations
 
 from cysinga import functional, graph, tensor
-from cysinga._cuda.kernels import finishing, matmul
+from cysinga._backends.cuda.kernels import finishing, matmul
 
 
 def conv(**options):

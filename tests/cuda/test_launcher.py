@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from cysinga import tensor
-from cysinga._cuda import compiler, requirements
-from cysinga._cuda.launcher import Plan, View
-from cysinga._cuda.source import Source, source
+from cysinga._backends.cuda import compiler, requirements
+from cysinga._backends.cuda.launcher import Plan, View
+from cysinga._backends.cuda.source import Source, source
 
 FLOAT = np.dtype("float32")
 COMMON = source("spans").text.partition("constexpr int MOST_SPANS")[0]

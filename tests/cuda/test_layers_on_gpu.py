@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cysinga import functional, tensor
-from cysinga._cuda.launcher import Plan, View
+from cysinga._backends.cuda.launcher import Plan, View
 from cysinga._ops.classification import top_k_hits
 
 some = settings(max_examples=40)

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from nn_cases import check_product, dtypes, operand, products
 
 from cysinga import functional, tensor
-from cysinga._cuda import cublas
-from cysinga._cuda.kernels import matmul
+from cysinga._backends.cuda import cublas
+from cysinga._backends.cuda.kernels import matmul
 
 EACH_WAY_ROUND = list(itertools.product([False, True], repeat=2))
 

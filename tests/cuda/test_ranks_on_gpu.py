@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from ranks import run_ranks
 
-from cysinga._cuda.requirements import card_count
+from cysinga._backends.cuda.requirements import card_count
 
 
 def test_two_cards_train_as_one_process_does(emulated, tmp_path):

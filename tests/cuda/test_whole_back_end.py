@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import cysinga
-from cysinga._cuda.kernels.elementwise import TABLE, kernel_for
-from cysinga._cuda.launcher import PLANNERS
+from cysinga._backends.cuda.kernels.elementwise import TABLE, kernel_for
+from cysinga._backends.cuda.launcher import PLANNERS
 from cysinga._ops.row import KINDS, variables_in
 
 PACKAGE = Path(__file__).parents[2] / "cysinga"
@@ -16,7 +16,7 @@ DTYPES = {"b": ["bool"], "i": ["uint8", "int32", "int64"], "f": ["float32", "flo
 
 
 def test_every_kernel_of_the_cpu_has_a_twin():
-    names = cysinga._cpu.runtime.kernel_names()
+    names = cysinga._backends.cpu.runtime.kernel_names()
     assert {"conv2d", "add", "take"} <= names
     # These lay constant weights out for the CPU's registers. Graph mode does without them.
     assert {name for name in names - PLANNERS.keys() if not name.endswith("_prepare")} == set()
@@ -37,7 +37,7 @@ def test_every_kernel_has_been_run(emulated, counts, request):
     files = {item.path for item in request.session.items}
     if request.config.option.keyword or files != set(Path(__file__).parent.glob("test_*.py")):
         pytest.skip("only after all the other tests")
-    text = "".join(path.read_text() for path in PACKAGE.glob("_cuda/kernels/*.cu*"))
+    text = "".join(path.read_text() for path in PACKAGE.glob("_backends/cuda/kernels/*.cu*"))
     assert set(re.findall(r"^KERNEL\(\w+\)\s+(\w+)", text, re.M)) - emulated.launched == set()
 
 
@@ -45,4 +45,4 @@ def test_only_the_back_end_imports_cupy():
     importers = [
         p for p in PACKAGE.rglob("*.py") if re.search(r"(import|from) cupy\b", p.read_text())
     ]
-    assert {path.parent.name for path in importers} == {"_cuda"}
+    assert {path.parent.name for path in importers} == {"cuda"}

@@ -15,8 +15,8 @@ from ranks import run_ranks
 
 import cysinga as cs
 from cysinga import distributed, opt
+from cysinga._backends.cpu import cores
 from cysinga._cli import main
-from cysinga._cpu import cores
 from cysinga._utils.launchers import Launch, claim, launch_of
 
 HERE = Path(__file__).parent

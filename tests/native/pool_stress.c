@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "cysinga/_cpu/pool.h"
+#include "cysinga/_backends/cpu/pool.h"
 
 enum { CALLERS = 3, ROUNDS = 4000, MOST_THREADS = 6, MOST_TASKS = 50, INNER_TASKS = 3 };
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto
 
-from cysinga._settings import get_num_threads
+from cysinga._backends.settings import get_num_threads
 from cysinga.onnx import backend
 from cysinga.onnx._export.values import ExportError
 from cysinga.onnx._export.writer import HINT

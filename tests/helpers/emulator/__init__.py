@@ -7,7 +7,7 @@ host cannot use a device address, and new memory is filled with NaN and fenced.
 import sys
 from types import ModuleType
 
-from cysinga._cuda import cublas
+from cysinga._backends.cuda import cublas
 from emulator import fake_cublas, fake_cupy, fake_nccl
 from emulator.card import CARD
 

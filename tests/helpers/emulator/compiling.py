@@ -13,8 +13,8 @@ from pathlib import Path
 import cupy  # noqa: F401
 from cupy.cuda import nvrtc
 
-from cysinga._cuda.compiler import compile_source
-from cysinga._cuda.source import Source
+from cysinga._backends.cuda.compiler import compile_source
+from cysinga._backends.cuda.source import Source
 from cysinga._utils.files import write_atomically
 
 HERE = Path(__file__).parent

@@ -1,0 +1,1 @@
+"""The devices. They lie above graph mode, since the GPU compiles its rows and nodes."""

@@ -1,0 +1,41 @@
+"""The CPU back end. Importing it registers the kernels and makes the CPU the host device."""
+
+import importlib
+import os
+
+from cysinga import _core
+from cysinga._backends.cpu import runtime
+from cysinga._backends.cpu.cores import allowed_cpus, usable_cores
+from cysinga._backends.cpu.device import CpuDevice
+from cysinga._utils.launchers import launch_of
+
+_KERNEL_MODULES = ("im2col", "loops", "matmul", "reduce", "select", "sequences", "strided")
+
+
+def _chosen_variant() -> str:
+    runnable = runtime.runnable_variants()
+    wanted = os.environ.get("CYSINGA_SIMD", "").lower()
+    if not wanted:
+        return runnable[-1]
+    if wanted not in runnable:
+        raise ImportError(f"CYSINGA_SIMD={wanted}: this machine can run {', '.join(runnable)}")
+    return wanted
+
+
+def _chosen_threads() -> int:
+    wanted = os.environ.get("CYSINGA_NUM_THREADS", "")
+    if not wanted:
+        # A first estimate for a rank. The ranks compare their CPUs when they meet.
+        launch = launch_of()
+        is_unbound = launch is not None and len(allowed_cpus()) == os.cpu_count()
+        return max(1, usable_cores() // ((launch and is_unbound and launch.local_size) or 1))
+    if not wanted.isdecimal() or int(wanted) < 1:
+        raise ImportError(f"CYSINGA_NUM_THREADS={wanted}: expected a whole number from 1 up")
+    return int(wanted)
+
+
+for _name in _KERNEL_MODULES:
+    importlib.import_module(f"{__name__}.{_name}")
+runtime.use_variant(_chosen_variant())
+runtime.set_threads(min(_chosen_threads(), runtime.MAX_THREADS))
+_core.set_host(CpuDevice())

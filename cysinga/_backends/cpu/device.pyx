@@ -1,0 +1,69 @@
+"""The CPU as a Device."""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from cysinga._core cimport Device
+from cysinga._backends.cpu.allocator cimport acquire, release
+from cysinga._backends.cpu.blas_threads cimport hold_blas, release_blas
+from cysinga._backends.cpu.runtime cimport CS_CALLS_BLAS, choose_kernel, cs_kernel, execute
+from cysinga._launch cimport cs_launch, cs_size
+
+from cysinga._backends.cpu import allocator, program
+
+# Below this many elements, a kernel ends sooner than the GIL could change hands.
+cdef int64_t BRIEF = 4096
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class CpuDevice(Device):
+    _alignment = 64
+
+    def __init__(self):
+        self.name = "cpu"
+
+    cdef char* allocate(self, int64_t nbytes) except NULL:
+        return acquire(nbytes)
+
+    cdef void free(self, char* data, int64_t nbytes) noexcept:
+        release(data, nbytes)
+
+    cdef int run(self, str name, cs_launch* launch) except -1:
+        cdef int64_t written = 0, largest = 0, size, workspace
+        cdef int index
+        for index in range(launch.operands):
+            size = cs_size(&launch.views[index])
+            largest = max(largest, size)
+            written |= size if index < launch.outputs else 0
+        if written == 0:
+            return 0
+        cdef const cs_kernel* kernel = choose_kernel(name, launch, &workspace)
+        if kernel == NULL:
+            raise TypeError(f"{name}: the CPU has no kernel for these operands")
+        launch.workspace = acquire(workspace) if workspace else NULL
+        cdef bint calls_blas = kernel.flags & CS_CALLS_BLAS
+        if calls_blas and not hold_blas():
+            launch.threads, largest = 1, 0
+        if largest < BRIEF:
+            execute(kernel, launch)
+        else:
+            with nogil:
+                execute(kernel, launch)
+        if calls_blas:
+            release_blas()
+        if workspace:
+            release(launch.workspace, workspace)
+        return 0
+
+    def empty_cache(self):
+        allocator.empty_cache()
+
+    def memory_stats(self):
+        return allocator.memory_stats()
+
+    def _workspace(self, step):
+        return program.workspace_of(step)
+
+    def _program(self, steps, addresses, arena_size):
+        return program.CpuProgram(steps, addresses), arena_size

@@ -1,0 +1,113 @@
+/* What the CPU device expects of a kernel, and what each instruction-set variant provides. */
+#ifndef CS_KERNEL_H
+#define CS_KERNEL_H
+
+#include "cysinga/_launch.h"
+#include "pool.h"
+
+enum { CS_ANY_DTYPE = -1, CS_DECLINE = -1 };
+enum { CS_FLUSHES_DENORMALS = 1, CS_CALLS_BLAS = 2 };
+
+/* Several kernels may share a name. The first that accepts a launch runs it. */
+typedef struct {
+    const char *name;
+    int dtype; /* of the first output */
+    int flags;
+    int64_t (*plan)(const cs_launch *); /* workspace in bytes, or CS_DECLINE. NULL needs none */
+    void (*run)(cs_launch *);
+    const void *table;
+} cs_kernel;
+
+/* `count` adjacent elements; operands[0] is the output, which may also be an input. */
+typedef void (*cs_loop)(int64_t count, char *const *operands);
+
+/* One row of the elementwise table: a loop for each dtype that it computes in. */
+typedef struct {
+    const char *name;
+    int gives_bool;
+    cs_loop loops[CS_DTYPES];
+} cs_row;
+
+enum { CS_SUM, CS_PROD, CS_MIN, CS_MAX, CS_SUM_ABS, CS_SUM_SQUARES, CS_FIND, CS_REDUCTIONS };
+
+/* Floats accumulate in `real`; integers, and the positions that CS_FIND looks for, in `integer`. */
+typedef union {
+    double real;
+    int64_t integer;
+} cs_total;
+
+/* CS_SUM_SQUARES measures from `centre`, and CS_FIND looks for it (or a NaN), counting positions
+ * from `first`. */
+typedef struct {
+    void (*row)(cs_total *total, const void *x, int64_t count, const void *centre, int64_t first);
+    void (*columns)(cs_total *totals, const void *x, int64_t rows, int64_t row_step,
+                    int64_t columns, const void *centres, int64_t first);
+} cs_reducer;
+
+typedef struct {
+    const char *name;
+    const cs_row *rows;                /* ends with a NULL name */
+    const cs_kernel *const *kernels;   /* lists that end with a NULL name; ends with NULL */
+    const cs_loop *const *casts;       /* [to][from] */
+    const cs_reducer *const *reducers; /* [dtype][reduction] */
+    /* to[r][c] = from[c][r], for four-byte elements */
+    void (*transpose)(void *to, int64_t to_step, const void *from, int64_t from_step, int64_t rows,
+                      int64_t columns);
+} cs_variant;
+
+/* The variants in this build that this processor can run, slowest first; NULL past the last. */
+const cs_variant *cs_runnable_variant(int index);
+
+/* Lays buffers out in a workspace. With no memory yet, it only adds up their sizes. */
+typedef struct {
+    char *memory;
+    int64_t used;
+} cs_arena;
+
+static inline void *cs_take(cs_arena *arena, int64_t bytes) {
+    int64_t start = arena->used;
+    arena->used += cs_round_up(bytes, 64);
+    return arena->memory ? arena->memory + start : NULL;
+}
+
+/* A buffer for each thread. A prefetcher that has followed a stride to the end of an array runs on
+ * for dozens more, and takes cache lines from any thread that is writing there. So the rooms
+ * have margins, which nothing touches. */
+typedef struct {
+    char *first;
+    int64_t step;
+} cs_rooms;
+
+enum { CS_WIDEST_MARGIN = 512 << 10 };
+
+static inline cs_rooms cs_take_rooms(cs_arena *arena, int64_t threads, int64_t bytes) {
+    bytes = cs_round_up(bytes, 64);
+    int64_t margin = threads > 1 ? cs_min(bytes, CS_WIDEST_MARGIN) : 0;
+    cs_take(arena, margin);
+    return (cs_rooms){cs_take(arena, threads * (bytes + margin)), bytes + margin};
+}
+
+static inline void *cs_room(cs_rooms rooms, int thread) {
+    return rooms.first + thread * rooms.step;
+}
+
+/* The ints of a convolution or pooling launch. */
+enum {
+    CS_STRIDE_H,
+    CS_STRIDE_W,
+    CS_PAD_H,
+    CS_PAD_W,
+    CS_DILATION_H,
+    CS_DILATION_W,
+    CS_GROUPS,
+    CS_ALGORITHMS,
+    CS_RELU,
+    CS_WINDOW_H = CS_DILATION_H,
+    CS_WINDOW_W,
+    CS_COUNT_PADDING
+};
+
+/* The bits of CS_ALGORITHMS: which fast convolutions a launch allows. */
+enum { CS_DIRECT = 1, CS_WINOGRAD = 2 };
+
+#endif

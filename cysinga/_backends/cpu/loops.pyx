@@ -1,0 +1,221 @@
+"""The driver of the elementwise table.
+
+A row's loops only know adjacent elements of one dtype. Any operand that is strided, broadcast or of
+another dtype passes through a small buffer, a tile at a time.
+"""
+
+from libc.stdint cimport int64_t
+
+from cysinga._backends.cpu.runtime cimport (
+    cs_loop,
+    cs_row,
+    parallel,
+    register,
+    register_row_driver,
+    simd,
+)
+from cysinga._backends.cpu.strided cimport (
+    MAX_WALKED,
+    TASK,
+    TILE,
+    Patch,
+    Tile,
+    Tiling,
+    convert,
+    cut_tiles,
+    find_tile,
+    is_packed,
+    merge_axes,
+    packed_patch,
+    patch_of,
+)
+from cysinga._launch cimport CS_BOOL, CS_MAX_INTS, cs_itemsize, cs_launch, cs_min, cs_size, cs_view
+from cysinga._layout cimport is_contiguous
+
+cdef enum:
+    LONG_ROW = 128  # from here up, calling the loop once a row beats gathering rows
+    REFILLED = 128  # copies of a value that changes with each row
+    CHAINED = 256  # elements that go through a chain together, so that its values stay in L1
+
+
+cdef struct Job:
+    Tiling tiling
+    const cs_view* views
+    cs_loop loop
+    const int64_t* chain  # the launch's ints, if there is no single loop
+    int dtypes[MAX_WALKED]  # those that the loop reads and writes
+    int64_t piece  # for run_long_rows: the elements of one call
+
+
+cdef inline void run_loop(
+    const Job* job, int64_t count, char** operands, int inputs
+) noexcept nogil:
+    if job.loop != NULL:
+        job.loop(count, operands)
+    else:
+        follow_chain(job.chain, count, operands, inputs)
+
+
+cdef void run_long_rows(void* data, int64_t task, int thread) noexcept nogil:
+    """Each operand is read where it lies, or has one value along a row."""
+    cdef Job* job = <Job*>data
+    cdef Tiling* tiling = &job.tiling
+    cdef int64_t buffers[MAX_WALKED][TILE]
+    cdef char* operands[MAX_WALKED]
+    cdef char* buffered[MAX_WALKED]  # where the value in each buffer came from
+    cdef Tile tile
+    cdef int64_t index, done, first = task * tiling.tiles_per_task
+    cdef int operand, last = tiling.ndim - 1
+    for operand in range(tiling.operands):
+        buffered[operand] = NULL
+    for index in range(first, cs_min(first + tiling.tiles_per_task, tiling.tiles)):
+        find_tile(tiling, index, &tile)
+        for _ in range(tile.rows):
+            for operand in range(tiling.operands):
+                if tiling.steps[operand][last] == 0 and buffered[operand] != tile.data[operand]:
+                    buffered[operand] = tile.data[operand]
+                    operands[operand] = <char*>buffers[operand]
+                    convert(
+                        packed_patch(operands[operand], job.dtypes[operand], job.piece),
+                        Patch(tile.data[operand], 0, 0, job.views[operand].dtype), 1, job.piece,
+                    )
+            done = 0
+            while done < tile.columns:
+                for operand in range(tiling.operands):
+                    if tiling.steps[operand][last]:
+                        operands[operand] = tile.data[operand] + done * tiling.steps[operand][last]
+                run_loop(job, cs_min(job.piece, tile.columns - done), operands, tiling.operands - 1)
+                done += job.piece
+            for operand in range(tiling.operands):
+                tile.data[operand] += tiling.steps[operand][last - 1]
+
+
+cdef int64_t long_row_piece(const Job* job) noexcept nogil:
+    """How many elements `run_long_rows` should take at once, or 0 if it cannot be used."""
+    cdef const Tiling* tiling = &job.tiling
+    cdef int operand, last = tiling.ndim - 1
+    cdef int64_t step, piece = cs_min(tiling.shape[last], 4 * TILE)
+    if piece < LONG_ROW:
+        return 0
+    for operand in range(tiling.operands):
+        step = tiling.steps[operand][last]
+        if step == 0 and operand:
+            piece = cs_min(piece, REFILLED if tiling.steps[operand][last - 1] else TILE)
+        elif (
+            job.views[operand].dtype != job.dtypes[operand]
+            or step != cs_itemsize(job.dtypes[operand])
+        ):
+            return 0
+    return piece
+
+
+cdef bint run_at_once(const Job* job, int count) noexcept nogil:
+    """Small operands that already lie alike are not worth cutting into tiles."""
+    cdef char* operands[MAX_WALKED]
+    cdef const cs_view* view
+    cdef int64_t size = cs_size(job.views)
+    cdef int operand
+    if size > TASK:
+        return False
+    for operand in range(count):
+        view = &job.views[operand]
+        if view.data == NULL or view.dtype != job.dtypes[operand] or cs_size(view) != size:
+            return False
+        if not is_contiguous(view):
+            return False
+        operands[operand] = view.data
+    run_loop(job, size, operands, count - 1)
+    return True
+
+
+cdef void run_tiles(void* data, int64_t task, int thread) noexcept nogil:
+    cdef Job* job = <Job*>data
+    cdef Tiling* tiling = &job.tiling
+    cdef int64_t buffers[MAX_WALKED][TILE]
+    cdef char* operands[MAX_WALKED]
+    cdef Tile tile, previous
+    cdef Patch patch
+    cdef int64_t index, first = task * tiling.tiles_per_task
+    cdef int operand
+    previous.rows = previous.columns = 0
+    for index in range(first, cs_min(first + tiling.tiles_per_task, tiling.tiles)):
+        find_tile(tiling, index, &tile)
+        for operand in range(tiling.operands - 1, -1, -1):
+            patch = patch_of(tiling, &tile, operand, job.views[operand].dtype)
+            if patch.dtype == job.dtypes[operand] and is_packed(patch, tile.rows, tile.columns):
+                operands[operand] = patch.data
+                continue
+            operands[operand] = <char*>buffers[operand]
+            if operand and not is_same_patch(&tile, &previous, operand):
+                convert(
+                    packed_patch(operands[operand], job.dtypes[operand], tile.columns),
+                    patch,
+                    tile.rows,
+                    tile.columns,
+                )
+        run_loop(job, tile.rows * tile.columns, operands, tiling.operands - 1)
+        if operands[0] != patch.data:
+            convert(
+                patch,
+                packed_patch(operands[0], job.dtypes[0], tile.columns),
+                tile.rows,
+                tile.columns,
+            )
+        previous = tile
+
+
+cdef void follow_chain(
+    const int64_t* ints, int64_t count, char** operands, int inputs
+) noexcept nogil:
+    """ints: the dtype, the number of rows, and for each row its index in the table followed, from
+    bit 16, by a byte for each value that it reads: 1 + its number among the inputs and results."""
+    cdef int64_t results[CS_MAX_INTS][CHAINED]
+    cdef char* values[MAX_WALKED + CS_MAX_INTS]
+    cdef char* arguments[MAX_WALKED]
+    cdef const cs_row* table = simd().rows
+    cdef int64_t done = 0, reads, rows = ints[1]
+    cdef int value, row
+    while done < count:
+        for value in range(inputs + 1):
+            values[value] = operands[value] + done * cs_itemsize(ints[0])
+        for row in range(rows):
+            values[1 + inputs + row] = <char*>results[row]
+            arguments[0] = <char*>results[row] if row < rows - 1 else values[0]
+            reads, value = ints[2 + row] >> 16, 1
+            while reads:
+                arguments[value] = values[reads & 255]
+                reads, value = reads >> 8, value + 1
+            table[ints[2 + row] & 0xFFFF].loops[ints[0]](cs_min(CHAINED, count - done), arguments)
+        done += CHAINED
+
+
+cdef inline bint is_same_patch(const Tile* a, const Tile* b, int operand) noexcept nogil:
+    return a.rows == b.rows and a.columns == b.columns and a.data[operand] == b.data[operand]
+
+
+cdef void run_row(cs_launch* launch) noexcept nogil:
+    """ints: the dtype to compute in. The inputs are broadcast to the output's shape."""
+    cdef const cs_row* row = <const cs_row*>launch.table
+    cdef Job job
+    cdef Tiling* tiling = &job.tiling
+    cdef int operand, dtype = <int>launch.ints[0]
+    cdef int64_t columns
+    job.views, job.chain = launch.views, launch.ints
+    job.loop = NULL if row == NULL else row.loops[dtype]
+    for operand in range(launch.operands):
+        job.dtypes[operand] = CS_BOOL if operand == 0 and row and row.gives_bool else dtype
+    if run_at_once(&job, launch.operands):
+        return
+    merge_axes(tiling, launch.views, launch.operands, True)
+    job.piece = long_row_piece(&job)
+    if job.piece:
+        cut_tiles(tiling, TASK)
+        parallel(launch.threads, tiling.tasks, run_long_rows, &job)
+        return
+    columns = tiling.shape[tiling.ndim - 1]
+    cut_tiles(tiling, columns if LONG_ROW <= columns < TILE and not tiling.crossed else TILE)
+    parallel(launch.threads, tiling.tasks, run_tiles, &job)
+
+
+register_row_driver(run_row)
+register(b"chain", run_row)

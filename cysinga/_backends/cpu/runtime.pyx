@@ -1,0 +1,152 @@
+"""The CPU's kernels by name, the instruction set that they use, and the threads that run them."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from cysinga._launch cimport cs_launch
+
+
+cdef extern from "cysinga/_backends/cpu/kernel.h" nogil:
+    void cs_parallel(int threads, int64_t count, cs_task task, void* job)
+    uint64_t cs_flush_denormals()
+    void cs_set_float_mode(uint64_t mode)
+    const cs_variant* cs_runnable_variant(int index)
+
+
+@cython.final
+cdef class Candidate:
+    cdef cs_kernel kernel
+    cdef bytes name
+    cdef Candidate fallback
+
+
+cdef const cs_variant* variant = cs_runnable_variant(0)
+cdef Runner row_driver = NULL
+cdef list portable = []  # the kernels written in Cython, which serve every variant
+cdef dict tables = {}  # variant -> name -> Candidate. Never dropped: a thread may be using one
+cdef dict candidates = {}
+cdef int threads = 1
+
+MAX_THREADS = CS_MAX_THREADS
+
+
+cdef const cs_variant* simd() noexcept nogil:
+    return variant
+
+
+cdef void parallel(int threads, int64_t count, cs_task task, void* job) noexcept nogil:
+    cs_parallel(threads, count, task, job)
+
+
+cdef void execute(const cs_kernel* kernel, cs_launch* launch) noexcept nogil:
+    cdef uint64_t mode
+    if kernel.flags & CS_FLUSHES_DENORMALS:
+        mode = cs_flush_denormals()
+        kernel.run(launch)
+        cs_set_float_mode(mode)
+    else:
+        kernel.run(launch)
+
+
+cdef int register(
+    bytes name,
+    Runner run,
+    Planner plan=NULL,
+    int dtype=CS_ANY_DTYPE,
+    int flags=0,
+    const void* table=NULL,
+) except -1:
+    cdef Candidate candidate = Candidate()
+    candidate.name = name
+    candidate.kernel = cs_kernel(name, dtype, flags, plan, run, table)
+    portable.append(candidate)
+    return 0
+
+
+cdef int register_row_driver(Runner run) except -1:
+    global row_driver
+    row_driver = run
+    return 0
+
+
+cdef int put_first(dict table, cs_kernel kernel) except -1:
+    cdef Candidate candidate = Candidate()
+    name = kernel.name.decode()
+    candidate.kernel, candidate.fallback = kernel, table.get(name)
+    table[name] = candidate
+    return 0
+
+
+cdef dict build_table(const cs_variant* chosen):
+    cdef dict table = {}
+    cdef const cs_row* row = chosen.rows
+    cdef const cs_kernel* kernel
+    cdef int group = 0
+    for candidate in portable:
+        put_first(table, (<Candidate>candidate).kernel)
+    while row.name != NULL:
+        put_first(table, cs_kernel(row.name, CS_ANY_DTYPE, 0, NULL, row_driver, row))
+        row += 1
+    while chosen.kernels[group] != NULL:
+        kernel = chosen.kernels[group]
+        while kernel.name != NULL:
+            put_first(table, kernel[0])
+            kernel += 1
+        group += 1
+    return table
+
+
+cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except? NULL:
+    """NULL if no kernel of that name takes the launch."""
+    cdef Candidate candidate = candidates.get(name)
+    launch.threads, launch.workspace = threads, NULL
+    while candidate is not None:
+        if candidate.kernel.dtype in (CS_ANY_DTYPE, launch.views[0].dtype):
+            launch.table = candidate.kernel.table
+            workspace[0] = candidate.kernel.plan(launch) if candidate.kernel.plan != NULL else 0
+            if workspace[0] != CS_DECLINE:
+                return &candidate.kernel
+        candidate = candidate.fallback
+    return NULL
+
+
+def row_numbers():
+    """The index of each row in the elementwise table."""
+    numbers = {}
+    while variant.rows[len(numbers)].name != NULL:
+        name = variant.rows[len(numbers)].name.decode()
+        numbers[name] = len(numbers)
+    return numbers
+
+
+def runnable_variants():
+    """The instruction sets that both this build and this processor have, the best last."""
+    names = []
+    while cs_runnable_variant(len(names)) != NULL:
+        names.append(cs_runnable_variant(len(names)).name.decode())
+    return names
+
+
+def use_variant(str name):
+    global variant, candidates
+    variant = cs_runnable_variant(runnable_variants().index(name))
+    if name not in tables:
+        tables[name] = build_table(variant)
+    candidates = tables[name]
+
+
+def kernel_names():
+    return set(candidates)
+
+
+def current_variant():
+    return variant.name.decode()
+
+
+def set_threads(int count):
+    global threads
+    threads = max(1, min(count, CS_MAX_THREADS))
+
+
+def get_threads():
+    return threads

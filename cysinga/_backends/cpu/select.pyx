@@ -1,0 +1,175 @@
+"""Kernels that reach elements through a tensor of offsets: the work behind fancy indexing."""
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t
+from libc.string cimport memcpy
+
+from cysinga._backends.cpu.runtime cimport parallel, register
+from cysinga._backends.cpu.strided cimport TASK, Tile, Tiling, cut_tiles, find_tile, merge_axes
+from cysinga._launch cimport (
+    CS_FLOAT32,
+    CS_FLOAT64,
+    CS_INT32,
+    CS_INT64,
+    cs_itemsize,
+    cs_launch,
+    cs_min,
+    cs_size,
+    cs_view,
+)
+
+ctypedef fused item:
+    uint8_t
+    uint16_t
+    int32_t
+    int64_t
+    float
+    double
+
+cdef enum:
+    TAKE, PUT, PUT_ADD
+cdef enum:
+    DENSE, OFFSETS, PICKED
+
+
+cdef struct Job:
+    Tiling tiling
+    int action, dtype
+
+
+cdef void run_offsets(cs_launch* launch) noexcept nogil:
+    """offsets <- indices, both contiguous int64. ints: the axis's length and stride.
+
+    Faults on an index out of range.
+    """
+    cdef int64_t* offsets = <int64_t*>launch.views[0].data
+    cdef const int64_t* indices = <const int64_t*>launch.views[1].data
+    cdef int64_t length = launch.ints[0], stride = launch.ints[1], place, index
+    for place in range(cs_size(&launch.views[0])):
+        index = indices[place]
+        if not -length <= index < length:
+            launch.faulted, launch.fault_value = True, index
+            return
+        offsets[place] = (index + length if index < 0 else index) * stride
+
+
+cdef void run_nonzero(cs_launch* launch) noexcept nogil:
+    """positions <- mask, both contiguous. There is one position for each true element."""
+    cdef int64_t* positions = <int64_t*>launch.views[0].data
+    cdef const uint8_t* mask = <const uint8_t*>launch.views[1].data
+    cdef int64_t place, found = 0, wanted = cs_size(&launch.views[0])
+    for place in range(cs_size(&launch.views[1])):
+        if found == wanted:
+            return
+        positions[found] = place
+        found += mask[place] != 0
+    for place in range(found, wanted):  # only if another thread has changed the mask
+        positions[place] = 0
+
+
+cdef void move_row(
+    item* dense, const int64_t* offsets, item* picked, const int64_t* steps, int64_t count,
+    int action
+) noexcept nogil:
+    cdef int64_t size = sizeof(item), column, place
+    cdef int64_t dense_step = steps[DENSE] // size, picked_step = steps[PICKED] // size
+    cdef int64_t offset_step = steps[OFFSETS] // 8
+    if offset_step == 0 and dense_step == 1 and picked_step == 1:
+        picked += offsets[0]
+        if action == TAKE:
+            memcpy(dense, picked, count * size)
+        elif action == PUT:
+            memcpy(picked, dense, count * size)
+        else:
+            for column in range(count):
+                picked[column] += dense[column]
+        return
+    if action == TAKE and offset_step == 1 and dense_step == 1 and picked_step == 0:
+        for column in range(count):
+            dense[column] = picked[offsets[column]]
+        return
+    for column in range(count):
+        place = column * picked_step + offsets[column * offset_step]
+        if action == TAKE:
+            dense[column * dense_step] = picked[place]
+        elif action == PUT:
+            picked[place] = dense[column * dense_step]
+        else:
+            picked[place] += dense[column * dense_step]
+
+
+cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
+    cdef Job* job = <Job*>data
+    cdef Tiling* tiling = &job.tiling
+    cdef Tile tile
+    cdef int64_t steps[3]
+    cdef int64_t index, first = task * tiling.tiles_per_task
+    cdef int64_t size = cs_itemsize(job.dtype), count
+    cdef int operand, action = job.action
+    cdef char* dense
+    cdef char* picked
+    cdef const int64_t* offsets
+    for operand in range(3):
+        steps[operand] = tiling.steps[operand][tiling.ndim - 1]
+    for index in range(first, cs_min(first + tiling.tiles_per_task, tiling.tiles)):
+        find_tile(tiling, index, &tile)
+        for _ in range(tile.rows):
+            dense, picked, count = tile.data[DENSE], tile.data[PICKED], tile.columns
+            offsets = <const int64_t*>tile.data[OFFSETS]
+            if job.dtype == CS_FLOAT32:
+                move_row(<float*>dense, offsets, <float*>picked, steps, count, action)
+            elif job.dtype == CS_FLOAT64:
+                move_row(<double*>dense, offsets, <double*>picked, steps, count, action)
+            elif job.dtype == CS_INT32:
+                move_row(<int32_t*>dense, offsets, <int32_t*>picked, steps, count, action)
+            elif job.dtype == CS_INT64:
+                move_row(<int64_t*>dense, offsets, <int64_t*>picked, steps, count, action)
+            elif size == 2:
+                move_row(<uint16_t*>dense, offsets, <uint16_t*>picked, steps, count, action)
+            else:
+                move_row(<uint8_t*>dense, offsets, <uint8_t*>picked, steps, count, action)
+            for operand in range(3):
+                tile.data[operand] += tiling.steps[operand][tiling.ndim - 2]
+
+
+cdef void run_selection(cs_launch* launch, int action, int dense, int picked) noexcept nogil:
+    """Pair dense[p] with the element offsets[p] beyond picked[p].
+
+    ints: picked's strides, one for each axis of dense, and 0 along the indexed ones.
+    """
+    cdef Job job
+    cdef cs_view views[3]
+    cdef int axis
+    views[DENSE] = views[PICKED] = launch.views[dense]
+    views[OFFSETS] = launch.views[2]
+    views[PICKED].data = launch.views[picked].data
+    for axis in range(views[DENSE].ndim):
+        views[PICKED].strides[axis] = launch.ints[axis]
+    job.action, job.dtype = action, views[DENSE].dtype
+    # Offsets may repeat, so writes go in index order, on one thread.
+    merge_axes(&job.tiling, views, 3, False)
+    cut_tiles(&job.tiling, TASK)
+    parallel(launch.threads if action == TAKE else 1, job.tiling.tasks, move_tiles, &job)
+
+
+cdef void run_take(cs_launch* launch) noexcept nogil:
+    """values <- source, offsets"""
+    run_selection(launch, TAKE, 0, 1)
+
+
+cdef void run_put(cs_launch* launch) noexcept nogil:
+    """target <- values, offsets"""
+    if cs_size(&launch.views[1]):
+        run_selection(launch, PUT, 1, 0)
+
+
+cdef void run_put_add(cs_launch* launch) noexcept nogil:
+    """target += values, at offsets. Not for bool or float16."""
+    if cs_size(&launch.views[1]):
+        run_selection(launch, PUT_ADD, 1, 0)
+
+
+register(b"offsets", run_offsets)
+register(b"nonzero", run_nonzero)
+register(b"take", run_take)
+register(b"put", run_put)
+register(b"put_add", run_put_add)

@@ -1,0 +1,63 @@
+"""Sums over the cards of several ranks, by NCCL."""
+
+import socket
+import warnings
+from typing import Any
+
+from cysinga._backends.cuda.device import CudaDevice
+from cysinga._backends.cuda.requirements import import_cupy
+from cysinga._core import Tensor
+from cysinga._ranks.job import Job
+
+
+class Communicator:
+    """It has a stream of its own, so that the kernels queued after a sum run beside it."""
+
+    def __init__(self, device: CudaDevice, nccl: Any, job: Job) -> None:
+        self._driver, self._nccl = device._driver, nccl
+        name = job.from_first("the start of NCCL", nccl.get_unique_id)
+        with self._driver:
+            self._stream = import_cupy().cuda.Stream(non_blocking=True)
+            self._communicator = nccl.NcclCommunicator(job.size, name, job.rank)
+
+    def start_sum(self, values: Tensor) -> None:
+        kind = getattr(self._nccl, f"NCCL_{values.dtype.name.upper()}")
+        address, stream = values._address, self._stream.ptr
+        with self._driver:
+            self._driver.hold_back(stream)
+            self._communicator.allReduce(
+                address, address, values.size, kind, self._nccl.NCCL_SUM, stream
+            )
+
+    def finish_sums(self) -> None:
+        """The card's later kernels wait for them. The host does not."""
+        with self._driver:
+            self._communicator.check_async_error()
+            self._driver.follow(self._stream.ptr)
+
+
+def connect(device: Any, job: Job) -> Communicator | None:
+    """None, with a warning from rank 0, unless every rank has NCCL and a card to itself."""
+    nccl = _import_nccl()
+    card = socket.gethostname(), import_cupy().cuda.Device(device._index).pci_bus_id
+    cards = job.gather("the start of NCCL", None if nccl is None else card)
+    if None in cards:
+        obstacle = "NCCL is missing (pip install nvidia-nccl-cu13, or -cu12)"
+    elif len(set(cards)) < len(cards):
+        obstacle = "NCCL does not let ranks share a card"
+    else:
+        return Communicator(device, nccl, job)
+    if job.rank == 0:
+        message = f"distributed: gradients go through the host, as {obstacle}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return None
+
+
+def _import_nccl() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            from cupy.cuda import nccl
+        except ImportError:
+            return None
+    return nccl if nccl.available else None

@@ -1,0 +1,154 @@
+"""An NVIDIA GPU as a Device."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cysinga._backends.cuda import kernels  # noqa: F401
+from cysinga._backends.cuda.bridge import DeviceBridge
+from cysinga._backends.cuda.driver import Driver
+from cysinga._backends.cuda.launcher import ALIGNMENT, BY_TICKET, DeclinedError, Plan, View
+from cysinga._backends.cuda.program import Arena, CudaProgram, plan_step
+from cysinga._core import Tensor, observer
+from cysinga._engine.observer import unobserved
+from cysinga._ops.random import add_generator
+
+MOST_PLANS = 4096
+
+_opened: dict[int, "CudaDevice"] = {}
+_opening = threading.Lock()
+
+
+def open_device(index: int) -> "CudaDevice":
+    """There is one Device for each card."""
+    with _opening, unobserved():
+        if index not in _opened:
+            _opened[index] = CudaDevice(index)
+        return _opened[index]
+
+
+class CudaDevice(DeviceBridge):
+    """Launches return at once. A fault stays on the card until the host next waits for it."""
+
+    _alignment = ALIGNMENT  # cuBLAS may choose its kernel, and so its rounding, by that
+
+    def __init__(self, index: int) -> None:
+        super().__init__(f"cuda:{index}")
+        self._driver = Driver(index)
+        self._index = index
+        self._plans: dict[object, Plan] = {}
+        self._shared_arena: Callable[[], Arena | None] = lambda: None
+        self._fault_record = self._allocate(16)  # a plan's ticket, and the value that it met
+        self._may_have_faulted = False
+        with self._driver:
+            self._clear_faults()
+        add_generator(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_device, (self._index,)
+
+    def synchronize(self) -> None:
+        with self._driver:
+            self._driver.synchronize()
+            self._raise_fault()
+
+    def empty_cache(self) -> None:
+        with self._driver:
+            self._driver.empty_cache()
+        self._peak = self._in_use
+
+    def memory_stats(self) -> dict[str, int]:
+        with self._driver:
+            cached, limit = self._driver.cached_bytes(), self._driver.most_bytes()
+        return {"in_use": self._in_use, "peak": self._peak, "cached": cached, "cache_limit": limit}
+
+    def _free_bytes(self) -> int:
+        with self._driver:
+            return self._driver.free_bytes()
+
+    def _allocate(self, nbytes: int) -> Any:
+        try:
+            with self._driver:
+                return self._driver.allocate(nbytes)
+        except MemoryError:
+            if observer() is None or not observer().defers:
+                raise
+        # A recorder keeps every temporary. Running what it holds frees most of them.
+        observer().cannot_replay("needs more memory to be recorded than the card has free")
+        return self._allocate(nbytes)
+
+    def _run(self, key: Any, outputs: Any, inputs: Any, addresses: list[int], fault: Any) -> None:
+        plan = self._plans.get(key)
+        if plan is None:
+            views = [
+                View(slot, 0, x.shape, x._steps, x.dtype) if isinstance(x, Tensor) else x
+                for slot, x in enumerate(outputs + inputs)
+            ]
+            plan = Plan(key[0], views[: len(outputs)], views[len(outputs) :], key[1], key[2])
+            if len(self._plans) >= MOST_PLANS:
+                self._plans = {old: kept for old, kept in [*self._plans.items()][MOST_PLANS // 2 :]}
+            self._plans[key] = plan
+        with self._driver:
+            workspace = self._driver.allocate(plan.workspace) if plan.workspace else None
+            if fault is not None:
+                plan.fault, self._may_have_faulted = fault, True
+            addresses += self._fault_record.ptr, workspace.ptr if workspace else 0
+            plan.run(self._driver, addresses)
+
+    def _upload(self, to: Tensor, source: Tensor) -> None:
+        with self._driver:
+            self._driver.upload(to._address, source._address, to.size * to.dtype.itemsize)
+
+    def _download(self, to: Tensor, source: Tensor) -> None:
+        with self._driver:
+            self._driver.download(to._address, source._address, to.size * to.dtype.itemsize)
+            self._raise_fault()
+
+    def _hand_over(self, stream: int) -> None:
+        with self._driver:
+            self._driver.hold_back(stream)
+
+    def _wait_for(self, stream: int) -> None:
+        with self._driver:
+            self._driver.follow(stream)
+
+    @property
+    def _stream(self) -> int:
+        return self._driver.stream
+
+    def _raise_fault(self) -> None:
+        if not self._may_have_faulted:
+            return
+        record = np.zeros(2, np.int64)
+        self._driver.download(record.ctypes.data, self._fault_record.ptr, record.nbytes)
+        self._may_have_faulted = False
+        ticket, value = record.tolist()
+        if not ticket:
+            return
+        self._clear_faults()
+        plan = BY_TICKET.get(ticket)
+        if plan is None or plan.fault is None:
+            error: Exception = IndexError(f"an index or a label, {value}, was out of range")
+        else:
+            error = plan.fault(value)
+        error.add_note(f"An earlier operation met this on {self.name}, which does not wait.")
+        raise error
+
+    def _clear_faults(self) -> None:
+        zeros = np.zeros(2, np.int64)
+        self._driver.upload(self._fault_record.ptr, zeros.ctypes.data, zeros.nbytes)
+
+    def _workspace(self, step: Any) -> int | None:
+        try:
+            return plan_step(step).workspace
+        except DeclinedError:
+            return None
+
+    def _program(self, steps: Sequence[Any], addresses: Any, arena_size: int) -> tuple[Any, int]:
+        with self._driver:
+            arena = self._shared_arena() or Arena(self)
+            self._shared_arena = weakref.ref(arena)
+        return CudaProgram(self, steps, addresses, arena, arena_size), 0

@@ -1,0 +1,130 @@
+"""One card, as CuPy shows it: memory, a stream, transfers and graphs."""
+
+import collections
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from cysinga._backends.cuda.bridge import Turns
+from cysinga._backends.cuda.compiler import compiled_file
+from cysinga._backends.cuda.requirements import import_cupy, require_card
+
+STAGE_BYTES = 1 << 25  # of one pinned buffer
+MOST_STAGES = 8  # so that the host runs ahead of the card, but not without bound
+
+
+class Driver(Turns):
+    """All work is queued on one stream, within ``with driver:``, which threads take in turn."""
+
+    def __init__(self, index: int) -> None:
+        cupy = import_cupy()
+        require_card(cupy, index)
+        self.index = index
+        self._cupy, self._cuda, self._runtime = cupy, cupy.cuda, cupy.cuda.runtime
+        self._pool = cupy.get_default_memory_pool()
+        self._modules: dict[str, Any] = {}
+        self._stages: collections.deque[tuple[Any, Any]] = collections.deque()
+        with cupy.cuda.Device(index) as card:
+            # CUDA orders a blocking stream with the default one, which CuPy and PyTorch work on.
+            # Otherwise either side could reuse shared memory that the other has yet to read.
+            self._stream = cupy.cuda.Stream(non_blocking=False)
+            self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+            self._architecture = int(card.compute_capability)
+        super().__init__(card, self._stream)
+        self.stream: int = self._stream.ptr
+
+    @property
+    def current_stream(self) -> int:
+        """Where work goes now, which during `capture` is not `stream`."""
+        return int(self._cuda.get_current_stream().ptr)
+
+    def allocate(self, nbytes: int) -> Any:
+        """Memory at ``.ptr``. It may be dropped while queued work still uses it."""
+        try:
+            return self._pool.malloc(max(nbytes, 1))
+        except MemoryError:
+            free, total = self._runtime.memGetInfo()
+            raise MemoryError(
+                f"cuda:{self.index}: cannot allocate {nbytes / 1e6:,.1f} MB, with "
+                f"{free / 1e6:,.0f} of the card's {total / 1e6:,.0f} MB free; try a smaller batch"
+            ) from None
+
+    def cached_bytes(self) -> int:
+        return int(self._pool.free_bytes())
+
+    def free_bytes(self) -> int:
+        limit = self._pool.get_limit()
+        free = self._runtime.memGetInfo()[0] + self.cached_bytes()
+        return int(min(free, limit - self._pool.used_bytes()) if limit else free)
+
+    def most_bytes(self) -> int:
+        return int(self._pool.get_limit() or self._runtime.memGetInfo()[1])
+
+    def empty_cache(self) -> None:
+        self._pool.free_all_blocks()
+
+    def function(self, source: str, name: str) -> Callable[..., None]:
+        """A RawKernel. It checks nothing, so only the launcher calls it."""
+        if source not in self._modules:
+            with compiled_file(self._cuda.nvrtc, source, self._architecture) as path:
+                module = self._cupy.RawModule(path=str(path))
+                module.compile()
+            self._modules[source] = module
+        function: Callable[..., None] = self._modules[source].get_function(name)
+        return function
+
+    def upload(self, to: int, source: int, nbytes: int) -> None:
+        """Through pinned memory, so that the caller neither waits nor has to keep `source`."""
+        for done in range(0, nbytes, STAGE_BYTES):
+            count = min(STAGE_BYTES, nbytes - done)
+            self._retire_stages(count)
+            stage = self._cuda.alloc_pinned_memory(count)
+            ctypes.memmove(stage.ptr, source + done, count)
+            self._copy(to + done, stage.ptr, count, self._runtime.memcpyHostToDevice)
+            self._stages.append((self._mark(), stage))
+
+    def _retire_stages(self, coming: int) -> None:
+        stages = self._stages
+        while stages and stages[0][0].done:
+            stages.popleft()
+        while stages and sum(s.size() for _, s in stages) + coming > MOST_STAGES * STAGE_BYTES:
+            stages[0][0].synchronize()
+            stages.popleft()
+
+    def download(self, to: int, source: int, nbytes: int) -> None:
+        try:
+            self._copy(to, source, nbytes, self._runtime.memcpyDeviceToHost)
+        finally:
+            self.synchronize()
+
+    def _copy(self, to: int, source: int, nbytes: int, direction: int) -> None:
+        self._runtime.memcpyAsync(to, source, nbytes, direction, self.stream)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def _mark(self) -> Any:
+        event = self._cuda.Event(disable_timing=True)
+        event.record(self._stream)
+        return event
+
+    def hold_back(self, stream: int) -> None:
+        """Make another library's stream wait for what has been queued here."""
+        event = self._mark()
+        self._runtime.streamWaitEvent(stream, event.ptr)
+
+    def follow(self, stream: int) -> None:
+        """The other way round."""
+        event = self._cuda.Event(disable_timing=True)
+        self._runtime.eventRecord(event.ptr, stream)
+        self._runtime.streamWaitEvent(self.stream, event.ptr)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """What `work` queues, as a CUDA graph that is launched by calling it. Nothing runs now."""
+        with self._capture_stream:
+            try:
+                self._capture_stream.begin_capture()
+                work()
+            finally:
+                graph = self._capture_stream.end_capture()
+        return lambda: graph.launch(self._stream)

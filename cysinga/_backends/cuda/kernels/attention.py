@@ -1,0 +1,54 @@
+"""Attention as batched products around one softmax kernel. The scores live in the workspace."""
+
+from typing import Any
+
+from cysinga._backends.cuda.kernels.elementwise import copy
+from cysinga._backends.cuda.kernels.teams import teams_for, total_for
+from cysinga._backends.cuda.launcher import PLANNERS, Plan, View, planner
+from cysinga._backends.cuda.source import source
+from cysinga._backends.cuda.walks import broadcast_steps, walk
+
+
+def _gathered(plan: Plan, x: View) -> View:
+    """A contiguous copy, in which the samples and heads are one batch for the products."""
+    room = plan.scratch(x.shape, x.dtype)
+    copy(plan, room, x)
+    return room
+
+
+def _flipped(x: View) -> View:
+    shape, steps = ((*each[:-2], each[-1], each[-2]) for each in (x.shape, x.steps))
+    return x._replace(shape=shape, steps=steps)
+
+
+def _product(plan: Plan, a: View, b: View) -> View:
+    c = plan.scratch((*a.shape[:-1], b.shape[-1]), a.dtype)
+    PLANNERS["matmul"](plan, c, a, b, None)
+    return c
+
+
+def _weigh(plan: Plan, scores: View, dscores: View | None, *masks: View | None) -> None:
+    *rows, keys = shape = scores.shape
+    path = walk(shape, [broadcast_steps(x, shape) for x in masks], range(len(rows)))
+    scale, dropout = plan.reals
+    given = {"queries": rows[-1], "causal": plan.ints[0], "scale": scale, "dropout": dropout}
+    kernel = source("attention", T=scores.dtype, Total=total_for(scores.dtype), OPERANDS=2)["weigh"]
+    plan.launch(kernel, *teams_for(path["size"], keys), path, given, scores, dscores, *masks)
+
+
+@planner("attention")
+def _attention(plan: Plan, y: View, *inputs: Any) -> None:
+    query, key, value = (_gathered(plan, x) for x in inputs[:3])
+    weights = _product(plan, query, _flipped(key))
+    _weigh(plan, weights, None, *inputs[3:])
+    copy(plan, y, _product(plan, weights, value))
+
+
+@planner("attention_gradient")
+def _gradient(plan: Plan, dquery: View, dkey: View, dvalue: View, *inputs: Any) -> None:
+    query, key, value, dy = (_gathered(plan, x) for x in (*inputs[:3], inputs[5]))
+    weights, dscores = _product(plan, query, _flipped(key)), _product(plan, dy, _flipped(value))
+    _weigh(plan, weights, dscores, *inputs[3:5])
+    copy(plan, dquery, _product(plan, dscores, key))
+    copy(plan, dkey, _product(plan, _flipped(dscores), query))
+    copy(plan, dvalue, _product(plan, _flipped(weights), dy))

@@ -1,0 +1,31 @@
+"""Joining tensors."""
+
+import itertools
+
+from cysinga._backends.cuda.launcher import Plan, View, planner
+from cysinga._backends.cuda.source import source
+from cysinga._backends.cuda.walks import computed_in, dtype_code, memory_order, walk
+
+MOST_PARTS = 11
+
+
+@planner("concatenate")
+def _concatenate(plan: Plan, out: View, *parts: View) -> None:
+    (axis,), missing = plan.ints, MOST_PARTS - len(parts)
+    *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    position = [int(each == axis) for each in range(len(out.shape))]
+    steps = [out.steps, position, *(part.steps for part in parts)]
+    described = {
+        "out_dtype": dtype_code(out),
+        "dtype": list(map(dtype_code, parts)),
+        "end": starts[1:] + [length] * (1 + missing),
+    }
+    plan.launch_each(
+        source("concatenate", T=computed_in(out.dtype), OPERANDS=2 + MOST_PARTS)["concatenate"],
+        out.size,
+        walk(out.shape, steps, memory_order(out.steps)),
+        described,
+        out,
+        *(x.shifted(-start * x.steps[axis]) for x, start in zip(parts, starts, strict=True)),
+        *[None] * missing,
+    )

@@ -1,0 +1,55 @@
+"""What follows a kernel's own sums: adding up their parts, the bias, and a fused epilogue."""
+
+from typing import Any, NamedTuple
+
+from cysinga._backends.cuda.kernels.runs import Epilogue, run_count
+from cysinga._backends.cuda.kernels.teams import teams_for, total_for
+from cysinga._backends.cuda.launcher import Plan, View
+from cysinga._backends.cuda.source import Kernel, source
+from cysinga._backends.cuda.walks import divisor, memory_order, walk
+
+FEW_PARTS = 16  # that one thread adds
+
+
+class Result(NamedTuple):
+    """A dense output, whose quickest axis the bias lies along."""
+
+    out: View
+    bias: View | None
+    after: Epilogue
+
+    def target(self, plan: Plan, parts: int) -> "Result":
+        """Where a kernel is to write: here, or else in parts that lie like `out`, end to end."""
+        if parts == 1:
+            return self
+        return Result(plan.scratch((parts, self.out.size), self.out.dtype), None, Epilogue())
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.out, self.bias, *self.after
+
+    def collect(self, plan: Plan, target: "Result", bias_axis: int) -> None:
+        if target is not self:
+            self.finish(plan, target.out, bias_axis)
+
+    def finish(self, plan: Plan, parts: View, bias_axis: int) -> None:
+        out, count = self.out, parts.size // self.out.size
+        if count > FEW_PARTS:
+            bias_steps = [int(axis == bias_axis) for axis in range(len(out.shape))]
+            steps = out.steps, out.steps, bias_steps
+            self.add_parts(plan, parts, walk(out.shape, steps, memory_order(out.steps)))
+            return
+        sizes, threads = (out.size, divisor(out.shape[bias_axis]), count), run_count(out, bias_axis)
+        operands = out, parts, self.bias, *self.after
+        plan.launch_each(_kernel("add_few_parts", out), threads, *sizes, *operands)
+
+    def add_parts(self, plan: Plan, parts: View, path: dict[str, Any]) -> None:
+        """`path` goes through the output, a part and the bias."""
+        size = self.out.size
+        teams = teams_for(size, parts.size // size, side_by_side=size)
+        operands = self.out, parts, self.bias, *self.after
+        plan.launch(_kernel("add_parts", self.out), *teams, path, size, *operands)
+
+
+def _kernel(name: str, out: View) -> Kernel:
+    return source("finishing", T=out.dtype, Total=total_for(out.dtype), OPERANDS=3)[name]

@@ -1,0 +1,53 @@
+"""Pooling. The launch's ints are the strides, the paddings and the window, each as a pair, and then
+whether an average counts the padding. Strides of 0 make the windows adaptive."""
+
+from typing import Any
+
+import numpy as np
+
+from cysinga._backends.cuda.kernels.runs import epilogue_of, run_count
+from cysinga._backends.cuda.launcher import Plan, View, planner
+from cysinga._backends.cuda.source import source
+from cysinga._backends.cuda.walks import divisor
+
+
+def _launch(plan: Plan, name: str, x: View, y: View, result: View, *others: Any) -> None:
+    job: dict[str, Any] = {
+        "channels": divisor(x.shape[1]),
+        "size": result.size,
+        "counts_padding": plan.ints[6],
+    }
+    for n, axis in enumerate(("rows", "columns")):
+        stride, pad, window = plan.ints[n:6:2]
+        job[axis] = {
+            "inputs": divisor(x.shape[2 + n]),
+            "outputs": divisor(y.shape[2 + n]),
+            "stride": divisor(stride),
+            "pad": pad,
+            "window": window,
+            "padded": x.shape[2 + n] + 2 * pad,
+        }
+    winner = np.dtype(f"i{x.dtype.itemsize}")
+    of_max, adapts = plan.name.startswith("max"), not plan.ints[0]
+    code = source("pooling", T=x.dtype, Winner=winner, OF_MAX=of_max, ADAPTS=adapts)
+    plan.launch_each(code[name], run_count(result), job, result, *others)
+
+
+@planner("max_pool2d")
+def _max(plan: Plan, y: View, winners: View | None, x: View) -> None:
+    _launch(plan, "pool", x, y, y, winners, x)
+
+
+@planner("avg_pool2d")
+def _average(plan: Plan, y: View, x: View) -> None:
+    _launch(plan, "pool", x, y, y, None, x)
+
+
+@planner("max_pool2d_gradient")
+def _max_gradient(plan: Plan, dx: View, dy: View, winners: View, *fused: View | None) -> None:
+    _launch(plan, "spread", dx, dy, dx, dy, winners, *epilogue_of(plan, *fused))
+
+
+@planner("avg_pool2d_gradient")
+def _average_gradient(plan: Plan, dx: View, dy: View, *fused: View | None) -> None:
+    _launch(plan, "spread", dx, dy, dx, dy, None, *epilogue_of(plan, *fused))

@@ -1,0 +1,53 @@
+"""Fancy indexing. dense[p] pairs with the element offsets[p] beyond picked[p]; the launch's ints
+are picked's strides along the axes of dense."""
+
+import numpy as np
+
+from cysinga._backends.cuda.kernels.sorting import sorted_order
+from cysinga._backends.cuda.launcher import Plan, View, planner
+from cysinga._backends.cuda.source import DType, Source, source
+from cysinga._backends.cuda.walks import broadcast_steps, memory_order, walk
+
+_SAME_SIZE = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}
+
+
+def _code(dtype: DType) -> Source:
+    return source("selection", T=dtype, OPERANDS=3)
+
+
+def _as_bits(x: View) -> View:
+    """Moving elements only takes their size."""
+    return x._replace(dtype=np.dtype(_SAME_SIZE[x.dtype.itemsize]))
+
+
+@planner("offsets")
+def _offsets(plan: Plan, offsets: View, indices: View) -> None:
+    kernel, size = _code(offsets.dtype)["to_offsets"], offsets.size
+    plan.launch_each(kernel, size, size, *plan.ints, offsets, indices, plan.faults, plan.ticket)
+
+
+@planner("take")
+def _take(plan: Plan, values: View, picked: View, offsets: View) -> None:
+    values, picked = _as_bits(values), _as_bits(picked)
+    steps = values.steps, broadcast_steps(offsets, values.shape), plan.ints
+    path = walk(values.shape, steps, memory_order(values.steps))
+    plan.launch_each(_code(values.dtype)["take"], values.size, path, values, offsets, picked)
+
+
+@planner("put", "put_add")
+def _put(plan: Plan, picked: View, values: View, offsets: View) -> None:
+    if not values.size:
+        return
+    adds = plan.name == "put_add"
+    if not adds:
+        values, picked = _as_bits(values), _as_bits(picked)
+    steps = values.steps, broadcast_steps(offsets, values.shape), plan.ints
+    # Along an axis that the offsets do not vary on, no two writes can meet.
+    rides = [not moves and bool(step) for moves, step in zip(*steps[1:], strict=True)]
+    choices = walk(values.shape, steps, [axis for axis, it in enumerate(rides) if not it])
+    riding = walk(values.shape, steps, [axis for axis in memory_order(plan.ints) if rides[axis]])
+
+    code, places = _code(values.dtype), plan.scratch((1, choices["size"]), "int64")
+    plan.launch_each(code["find_places"], places.size, choices, places, offsets)
+    order = sorted_order(plan, places)
+    plan.launch_each(code["put"], values.size, choices, riding, adds, picked, values, places, order)

@@ -1,0 +1,56 @@
+"""Sharing sums among threads: the host's half of teams.cuh."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cysinga._backends.cuda.launcher import ceil_div
+from cysinga._backends.cuda.source import DType
+
+THREADS, WARP = 256, 32
+TERMS_PER_THREAD = 8  # fewer are not worth a thread
+TERMS_PER_PART = 32  # for each thread. Fewer are not worth a second launch
+ENOUGH_BLOCKS = 1024
+
+
+class Teams(NamedTuple):
+    grid: tuple[int, int]
+    described: dict[str, int]
+
+    @property
+    def parts(self) -> int:
+        return self.grid[1]
+
+
+def teams_for(count: int, terms: int, *, side_by_side: int = 1, split: bool = False) -> Teams:
+    """For `count` results, of which `side_by_side` have their terms next to each other's.
+
+    With `split`, long sums are cut into parts, for another launch to add.
+    """
+    size = _power_of_two(ceil_div(terms, TERMS_PER_THREAD))
+    if side_by_side > 1:
+        size = min(size, THREADS // min(_power_of_two(side_by_side), WARP))
+    else:
+        size = min(max(size, min(_power_of_two(terms), WARP)), THREADS)
+    blocks = ceil_div(count, THREADS // size)
+    parts = max(1, min(terms // (size * TERMS_PER_PART), ENOUGH_BLOCKS // blocks)) if split else 1
+    step = THREADS // size if side_by_side > 1 else 1
+    described = {
+        "count": count,
+        "size": size,
+        "step": step,
+        "size_bits": size.bit_length() - 1,
+        "step_bits": step.bit_length() - 1,
+        "terms": terms,
+        "part_length": ceil_div(terms, parts),
+    }
+    return Teams((blocks, parts), described)
+
+
+def total_for(dtype: DType) -> DType:
+    """What long sums are kept in."""
+    return np.dtype("float64") if dtype.kind == "f" else dtype
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

@@ -1,0 +1,108 @@
+"""Specialising a .cu file, and reading its kernels' parameters from their declarations."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, NamedTuple
+
+import numpy as np
+
+DType = np.dtype[Any]
+
+_NUMBERS: dict[str, DType] = {
+    name: np.dtype(dtype)
+    for name, dtype in {
+        "bool": "bool", "u8": "uint8", "int": "int32", "u32": "uint32", "i64": "int64",
+        "u64": "uint64", "u16": "uint16", "float": "float32", "double": "float64",
+    }.items()
+}  # fmt: skip
+_NAMES = {dtype: name for name, dtype in _NUMBERS.items()}
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: DType | None  # of the value, or of what is pointed to. None is void
+    is_pointer: bool
+    is_const: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    source: str
+    name: str
+    threads: int  # in a block
+    parameters: tuple[Parameter, ...]
+
+
+class Source:
+    """The text to compile, with its `constants` and, as items, its kernels."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        code = re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.S)
+        self.constants = {
+            name: int(value) for name, value in re.findall(r"constexpr int (\w+) = (-?\d+);", code)
+        }
+        self._types = dict(_NUMBERS)
+        for known, name in re.findall(r"^typedef (\w+) (\w+);", code, re.M):
+            self._types[name] = self._types[known]
+        self._structs = dict(re.findall(r"^struct (\w+) \{([^{}]*)\};", code, re.M))
+        self.kernels = {
+            name: Kernel(text, name, self._number(threads), tuple(self._parameters(parameters)))
+            for threads, name, parameters in re.findall(
+                r"^KERNEL\((\w+)\)\s+(\w+)\(([^)]*)\)", code, re.M
+            )
+        }
+
+    def __getitem__(self, name: str) -> Kernel:
+        return self.kernels[name]
+
+    def _number(self, word: str) -> int:
+        return int(word) if word.isdecimal() else self.constants[word]
+
+    def _parameters(self, declarations: str) -> Iterator[Parameter]:
+        for declaration in declarations.split(","):
+            *_, kind, name = words = re.findall(r"\w+", declaration.replace("__restrict__", ""))
+            dtype = None if kind == "void" else self._type(kind)
+            yield Parameter(name, dtype, "*" in declaration, words[0] == "const")
+
+    def _type(self, name: str) -> DType:
+        if name not in self._types:
+            fields = [
+                (field, self._type(kind), tuple(map(self._number, re.findall(r"\w+", lengths))))
+                for kind, names in re.findall(r"(\w+) ([^;]+);", self._structs[name])
+                for field, lengths in re.findall(r"(\w+)((?:\[\w+\])*)", names)
+            ]
+            self._types[name] = np.dtype(fields, align=True)
+        return self._types[name]
+
+
+@functools.cache
+def source(file: str, **settings: DType | int | str) -> Source:
+    """kernels/`file`.cu, in which each setting is a type, an int constant, or a macro."""
+    lines = [_expanded("common.cuh", seen := set[str]())]
+    for name, value in settings.items():
+        if isinstance(value, np.dtype):
+            lines.append(f"typedef {_NAMES[value]} {name};")
+        elif isinstance(value, str):
+            lines.append(f"#define {name} {value}")
+        else:
+            lines.append(f"constexpr int {name} = {int(value)};")
+    return Source("\n".join([*lines, _expanded(f"{file}.cu", seen)]))
+
+
+def _expanded(file: str, seen: set[str]) -> str:
+    """With each included file pasted in once, so that the text alone decides what is compiled."""
+    if file in seen:
+        return ""
+    seen.add(file)
+    return re.sub(r'^#include "(.+)"', lambda m: _expanded(m[1], seen), _read(file), flags=re.M)
+
+
+@functools.cache
+def _read(file: str) -> str:
+    return (
+        resources.files("cysinga._backends.cuda.kernels").joinpath(file).read_text(encoding="utf-8")
+    )

@@ -1,0 +1,74 @@
+"""Describing strided operands to a kernel: the host's half of walk.cuh."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cysinga._backends.cuda.launcher import View
+from cysinga._backends.cuda.source import DType
+from cysinga._core import DTYPES
+
+MOST_NARROW = 2**31 - 1  # the largest index that a Divisor can divide
+
+Steps = Sequence[int]
+
+
+def divisor(value: int) -> dict[str, int]:
+    """A `Divisor`, with which a kernel divides by multiplying (Granlund and Montgomery, 1994)."""
+    if value > MOST_NARROW:
+        raise ValueError(f"cuda: a length of {value} is too large for the GPU's kernel")
+    value = max(value, 1)
+    shift = (value - 1).bit_length()
+    return {"value": value, "multiplier": 2**32 * (2**shift - value) // value + 1, "shift": shift}
+
+
+def broadcast_steps(operand: object, shape: Sequence[int]) -> Steps:
+    if not isinstance(operand, View):
+        return [0] * len(shape)
+    own = [step if n != 1 else 0 for n, step in zip(operand.shape, operand.steps, strict=True)]
+    return [0] * (len(shape) - len(own)) + own
+
+
+def memory_order(steps: Steps) -> list[int]:
+    """The axes, from the longest stride to the shortest."""
+    return sorted(range(len(steps)), key=lambda axis: -abs(steps[axis]))
+
+
+def walk(shape: Sequence[int], operands: Sequence[Steps], axes: Iterable[int]) -> dict[str, Any]:
+    """A `Walk` along `axes`, of which the last is quickest. Those that lie in line become one."""
+    lengths: list[int] = []
+    columns: list[list[int]] = []
+    for axis in reversed([axis for axis in axes if shape[axis] != 1]):
+        column = [steps[axis] for steps in operands]
+        if columns and column == [step * lengths[-1] for step in columns[-1]]:
+            lengths[-1] *= shape[axis]
+        else:
+            lengths.append(shape[axis])
+            columns.append(column)
+    if not lengths:
+        lengths, columns = [1], [[0] * len(operands)]
+    size = math.prod(lengths)
+    is_narrow = size <= MOST_NARROW and max(lengths) <= MOST_NARROW
+    return {
+        "size": size,
+        "ndim": len(lengths),
+        "is_narrow": is_narrow,
+        "length": lengths,
+        "by": list(map(divisor, lengths)) if is_narrow else [],
+        "step": columns,
+    }
+
+
+def dtype_code(operand: object) -> int:
+    """For `load` and `store`."""
+    return DTYPES.index(operand.dtype) if isinstance(operand, View) else -1
+
+
+def computed_in(dtype: DType) -> DType:
+    return np.dtype("float32") if dtype == np.float16 else dtype
+
+
+def widest_of_kind(dtype: DType) -> DType:
+    return np.dtype("float64" if dtype.kind == "f" else "int64")
