@@ -96,7 +96,7 @@ foreach folder, modules : {
   ],
   'cysinga/_backends/cuda': ['bridge'],
   'cysinga/_graph': ['recording', 'snapshot'],
-  'cysinga/_ranks': ['last_words'],
+  'cysinga/_distributed': ['exit_hook'],
   'cysinga/_ops': ['elementwise', 'host', 'windows'],
 }
   foreach module : modules

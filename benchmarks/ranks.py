@@ -17,7 +17,7 @@ from nets import RECIPE
 
 import cysinga as cs
 from cysinga import distributed, loss, metric, opt, zoo
-from cysinga._ranks import job
+from cysinga._distributed import process_group
 
 BATCH = 100  # the recipe's
 COMPRESSIONS = {
@@ -30,7 +30,7 @@ COMPRESSIONS = {
 # For the projection: a message's latency in seconds, and a link's bytes per second.
 NETWORKS = {"10 Gb/s, 50 us": (50e-6, 1.25e9), "100 Gb/s, 2 us": (2e-6, 12.5e9)}
 
-JOB, RANKS = job.current(), distributed.size()
+JOB, RANKS = process_group.current(), distributed.size()
 Timer = Callable[[], float]  # runs some steps, and gives the seconds of one
 
 

@@ -22,8 +22,8 @@ def create_cuda_gpu(index: int | None = None) -> Device:
     """
     from cysinga._backends.cuda.device import open_device
     from cysinga._backends.cuda.requirements import card_count
-    from cysinga._ranks import job
+    from cysinga._distributed import process_group
 
     if index is None:
-        index = 0 if (place := job.local_rank()) == 0 else place % card_count()
+        index = 0 if (place := process_group.local_rank()) == 0 else place % card_count()
     return open_device(whole_number("create_cuda_gpu", "index", index, 0))

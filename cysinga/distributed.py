@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from cysinga import tensor
+from cysinga._distributed import data_parallel, process_group, shards
 from cysinga._engine.autograd import is_grad_enabled
 from cysinga._engine.observer import cannot_replay, on_host
 from cysinga._engine.pytree import leaves, map_leaves
-from cysinga._ranks import job, shares, teams
 from cysinga.tensor import Tensor
 
 __all__ = ["barrier", "mean", "rank", "shard", "size"]
@@ -20,17 +20,17 @@ __all__ = ["barrier", "mean", "rank", "shard", "size"]
 
 def rank() -> int:
     """This process's number, from 0."""
-    return 0 if (ranks := job.current()) is None else ranks.rank
+    return 0 if (ranks := process_group.current()) is None else ranks.rank
 
 
 def size() -> int:
     """How many ranks there are."""
-    return 1 if (ranks := job.current()) is None else ranks.size
+    return 1 if (ranks := process_group.current()) is None else ranks.size
 
 
 def barrier() -> None:
     """Wait until every rank has called this, such as before reading what rank 0 has saved."""
-    if (ranks := job.current()) is not None:
+    if (ranks := process_group.current()) is not None:
         on_host(functools.partial(ranks.call, "a barrier"))
 
 
@@ -47,12 +47,12 @@ def shard(*batch: Any) -> Any:
             "shard: expected arrays with one row per sample, but their shapes are "
             f"{', '.join(map(str, shapes)) or 'missing'}"
         )
-    if (ranks := job.current()) is not None:
+    if (ranks := process_group.current()) is not None:
         place = shapes[0][0], ranks.rank, ranks.size
-        share, count = teams.team_in(ranks).share, shares.count_of(*place)
+        share, count = data_parallel.team_in(ranks).share, shards.count_of(*place)
         on_host(functools.partial(share.note_shard, count, place[0], is_grad_enabled()))
         share.is_lone = place[0] == 1  # a step that is being recorded asks now
-        rows = shares.rows_of(*place)
+        rows = shards.rows_of(*place)
         batch = map_leaves(lambda part: part[rows], batch, data=True)
     return batch[0] if len(batch) == 1 else batch
 
@@ -66,8 +66,8 @@ def mean(value: Tensor | float) -> float:
     number = float(
         np.asarray(tensor.to_numpy(value) if isinstance(value, Tensor) else value).item()
     )
-    if (ranks := job.current()) is None:
+    if (ranks := process_group.current()) is None:
         return number
-    share = teams.share_in(ranks)
+    share = data_parallel.share_in(ranks)
     share.note_mean()
     return float(sum(ranks.gather("a mean", number * share.fraction if share.fraction else 0.0)))

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import cysinga
 from cysinga._cli import console, evaluate, export, info, predict, train
-from cysinga._ranks import job
+from cysinga._distributed import process_group
 from cysinga._utils.launchers import launch_of
 
 __all__ = ["main"]
@@ -80,7 +80,7 @@ def _parsed(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def _fail(error: BaseException, message: str, status: int = 1) -> int:
     message = "; ".join([message, *getattr(error, "__notes__", ())])
-    if (ranks := job.joined()) is not None:
+    if (ranks := process_group.joined()) is not None:
         message = f"rank {ranks.rank}: {message}" if ranks.rank else message
         ranks.end_after(lambda: console.complain(message), status)
     console.complain(message)

@@ -20,9 +20,9 @@ from cysinga._cli.problem import count
 from cysinga._cli.recipes import AUGMENTATIONS, RECIPES
 from cysinga._cli.saved import model_file
 from cysinga._cli.settings import Settings
+from cysinga._distributed import process_group
+from cysinga._distributed.buckets import Compression
 from cysinga._model import History, Model
-from cysinga._ranks import job
-from cysinga._ranks.buckets import Compression
 from cysinga.data._paths import warn
 
 __all__ = ["SUMMARY", "declare"]
@@ -89,7 +89,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(given: argparse.Namespace) -> None:
-    if (ranks := job.current()) is not None:
+    if (ranks := process_group.current()) is not None:
         asked = {f"the option {name}": it for name, it in vars(given).items() if name != "run"}
         ranks.require_same("train", asked)
         if ranks.rank:
@@ -141,12 +141,12 @@ def _run(given: argparse.Namespace) -> None:
 
 
 def _shared_plan(settings: Settings) -> Plan:
-    if (ranks := job.current()) is not None:
+    if (ranks := process_group.current()) is not None:
         ranks.from_first("the settings", lambda: settings)
     return make_plan(settings)
 
 
-def _follow(ranks: job.Job) -> None:
+def _follow(ranks: process_group.Job) -> None:
     """Train as rank 0 says. The folder and the console are its alone."""
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         plan = make_plan(ranks.from_first("the settings", Settings))

@@ -14,11 +14,11 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._core import host_device
+from cysinga._distributed import replicas
 from cysinga._model import together
 from cysinga._model.history import History
 from cysinga._model.objective import Totals
 from cysinga._model.streams import Feed, Stream, shares_of
-from cysinga._ranks import replicas
 from cysinga._utils.launchers import launch_of
 from cysinga._utils.progress import epoch_line, progress_bar
 from cysinga.callback import Callback

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any, Self
 
 from cysinga import autograd, tensor
+from cysinga._distributed.process_group import Job
 from cysinga._engine import parallel
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import map_leaves
@@ -28,7 +29,6 @@ from cysinga._model.samples import Samples, as_batch, one_batch
 from cysinga._model.scores import ScoreKind, kind_trained_by
 from cysinga._model.streams import Feed, inputs_feed, labelled_feed, shares_of, with_validation
 from cysinga._model.summary import noting_outputs, table
-from cysinga._ranks.job import Job
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
 from cysinga.callback import Callback

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._core import copy_from_array, copy_of, host_device
+from cysinga._distributed.shards import rows_of
 from cysinga._engine.pytree import leaves, map_leaves
-from cysinga._ranks.shares import rows_of
 from cysinga._utils.prefetch import prefetched
 from cysinga.device import Device
 from cysinga.tensor import Tensor

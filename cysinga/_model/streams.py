@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from cysinga._distributed.process_group import Job
+from cysinga._distributed.shards import count_of
 from cysinga._model.samples import Samples, is_lazy
-from cysinga._ranks.job import Job
-from cysinga._ranks.shares import count_of
 from cysinga._utils import validate
 from cysinga.device import Device
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from cysinga import tensor
 from cysinga._core import Tensor, launch
+from cysinga._distributed.all_reduce import Sum
+from cysinga._distributed.data_parallel import Team
+from cysinga._distributed.process_group import Job
 from cysinga._engine.pytree import leaves
 from cysinga._model.objective import Means, Objective, Totals
-from cysinga._ranks.job import Job
-from cysinga._ranks.teams import Team
-from cysinga._ranks.transfers import Sum
 from cysinga.opt import DistOpt, Optimizer
 
 __all__ = [

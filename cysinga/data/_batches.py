@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cysinga import tensor
+from cysinga._distributed.shards import rows_of
 from cysinga._model.samples import fingerprint
-from cysinga._ranks.shares import rows_of
 from cysinga._utils import validate
 from cysinga._utils.prefetch import prefetched
 from cysinga.data._rows import Rows

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from cysinga._core import observer
+from cysinga._distributed import data_parallel, process_group, replicas
+from cysinga._distributed.buckets import Buckets, Compression
 from cysinga._engine.observer import on_host, unobserved
-from cysinga._ranks import job, replicas, teams
-from cysinga._ranks.buckets import Buckets, Compression
 from cysinga.opt._optimizer import Optimizer
 from cysinga.tensor import Tensor
 
@@ -57,13 +57,13 @@ class DistOpt(Optimizer):
             self._put_in_step()
 
     def _join(self, model: Any) -> None:
-        ranks = job.current()
+        ranks = process_group.current()
         self._model: Any = None if model is None else weakref.ref(model)
         self._in_step: list[int] | None = None  # the tensors that rank 0 last sent
         self._claims: tuple[object, set[Tensor]] = None, set()
         self._taken = 0
         self._buckets = None if ranks is None else Buckets(ranks, self._compression)
-        self._team = None if ranks is None else teams.join(ranks, self)
+        self._team = None if ranks is None else data_parallel.join(ranks, self)
 
     def __getattr__(self, name: str) -> Any:
         if name in self._OWN:

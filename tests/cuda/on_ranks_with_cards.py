@@ -10,7 +10,7 @@ from ranks import run_checks
 
 import cysinga as cs
 from cysinga import device, distributed, layer, loss, opt, tensor
-from cysinga._ranks import buckets, transfers
+from cysinga._distributed import all_reduce, buckets
 
 if IS_EMULATED := "EMULATED" in os.environ:
     import emulator
@@ -54,7 +54,7 @@ def check_going_through_the_host():
     from cysinga._backends.cuda import collectives
 
     def expect(reason, card):
-        transfers._between_cards.cache_clear()
+        all_reduce._between_cards.cache_clear()
         with warnings.catch_warnings(record=True) as given:
             compare(card)
         assert any(reason in str(each.message) for each in given) == (distributed.rank() == 0)

@@ -17,13 +17,13 @@ from ranks import run_checks
 
 import cysinga as cs
 from cysinga import callback, data, distributed, functional, graph, layer, loss, metric, opt, tensor
-from cysinga._ranks import buckets, job, transfers
+from cysinga._distributed import all_reduce, buckets, process_group
 
 warnings.filterwarnings("error", "backward: shard|.* wrap it in")
 warnings.filterwarnings("ignore", "fit: each rank trains")
 warnings.simplefilter("error", graph.EagerWarning)
 buckets.LEAST_BYTES = 64  # so that these small nets have several
-JOB, RANK, SIZE = job.current(), distributed.rank(), distributed.size()
+JOB, RANK, SIZE = process_group.current(), distributed.rank(), distributed.size()
 RNG = np.random.default_rng(0)
 X, IMAGES = RNG.normal(size=(45, 6)).astype("f4"), RNG.normal(3, 2, (45, 2, 6, 6)).astype("f4")
 Y = (X[:, 0] > 0) + 2 * (X[:, 1] > 0)
@@ -240,11 +240,11 @@ def check_a_parameter_that_only_one_rank_uses():
 def check_that_sums_start_during_backward():
     for graphed in (False, True):
         net = mlp().build((1, 6)).compile(opt.DistOpt(sgd()), loss.SoftmaxCrossEntropy())
-        net.use_graph, start, started = graphed, transfers.Sum.start, []
+        net.use_graph, start, started = graphed, all_reduce.Sum.start, []
         net.train_on_batch(X, Y)
         with pytest.MonkeyPatch.context() as patch, cs.profile() as profile:
             note = lambda it: started.append(time.perf_counter()) or start(it)  # noqa: B023, E731
-            patch.setattr(transfers.Sum, "start", note)
+            patch.setattr(all_reduce.Sum, "start", note)
             net.train_on_batch(X, Y)
         products = [e.start for e in profile._events if e.scope.backward and e.flops]
         assert len(started) > 1
@@ -252,7 +252,7 @@ def check_that_sums_start_during_backward():
 
 
 def check_that_a_large_sum_proceeds_unattended():
-    total = transfers.Sum(JOB, 1 << 19, tensor.float32, cs.device.get_default_device())
+    total = all_reduce.Sum(JOB, 1 << 19, tensor.float32, cs.device.get_default_device())
     total.values.set_value(RANK + 1)
     total.start()
     deadline = time.monotonic() + 60

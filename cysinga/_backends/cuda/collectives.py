@@ -7,7 +7,7 @@ from typing import Any
 from cysinga._backends.cuda.device import CudaDevice
 from cysinga._backends.cuda.requirements import import_cupy
 from cysinga._core import Tensor
-from cysinga._ranks.job import Job
+from cysinga._distributed.process_group import Job
 
 
 class Communicator:

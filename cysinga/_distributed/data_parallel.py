@@ -11,14 +11,14 @@ from typing import Any, Protocol
 
 from cysinga import tensor
 from cysinga._core import Device, Tensor, empty, host_device, launch
+from cysinga._distributed.all_reduce import Sum
+from cysinga._distributed.buckets import Buckets, Reduction
+from cysinga._distributed.process_group import Job
+from cysinga._distributed.shards import Share
 from cysinga._engine import autograd, parallel
 from cysinga._engine.function import Function
 from cysinga._engine.observer import on_host
 from cysinga._graph.recording import forget_recordings
-from cysinga._ranks.buckets import Buckets, Reduction
-from cysinga._ranks.job import Job
-from cysinga._ranks.shares import Share
-from cysinga._ranks.transfers import Sum
 
 
 class Member(Protocol):

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._core import DTYPES, Device, Tensor, host_device, launch
+from cysinga._distributed.process_group import Job
 from cysinga._engine.observer import unobserved
-from cysinga._ranks.job import Job
 
 # On one host a transfer takes the cores that the kernels use, so a small one gains nothing from a
 # thread of its own.

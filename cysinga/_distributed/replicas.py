@@ -7,8 +7,8 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._core import Tensor, host_device, launch
+from cysinga._distributed.process_group import Job
 from cysinga._ops.random import GENERATORS
-from cysinga._ranks.job import Job
 
 
 def copy_from_first(job: Job, caller: str, tensors: Mapping[str, Tensor]) -> None:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from cysinga import tensor
 from cysinga._core import DTYPES, Tensor, empty_like, host_device, launch, observer
+from cysinga._distributed.all_reduce import SparseSum, Sum
+from cysinga._distributed.process_group import Job
 from cysinga._engine.observer import on_host, unobserved
-from cysinga._ranks.job import Job
-from cysinga._ranks.transfers import SparseSum, Sum
 from cysinga._utils import validate
 
 # A model makes about this many buckets, within these sizes. Each costs a message's latency.

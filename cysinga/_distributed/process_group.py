@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from cysinga._backends import settings
 from cysinga._backends.cpu import cores
-from cysinga._ranks.last_words import abort_job_on_failure
+from cysinga._distributed.exit_hook import abort_job_on_failure
 from cysinga._utils.launchers import Launch, claim, launch_of, variable_of
 
 _T = TypeVar("_T")
