@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from cysinga._config import Configurable, saveable
+from cysinga._io.config import Configurable, saveable
 from cysinga._utils import validate
 from cysinga._utils.validate import real_number
 from cysinga.tensor import Tensor

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from cysinga._config import Configurable, saveable
+from cysinga._io.config import Configurable, saveable
 from cysinga._utils import validate
 from cysinga.tensor import Tensor
 

@@ -6,11 +6,11 @@
 import math
 
 from cysinga import tensor
-from cysinga._config import saveable
-from cysinga._measure import BuiltInMeasure, Sums, class_settings, count_of
+from cysinga._io.config import saveable
 from cysinga._ops.classification import as_rows, top_k_hits
 from cysinga._ops.losses import paired, require_binary
 from cysinga._utils import validate
+from cysinga.loss._base import BuiltInMeasure, Sums, class_settings, count_of
 from cysinga.tensor import Tensor
 
 __all__ = ["MAE", "R2", "RMSE", "Accuracy", "BinaryAccuracy"]

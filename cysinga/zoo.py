@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cysinga import layer
-from cysinga._config import Configurable, saveable
+from cysinga._io.config import Configurable, saveable
 from cysinga._model import FeedForwardNet
 from cysinga._utils import validate
 from cysinga.initializer import Constant, Gaussian

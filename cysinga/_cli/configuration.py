@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from cysinga import _config, layer, loss, opt
+from cysinga import layer, loss, opt
 from cysinga._cli import console
 from cysinga._cli.problem import Problem
 from cysinga._cli.recipes import AUGMENTATIONS, RECIPES, Length, Recipe
+from cysinga._io.config import Configurable, decode
 from cysinga._model import FeedForwardNet, Model
 from cysinga._utils import validate
 from cysinga.data._paths import existing, read_text
@@ -43,7 +44,7 @@ def _types(module: Any, base: type) -> dict[str, Any]:
 _LAYERS = _types(layer, layer.Layer) | {"FeedForwardNet": FeedForwardNet}
 _OPTIMIZERS = _types(opt, opt.Optimizer)
 _SCHEDULES = _types(opt, Schedule) | {"Constant": lambda: None}
-_LOSSES = _types(loss, _config.Configurable)
+_LOSSES = _types(loss, Configurable)
 
 
 def read(path: str) -> dict[str, Any]:
@@ -84,7 +85,7 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
             kind, arguments = _part("optimizer", content["optimizer"], _OPTIMIZERS)
             rates += [arguments.pop("lr")] if "lr" in arguments else []
             with _naming("optimizer"):
-                changes["optimizer"] = partial(kind, **_config.decode(arguments, dict))
+                changes["optimizer"] = partial(kind, **decode(arguments, dict))
                 changes["lr"] = changes["optimizer"]().lr
         if "schedule" in content:
             kind, arguments = _part("schedule", content["schedule"], _SCHEDULES)
@@ -165,7 +166,7 @@ def _net(path: str, layers: list[tuple[Any, dict[str, Any]]], problem: Problem) 
     net = FeedForwardNet()
     for place, (kind, given) in enumerate(layers):
         with _naming(f"{path}: layer {place}"):
-            arguments = _config.decode(given, dict)
+            arguments = decode(given, dict)
             if dense and place == dense[-1]:
                 size = arguments.setdefault("out_features", problem.outputs)
                 if size != problem.outputs and place == len(layers) - 1:

@@ -14,7 +14,7 @@ from cysinga._cli import console
 from cysinga._cli.problem import Problem
 from cysinga._cli.saved import is_onnx, model_file, open_model, run_settings
 from cysinga._cli.settings import Settings
-from cysinga._config import decode
+from cysinga._io.config import decode
 from cysinga._model import Model, Preprocessing, fileformat
 from cysinga.data._dataset import target_scaling
 from cysinga.data._paths import warn

@@ -14,9 +14,9 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._core import host_device
+from cysinga._io.state import checked_state
 from cysinga._model import fileformat, run_record, settings, together
 from cysinga._model.fitting import Run
-from cysinga._state import checked_state
 from cysinga._utils.files import check_writable
 from cysinga.device import Device
 from cysinga.opt import DistOpt

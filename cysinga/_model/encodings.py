@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cysinga import tensor
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._model.preprocessing import Preprocessing, _as_floats, _constants
 from cysinga.tensor import Tensor
 

@@ -3,7 +3,7 @@
 import warnings
 from typing import Self
 
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._model.model import Model
 from cysinga._model.objective import Measure, Metrics
 from cysinga._model.scores import ScoreKind

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cysinga import _config, _tensor_file
+from cysinga._io import tensor_file
+from cysinga._io.config import NotSaveableError, encode, is_saveable
+from cysinga._io.tensor_file import StoredTensor
 from cysinga._model.encodings import Columns, Vocabulary
 from cysinga._model.objective import Objective
 from cysinga._model.preprocessing import Preprocessing
-from cysinga._tensor_file import StoredTensor
 from cysinga.layer import Layer
 from cysinga.layer._tree import walk
 from cysinga.tensor import Tensor
@@ -36,7 +37,7 @@ def describe(
         raise TypeError(f"save: preprocessing must be a Preprocessing, not {preprocessing!r}")
     description = {
         "format_version": VERSION,
-        "preprocessing": _config.encode(preprocessing),
+        "preprocessing": encode(preprocessing),
         "class_names": checked_class_names(class_names),
     }
     try:
@@ -44,12 +45,12 @@ def describe(
             if getattr(member, "preprocessing", None) is not None:
                 raise ValueError(f"save: {name} has preprocessing; move it to the outermost model")
         description["architecture"] = model.to_config()
-    except _config.NotSaveableError as error:
+    except NotSaveableError as error:
         description["architecture"] = None
         description["why_no_architecture"] = str(error)
-    if objective and all(map(_config.is_saveable, [objective.loss, *objective.metrics.values()])):
-        description["loss"] = _config.encode(objective.loss)
-        description["metrics"] = _config.encode(list(objective.metrics.items()))
+    if objective and all(map(is_saveable, [objective.loss, *objective.metrics.values()])):
+        description["loss"] = encode(objective.loss)
+        description["metrics"] = encode(list(objective.metrics.items()))
     return description
 
 
@@ -74,7 +75,7 @@ def write(
         description = {**description, "format_version": CHECKPOINT_VERSION}
         tensors |= {_EXTRA + name: value for name, value in extras.items()}
     text = json.dumps(description, separators=(",", ":"), allow_nan=False)
-    _tensor_file.write(path, tensors, {_KEY: text})
+    tensor_file.write(path, tensors, {_KEY: text})
 
 
 class Contents(NamedTuple):
@@ -86,7 +87,7 @@ class Contents(NamedTuple):
 @contextmanager
 def opened(path: str) -> Iterator[Contents]:
     """Whatever is found wrong within the ``with`` block is a ValueError that names the file."""
-    with naming(path), _tensor_file.opened(path) as (entries, metadata):
+    with naming(path), tensor_file.opened(path) as (entries, metadata):
         description = _description(metadata[_KEY]) if _KEY in metadata else None
         names = [name for name in entries if description and name.startswith(_EXTRA)]
         extras = {name.removeprefix(_EXTRA): entries.pop(name) for name in names}

@@ -5,14 +5,14 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
-from cysinga._config import Configurable, decode
 from cysinga._core import Block, launch
 from cysinga._engine.observer import Observer, observed_by
+from cysinga._io.config import Configurable, decode
+from cysinga._io.tensor_file import StoredTensor
 from cysinga._model import fileformat
 from cysinga._model.model import Model
 from cysinga._model.objective import Objective
 from cysinga._model.preprocessing import Preprocessing
-from cysinga._tensor_file import StoredTensor
 
 __all__ = ["load"]
 

@@ -10,8 +10,8 @@ from cysinga import tensor
 from cysinga._core import DTYPES, launch
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import map_leaves
-from cysinga._measure import BuiltInMeasure, Sums
 from cysinga._model.preprocessing import Preprocessing
+from cysinga.loss._base import BuiltInMeasure, Sums
 from cysinga.tensor import Tensor
 
 __all__ = ["Measure", "Metrics", "Objective", "Totals"]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cysinga import tensor
-from cysinga._config import Configurable, saveable
+from cysinga._io.config import Configurable, saveable
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.tensor import Tensor

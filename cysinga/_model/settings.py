@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from cysinga import _config
+from cysinga._io.config import Configurable, decode, is_saveable
 from cysinga._model.fileformat import checked_class_names
 from cysinga._model.fitting import Run
 from cysinga._model.samples import Samples
@@ -71,11 +71,11 @@ def restore(run: Run, given: Mapping[str, Any], latest: Mapping[str, Any]) -> No
             part._frozen = name in latest["frozen"]
             outline = latest.get(_heading(name), {})
             if outline.get("type") == type(part).__name__:
-                defaults = _defaults(type(part)) if _config.is_saveable(part) else {}
+                defaults = _defaults(type(part)) if is_saveable(part) else {}
                 _assign(part, _outline(part), outline, defaults)
     for name in run.optimizer._settings():
         if name in latest and latest[name] != given[name] and not _is_users(latest[name]):
-            setattr(run.optimizer, name, _config.decode(latest[name], object))
+            setattr(run.optimizer, name, decode(latest[name], object))
 
 
 def _assign(
@@ -89,7 +89,7 @@ def _assign(
         # Such as a method or a sub-layer, which a file has no business replacing.
         is_other = callable(vars(part).get(key, getattr(type(part), key, None)))
         if key == "constraint" or not (is_other or key.startswith("_") or key.endswith("_spec")):
-            setattr(part, key, _config.decode(value, object))
+            setattr(part, key, decode(value, object))
 
 
 def unmatched(now: Mapping[str, Any], latest: Mapping[str, Any]) -> list[str]:
@@ -108,7 +108,7 @@ def require_same_on_ranks(run: Run, epochs: int, has_checkpoint: bool, resume: b
     assert run.job is not None
     found = of_training(run) | of_data(run)
     for name, part in [("", run.model), *walk(run.model)]:
-        if isinstance(part, Layer) and not _config.is_saveable(part):  # it may note its rank
+        if isinstance(part, Layer) and not is_saveable(part):  # it may note its rank
             found[_heading(name)] = type(part).__name__
     found |= {"epochs": epochs, "checkpoint": has_checkpoint, "resume": resume}
     run.job.require_same("fit", found | {"batch_size": run.batch_size})
@@ -167,12 +167,12 @@ def _plain(value: Any) -> Any:
         return float(value)
     if value is None or isinstance(value, str | int):
         return value
-    if not _config.is_saveable(value):
+    if not is_saveable(value):
         return _USERS + type(value).__name__
     return {"type": type(value).__name__.lstrip("_"), **_plain(_chosen(value))}
 
 
-def _chosen(value: _config.Configurable) -> dict[str, Any]:
+def _chosen(value: Configurable) -> dict[str, Any]:
     """Without the defaults, so that a release that adds an argument can resume older runs."""
     defaults = _defaults(type(value))
     return {
@@ -186,7 +186,7 @@ def _outline(layer: Layer) -> dict[str, Any]:
     """A layer's own settings. They must be the same before and after it learns its input size."""
     outline: dict[str, Any] = {"type": type(layer).__name__}
     simple: dict[str, Any]
-    if not _config.is_saveable(layer):
+    if not is_saveable(layer):
         own = vars(layer).items()
         simple = {key: value for key, value in own if isinstance(value, bool | int | float | str)}
     elif isinstance(layer, Iterable) or not layer._is_as_made():  # its parts tell the rest

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from cysinga import functional, initializer, tensor
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cysinga import functional, initializer, tensor
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._ops.arguments import float32, promote
 from cysinga._ops.attention import as_addend, attention_weights
 from cysinga._utils import validate

@@ -8,12 +8,13 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from cysinga import _config, autograd, tensor
+from cysinga import autograd, tensor
 from cysinga._core import observer
+from cysinga._io.config import Configurable, NotSaveableError, decode, encode, is_saveable
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
 from cysinga.device import Device, get_default_device
-from cysinga.layer._loading import checked_state
+from cysinga.layer._loading import checked_layer_state
 from cysinga.layer._parameter import Parameter
 from cysinga.layer._tree import Census, Node, members, walk
 from cysinga.tensor import Tensor
@@ -35,7 +36,7 @@ class _Frozen:
         return layer is not None and layer._frozen
 
 
-class Layer(Node, _config.Configurable):
+class Layer(Node, Configurable):
     """A function with state. Subclass it, set attributes in ``__init__``, and write `forward`.
 
     Attributes that hold a Parameter, a Buffer or a Layer, or a list, tuple or dict of them,
@@ -71,7 +72,7 @@ class Layer(Node, _config.Configurable):
                 )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SWITCHES and _config.is_saveable(self) and not isinstance(value, Layer):
+        if name in _SWITCHES and is_saveable(self) and not isinstance(value, Layer):
             raise AttributeError(f"{self._title}: setting {name} does nothing; {_SWITCHES[name]}")
         super().__setattr__(name, value)
 
@@ -170,7 +171,7 @@ class Layer(Node, _config.Configurable):
                     trials[id(member)] = member, copy.copy(member)._built_to_hold(state, prefix)
                 made = walk(trials[id(member)][1], prefix=prefix)
                 targets.update((key, t) for key, t in made if isinstance(t, Tensor))
-        values = checked_state(state, targets)
+        values = checked_layer_state(state, targets)
 
         for layer, trial in trials.values():
             for key, value in vars(trial).items():
@@ -184,13 +185,13 @@ class Layer(Node, _config.Configurable):
         """The architecture as plain data, without weights, for `from_config`."""
         tensors = [id(member) for _, member in walk(self) if isinstance(member, Tensor)]
         if len(set(tensors)) < len(tensors):
-            raise _config.NotSaveableError("a configuration cannot describe shared parameters")
+            raise NotSaveableError("a configuration cannot describe shared parameters")
         for layer in self._layers():
             if "forward" in vars(layer) or not layer._is_as_made():
-                raise _config.NotSaveableError(
+                raise NotSaveableError(
                     f"a configuration cannot describe the changes made to {layer._title}"
                 )
-        return dict(_config.encode(self))
+        return dict(encode(self))
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
@@ -289,4 +290,4 @@ class _Mode:
 
 def from_config(config: Mapping[str, Any]) -> Layer:
     """A new layer or net from plain data, such as ``{"type": "Linear", "out_features": 10}``."""
-    return _config.decode(config, Layer)
+    return decode(config, Layer)

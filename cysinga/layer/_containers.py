@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from cysinga import tensor
-from cysinga._config import NotSaveableError, encode, saveable
+from cysinga._io.config import NotSaveableError, encode, saveable
 from cysinga._utils import validate
 from cysinga.layer._base import Layer
 from cysinga.layer._tree import members

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from cysinga import functional, tensor
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._ops.convolution import Padding, check_named_padding, check_output_padding
 from cysinga._ops.spatial import LAYOUTS
 from cysinga._utils import validate

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cysinga import functional, initializer, tensor
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._ops.embedding import padding_row
 from cysinga._utils import validate
 from cysinga.device import Device

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from cysinga import _state, tensor
-from cysinga._state import shape_of
+from cysinga import tensor
+from cysinga._io.state import checked_state, shape_of
 from cysinga.tensor import Tensor
 
-__all__ = ["checked_state", "shape_of"]
+__all__ = ["checked_layer_state", "shape_of"]
 
 
-def checked_state(state: Mapping[str, Any], targets: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def checked_layer_state(
+    state: Mapping[str, Any], targets: Mapping[str, Tensor]
+) -> Mapping[str, Tensor]:
     """A copy of each entry, with its target's dtype and device."""
     entries = dict(state)
     given = {id(target): name for name, target in targets.items() if name in state}
@@ -21,7 +23,7 @@ def checked_state(state: Mapping[str, Any], targets: Mapping[str, Tensor]) -> Ma
             entries[name] = state[given[id(target)]]
         elif name.rpartition(".")[2] == "num_batches_tracked":
             entries[name] = _batch_count(state.get(name, target))
-    return _state.checked_state(entries, targets)
+    return checked_state(entries, targets)
 
 
 def _batch_count(value: Any) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from cysinga import functional, initializer, tensor
-from cysinga._config import saveable
 from cysinga._core import MAX_DIMS
 from cysinga._engine import parallel
+from cysinga._io.config import saveable
 from cysinga._ops.checks import require_none
 from cysinga._ops.spatial import LAYOUTS
 from cysinga._utils import validate

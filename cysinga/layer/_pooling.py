@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from cysinga import functional, tensor
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._ops.pooling import OutputSize, output_sizes
 from cysinga._ops.resampling import Factors, Mode, check_settings, scale_factors
 from cysinga._ops.spatial import LAYOUTS

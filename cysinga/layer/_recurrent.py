@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from cysinga import functional, initializer, tensor
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._ops import recurrence
 from cysinga._utils import validate
 from cysinga.device import Device

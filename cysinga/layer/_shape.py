@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cysinga import tensor
-from cysinga._config import saveable
+from cysinga._io.config import saveable
 from cysinga._utils.validate import whole_numbers
 from cysinga.layer._base import Layer
 from cysinga.tensor import Tensor

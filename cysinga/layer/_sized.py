@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from cysinga import _config, initializer, tensor
+from cysinga import initializer, tensor
 from cysinga._core import observer
 from cysinga._engine import parallel
 from cysinga._engine.observer import unobserved
+from cysinga._io.config import is_saveable
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
@@ -150,7 +151,7 @@ class SizedLayer(Layer):
         for role, given in vars(self._specs).items():
             parameter = vars(self).get(role)
             spec = dict(parameter.spec if isinstance(parameter, Parameter) else given)
-            if self._built and not _config.is_saveable(spec.get("initializer")):
+            if self._built and not is_saveable(spec.get("initializer")):
                 spec.pop("initializer", None)  # a function of the user's, whose work is done
             if role == "weight" or self._has_bias:
                 arguments[f"{role}_spec"] = spec or None

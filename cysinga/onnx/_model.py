@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cysinga import tensor
-from cysinga._config import decode, saveable
+from cysinga._io.config import decode, saveable
 from cysinga._model import Model, Preprocessing
 from cysinga._model.scores import ScoreKind, checked_kind
 from cysinga.layer import Buffer, Parameter

@@ -9,7 +9,7 @@ from cysinga import tensor
 from cysinga._core import observer
 from cysinga._engine import parallel
 from cysinga._engine.observer import cannot_replay, on_host, running_as, unobserved
-from cysinga._state import checked_state
+from cysinga._io.state import checked_state
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.opt._gradients import ClipGlobalNorm, Constraint

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
-from cysinga._config import Configurable, saveable
+from cysinga._io.config import Configurable, saveable
 from cysinga._utils import validate
 
 __all__ = ["Cosine", "Exponential", "OneCycle", "Piecewise", "Schedule", "Step"]

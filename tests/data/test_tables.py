@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cysinga as cs
-from cysinga import _config, data, layer, loss, opt, tensor
+from cysinga import data, layer, loss, opt, tensor
+from cysinga._io.config import decode
 
 HEADER = ["weight", "town", "rooms", "kind"]
 ROWS = [
@@ -272,7 +273,7 @@ def test_an_exported_model_takes_the_same_rows(homes, tmp_path):
 
 
 def test_columns_are_read_as_they_were_first_written():
-    columns = _config.decode(
+    columns = decode(
         {
             "type": "Columns", "names": ["type", "age"], "categories": [["a", "b"], None],
             "target": "y", "fill": [-1, 30], "mean": [0, 20], "scale": [1, 0.5], "target_mean": 1,

@@ -112,7 +112,7 @@ def test_a_zip_entry(claim, tmp_path):
 def test_an_array_of_singas(tmp_path, monkeypatch):
     path = tmp_path / "a.zip"
     refused(path, singa(npy(X, shape=(CLAIM,))), "header claims", cs.read_singa_states)
-    monkeypatch.setattr("cysinga._singa_states._ALWAYS_READ", 1000)
+    monkeypatch.setattr("cysinga._model.singa_states._ALWAYS_READ", 1000)
     bomb = singa(npy(np.zeros(10**6, np.uint8)), zipfile.ZIP_DEFLATED)
     refused(path, bomb, "would grow", cs.read_singa_states)
 

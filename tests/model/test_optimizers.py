@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import cysinga as cs
-from cysinga import _config, graph, layer, loss, opt, tensor
+from cysinga import graph, layer, loss, opt, tensor
+from cysinga._io.config import decode, encode
 from cysinga.tensor import from_numpy
 
 CASES = [
@@ -199,7 +200,7 @@ def test_a_state_dict_carries_on(name, options, rng, weights_of):
     ],
 )
 def test_schedules_and_their_saved_form(schedule, expected):
-    for each in (schedule, _config.decode(_config.encode(schedule), object)):
+    for each in (schedule, decode(encode(schedule), object)):
         assert [each(n) for n in range(len(expected))] == pytest.approx(expected)
         assert each.unit == schedule.unit
 

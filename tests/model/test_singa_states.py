@@ -88,6 +88,6 @@ def test_bad_files(tmp_path):
 
 
 def test_a_zip_bomb_is_not_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr("cysinga._singa_states._ALWAYS_READ", 1000)
+    monkeypatch.setattr("cysinga._model.singa_states._ALWAYS_READ", 1000)
     with pytest.raises(ValueError, match=r"would grow from \d+ to 1000000 bytes"):
         cs.read_singa_states(save_states(tmp_path / "net.zip", {}, arrays=bytes(10**6)))

@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from cysinga._config import NotSaveableError, encode
 from cysinga._core import Tensor, empty
 from cysinga._engine.function import no_grad
 from cysinga._engine.observer import unobserved
 from cysinga._engine.pytree import leaves, map_leaves
+from cysinga._io.config import NotSaveableError, encode
 from cysinga._model import Model, fileformat
 from cysinga._model.samples import _as_array, as_batch
 from cysinga._ops.exchange import from_numpy, to_numpy

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from cysinga import tensor
-from cysinga._config import Configurable
+from cysinga._io.config import Configurable
 from cysinga._utils import validate
 from cysinga.tensor import Tensor
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga import tensor
-from cysinga._tensor_file import StoredTensor
+from cysinga._io.tensor_file import StoredTensor
 from cysinga.tensor import Tensor
 
 __all__ = ["checked_state", "shape_of"]

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cysinga import tensor
-from cysinga._config import saveable
 from cysinga._engine.observer import unobserved
-from cysinga._measure import BuiltInMeasure, Sums, class_settings, count_of
+from cysinga._io.config import saveable
 from cysinga._ops import losses, table
 from cysinga._ops.classification import as_rows
 from cysinga._utils import validate
 from cysinga._utils.hints import module_getattr
+from cysinga.loss._base import BuiltInMeasure, Sums, class_settings, count_of
 from cysinga.tensor import Tensor
 
 __all__ = [

@@ -1,0 +1,1 @@
+"""Saved forms: configurations, tensor files and state dicts."""
