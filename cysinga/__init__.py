@@ -33,9 +33,10 @@ from cysinga import (
 )
 from cysinga._backends.settings import get_num_threads, set_num_threads, set_winograd
 from cysinga._graph.profiler import profile
-from cysinga._model import FeedForwardNet, History, Model, Preprocessing, load
+from cysinga._model import FeedForwardNet, History, Model, load
 from cysinga._model.singa_states import read_singa_states
 from cysinga._ops.random import seed
+from cysinga.data._preprocessing import Preprocessing
 
 __version__ = "0.1.0"
 

@@ -12,8 +12,8 @@ import numpy as np
 from cysinga import data, loss, metric, tensor
 from cysinga._cli import console, options
 from cysinga._cli.settings import NAMED_DATA, Settings
-from cysinga._model import Preprocessing
 from cysinga.data._dataset import Part
+from cysinga.data._preprocessing import Preprocessing
 
 __all__ = ["Problem", "count", "measures", "read_dataset", "read_problem"]
 

@@ -12,9 +12,10 @@ from cysinga import data, layer
 from cysinga._cli.folder import RunFolder
 from cysinga._cli.scores import BY_CLASS
 from cysinga._cli.settings import Settings
-from cysinga._model import Model, Preprocessing, fileformat
+from cysinga._model import Model, fileformat
 from cysinga.data._images import _implied
 from cysinga.data._paths import existing, warn
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
 from cysinga.onnx._model import ImportedModel
 

@@ -15,9 +15,10 @@ from cysinga._cli.problem import Problem
 from cysinga._cli.saved import is_onnx, model_file, open_model, run_settings
 from cysinga._cli.settings import Settings
 from cysinga._io.config import decode
-from cysinga._model import Model, Preprocessing, fileformat
+from cysinga._model import Model, fileformat
 from cysinga.data._dataset import target_scaling
 from cysinga.data._paths import warn
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.layer._tree import walk
 
 __all__ = ["Weights"]

@@ -4,6 +4,5 @@ from cysinga._model.feedforward import FeedForwardNet
 from cysinga._model.history import History
 from cysinga._model.loading import load
 from cysinga._model.model import Model
-from cysinga._model.preprocessing import Preprocessing
 
-__all__ = ["FeedForwardNet", "History", "Model", "Preprocessing", "load"]
+__all__ = ["FeedForwardNet", "History", "Model", "load"]

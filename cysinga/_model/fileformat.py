@@ -11,9 +11,9 @@ import numpy as np
 from cysinga._io import tensor_file
 from cysinga._io.config import NotSaveableError, encode, is_saveable
 from cysinga._io.tensor_file import StoredTensor
-from cysinga._model.encodings import Columns, Vocabulary
 from cysinga._model.objective import Objective
-from cysinga._model.preprocessing import Preprocessing
+from cysinga.data._encodings import Columns, Vocabulary
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.layer import Layer
 from cysinga.layer._tree import walk
 from cysinga.tensor import Tensor

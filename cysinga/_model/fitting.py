@@ -18,10 +18,10 @@ from cysinga._distributed import replicas
 from cysinga._model import together
 from cysinga._model.history import History
 from cysinga._model.objective import Totals
-from cysinga._model.streams import Feed, Stream, shares_of
 from cysinga._utils.launchers import launch_of
 from cysinga._utils.progress import epoch_line, progress_bar
 from cysinga.callback import Callback
+from cysinga.data._streams import Feed, Stream, shares_of
 from cysinga.layer import Buffer
 from cysinga.layer._tree import walk
 from cysinga.loss import CrossEntropy

@@ -12,7 +12,7 @@ from cysinga._io.tensor_file import StoredTensor
 from cysinga._model import fileformat
 from cysinga._model.model import Model
 from cysinga._model.objective import Objective
-from cysinga._model.preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing
 
 __all__ = ["load"]
 

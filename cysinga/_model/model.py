@@ -19,19 +19,19 @@ from cysinga._graph.replayer import Notice, Replayer
 from cysinga._model import fileformat, settings, together
 from cysinga._model.checkpoint import Checkpoint
 from cysinga._model.class_names import ClassNames
-from cysinga._model.encodings import Vocabulary
 from cysinga._model.fitting import Run
 from cysinga._model.history import History
 from cysinga._model.objective import Measure, Metrics, Objective, Totals
 from cysinga._model.outputs import Outputs, as_arrays
-from cysinga._model.preprocessing import Preprocessing
-from cysinga._model.samples import Samples, as_batch, one_batch
 from cysinga._model.scores import ScoreKind, kind_trained_by
-from cysinga._model.streams import Feed, inputs_feed, labelled_feed, shares_of, with_validation
 from cysinga._model.summary import noting_outputs, table
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
 from cysinga.callback import Callback
+from cysinga.data._encodings import Vocabulary
+from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._samples import Samples, as_batch, one_batch
+from cysinga.data._streams import Feed, inputs_feed, labelled_feed, shares_of, with_validation
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import Census, walk

@@ -10,7 +10,7 @@ from cysinga import tensor
 from cysinga._core import DTYPES, launch
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import map_leaves
-from cysinga._model.preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.loss._base import BuiltInMeasure, Sums
 from cysinga.tensor import Tensor
 

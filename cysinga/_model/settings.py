@@ -10,8 +10,8 @@ from typing import Any
 from cysinga._io.config import Configurable, decode, is_saveable
 from cysinga._model.fileformat import checked_class_names
 from cysinga._model.fitting import Run
-from cysinga._model.samples import Samples
 from cysinga.callback import Callback
+from cysinga.data._samples import Samples
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import walk
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._distributed.shards import rows_of
-from cysinga._model.samples import fingerprint
 from cysinga._utils import validate
 from cysinga._utils.prefetch import prefetched
 from cysinga.data._rows import Rows
+from cysinga.data._samples import fingerprint
 
 __all__ = ["Batches"]
 

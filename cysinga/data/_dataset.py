@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cysinga._model.preprocessing import Preprocessing
 from cysinga._utils import validate
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows, subset
 
 __all__ = ["Dataset", "Part", "mean_and_scale", "target_scaling"]

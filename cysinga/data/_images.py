@@ -7,15 +7,18 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cysinga._model.model import Model
-from cysinga._model.preprocessing import Preprocessing
 from cysinga._utils import validate
 from cysinga.data._dataset import Dataset, Part
 from cysinga.data._paths import PathLike, entries, existing, part_named, spelt_like, warn
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows, fits_in_memory
+
+if TYPE_CHECKING:
+    from cysinga._model import Model
 
 __all__ = ["has_image_name", "holds_images", "image_files", "load_images", "read_images"]
 
@@ -78,7 +81,7 @@ def load_images(
     return _Album(**pairs, class_names=names, _given=framing)
 
 
-def read_images(files: PathLike | Iterable[PathLike], model: Model) -> Rows:
+def read_images(files: PathLike | Iterable[PathLike], model: "Model") -> Rows:
     """One image file or several, sized and coloured for `model.predict`.
 
     They are decoded as by `load_images`, on demand if they do not fit in memory.

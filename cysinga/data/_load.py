@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from cysinga._model.encodings import Columns, Vocabulary
-from cysinga._model.preprocessing import Preprocessing
 from cysinga.data._arrays import idx_files, load_idx, load_numpy, numpy_files
 from cysinga.data._cifar import holds_cifar, load_any_cifar
 from cysinga.data._dataset import Dataset
+from cysinga.data._encodings import Columns, Vocabulary
 from cysinga.data._images import has_image_name, holds_images, load_images
 from cysinga.data._numbers import is_number
 from cysinga.data._paths import PathLike, entries, existing, listed, part_named, spelt_like
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._table import load_csv
 from cysinga.data._text import load_text
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from cysinga._backends.settings import get_num_threads
-from cysinga._model.preprocessing import Preprocessing
 from cysinga._utils.progress import progress_bar
 from cysinga.data._paths import warn
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import LazyRows
 
 __all__ = ["Pictures", "is_grey", "size_of", "surveyed"]

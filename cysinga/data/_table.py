@@ -6,21 +6,23 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cysinga._model.encodings import Columns
-from cysinga._model.model import Model
-from cysinga._model.preprocessing import Preprocessing
 from cysinga._utils import validate
 from cysinga.data._categories import category, codes_of, respelt, warn_of_measures
 from cysinga.data._dataset import Dataset, mean_and_scale, target_scaling
+from cysinga.data._encodings import Columns
 from cysinga.data._numbers import NumberColumn, is_missing, is_number, mostly_numbers
 from cysinga.data._paths import PathLike, existing, listed, spelt_like, warn
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._table_file import Table, numbered_name, read_table
 from cysinga.data._targets import check_task, dataset_of
+
+if TYPE_CHECKING:
+    from cysinga._model import Model
 
 __all__ = ["load_csv", "read_rows"]
 
@@ -121,7 +123,7 @@ def load_csv(
 
 def read_rows(
     path: PathLike,
-    model: Model,
+    model: "Model",
     *,
     encoding: str | None = None,
     separator: str | None = None,

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from cysinga._model.encodings import Vocabulary, tokens_of
-from cysinga._model.preprocessing import Preprocessing
 from cysinga._utils import validate
 from cysinga.data._array_files import naming
 from cysinga.data._dataset import Dataset, Part
+from cysinga.data._encodings import Vocabulary, tokens_of
 from cysinga.data._paths import PathLike, entries, existing, part_named, read_text
+from cysinga.data._preprocessing import Preprocessing
 
 __all__ = ["load_text"]
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._io.config import decode, saveable
-from cysinga._model import Model, Preprocessing
+from cysinga._model import Model
 from cysinga._model.scores import ScoreKind, checked_kind
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.layer import Buffer, Parameter
 from cysinga.onnx._graph import Graph, Input
 from cysinga.tensor import Tensor

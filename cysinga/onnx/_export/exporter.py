@@ -17,8 +17,8 @@ from cysinga._engine.observer import unobserved
 from cysinga._engine.pytree import leaves, map_leaves
 from cysinga._io.config import NotSaveableError, encode
 from cysinga._model import Model, fileformat
-from cysinga._model.samples import _as_array, as_batch
 from cysinga._ops.exchange import from_numpy, to_numpy
+from cysinga.data._samples import _as_array, as_batch
 from cysinga.device import get_default_device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import walk

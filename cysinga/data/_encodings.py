@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cysinga import tensor
 from cysinga._io.config import saveable
-from cysinga._model.preprocessing import Preprocessing, _as_floats, _constants
+from cysinga.data._preprocessing import Preprocessing, _as_floats, _constants
 from cysinga.tensor import Tensor
 
 __all__ = ["Columns", "Vocabulary"]

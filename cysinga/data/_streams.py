@@ -11,8 +11,8 @@ import numpy as np
 
 from cysinga._distributed.process_group import Job
 from cysinga._distributed.shards import count_of
-from cysinga._model.samples import Samples, is_lazy
 from cysinga._utils import validate
+from cysinga.data._samples import Samples, is_lazy
 from cysinga.device import Device
 
 __all__ = ["Feed", "Stream", "inputs_feed", "labelled_feed", "shares_of", "with_validation"]
