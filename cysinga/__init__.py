@@ -1,5 +1,7 @@
 """cysinga: Apache SINGA's tensor core and model layer, rebuilt for today's Python."""
 
+import sys as _sys
+
 try:
     from cysinga import _core  # noqa: F401
 except ImportError as error:
@@ -36,7 +38,10 @@ from cysinga._graph.profiler import profile
 from cysinga._model import FeedForwardNet, History, Model, load
 from cysinga._model.singa_states import read_singa_states
 from cysinga._ops.random import seed
+from cysinga._utils.moved import MovedModules as _MovedModules
 from cysinga.data._preprocessing import Preprocessing
+
+_sys.meta_path.append(_MovedModules())
 
 __version__ = "0.1.0"
 
