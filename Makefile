@@ -15,7 +15,7 @@ test: .venv/has-test
 
 # On a card if there is one. Otherwise NVRTC compiles the kernels, and an emulator runs them.
 test-cuda: .venv/has-test-cuda
-	$(BIN)/pytest tests/cuda
+	$(BIN)/pytest tests/backends/cuda
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -70,7 +70,7 @@ test-asan: .venv/has-test
 # Older runtimes of ThreadSanitizer cannot start at every address that Linux may pick.
 test-tsan:
 	mkdir -p build
-	$(CC) -O1 -g -fsanitize=thread -pthread -I. tests/native/pool_stress.c cysinga/_backends/cpu/pool.c \
+	$(CC) -O1 -g -fsanitize=thread -pthread -I. tests/backends/cpu/pool_stress.c cysinga/_backends/cpu/pool.c \
 		-o build/pool_stress
 	setarch --addr-no-randomize build/pool_stress
 

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 EXAMPLES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if page.name != "gpu.md"  # tests/cuda runs that
+    if page.name != "gpu.md"  # tests/backends/cuda runs that
     and (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 }
 

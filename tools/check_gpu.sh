@@ -35,7 +35,7 @@ stage build "${BUILD_SECONDS:-110}" bash -ec "
 # One thread for each of the tests' twelve processes.
 pytest=(env OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 CYSINGA_NUM_THREADS=1)
 pytest+=(python3 -P -m pytest -q --tb=short -p no:cacheprovider)
-stage tests 170 "${pytest[@]}" -n 12 tests/cuda
+stage tests 170 "${pytest[@]}" -n 12 tests/backends/cuda
 stage benchmark 75 python3 benchmarks/gpu.py
 if [[ -n $cifar ]]; then
     stage alexnet 60 python3 -P -m cysinga train alexnet --data "$cifar" --epochs 5 --device cuda \
@@ -44,7 +44,7 @@ fi
 # The emulator's fences are exact, but CuPy's pool hides small overruns from this tool.
 sanitize() {
     stage "$1" 80 compute-sanitizer --tool "$1" --target-processes all --report-api-errors no \
-        --error-exitcode 1 "${pytest[@]}" -n 12 tests/cuda -k "$2"
+        --error-exitcode 1 "${pytest[@]}" -n 12 tests/backends/cuda -k "$2"
 }
 sanitize memcheck 'not (test_cases_on_gpu or test_whole_back_end or test_sharing)'
 # This one is slow, and looks only at shared memory.

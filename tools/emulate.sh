@@ -54,5 +54,5 @@ import platform
 from cysinga._backends.cpu import runtime
 print(platform.machine(), "runs", *runtime.runnable_variants())'
 "${python[@]}" -P -m cysinga train --epochs 1 --out "$build/run" --overwrite
-[ $# -gt 0 ] || set -- tests/nn tests/tensor/test_{cases,numerics,random}.py
+[ $# -gt 0 ] || set -- tests/ops tests/backends/cpu/test_matrix_kernels.py
 "${python[@]}" -P -m pytest "$@"

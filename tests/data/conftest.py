@@ -1,14 +1,8 @@
 import warnings
 
-import numpy as np
 import pytest
 
 from cysinga import data
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)

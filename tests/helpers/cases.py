@@ -277,7 +277,7 @@ def new_shape(d, x):
 
 
 def key(d, x):
-    """For the first two axes. tests/tensor/test_indexing.py goes much further."""
+    """For the first two axes. tests/ops/test_indexing.py goes much further."""
     rows = d.random.permutation(len(x))[:3]
     first = d.pick(slice(None, None, -2), slice(1, None), -1, rows, None)
     return (first, d.pick(0, Ellipsis, slice(0, 2)))

@@ -11,7 +11,7 @@ from cysinga._backends.cuda.kernels.elementwise import TABLE, kernel_for
 from cysinga._backends.cuda.launcher import PLANNERS
 from cysinga._ops.row import KINDS, variables_in
 
-PACKAGE = Path(__file__).parents[2] / "cysinga"
+PACKAGE = Path(__file__).parents[3] / "cysinga"
 DTYPES = {"b": ["bool"], "i": ["uint8", "int32", "int64"], "f": ["float32", "float64"]}
 
 

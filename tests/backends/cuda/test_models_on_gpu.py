@@ -228,7 +228,7 @@ def test_the_command_line_trains_on_the_card(gpu, tmp_path, capsys):
 
 
 def test_the_manuals_example_runs(gpu):
-    page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "gpu.md").read_text("utf-8")
     names = {}
     exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)), names)
     assert names["history"][-1]["accuracy"] > 0.5
