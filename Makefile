@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: env
 	$(BIN)/cysinga train
 
-test: .venv/has-test
+test: .venv/has-test-torch
 	$(BIN)/pytest $(TESTS)
 
 # On a card if there is one. Otherwise NVRTC compiles the kernels, and an emulator runs them.
