@@ -136,7 +136,7 @@ def main() -> None:
             import torch
 
             torch.set_num_threads(1)
-            meeting = JOB.from_first("a file", lambda: f"file://{folder}/meeting")
+            meeting = JOB.broadcast_from_root("a file", lambda: f"file://{folder}/meeting")
             torch.distributed.init_process_group("gloo", meeting, rank=JOB.rank, world_size=RANKS)
             for size in (BATCH, share):
                 for how in ("alone", "together"):

@@ -28,8 +28,8 @@ cdef class Block:
     cdef uint64_t version  # counts the launches that wrote here
     cdef bint read_only
     cdef bint deferred  # a recorder is holding back the launches that use it
-    cdef int64_t lenders  # other libraries that could be writing here unseen
-    cdef uint64_t loans  # those that could have, and have finished
+    cdef int64_t exports  # other libraries that could be writing here unseen
+    cdef uint64_t ended_exports  # those that could have, and have finished
     cdef uint64_t signature  # changes when a tensor leaves, or switches its requires_grad
 
 
@@ -40,11 +40,11 @@ cdef class Tensor:
     # Autograd's fields. The core only stores them.
     cdef bint wants_grad
     cdef Tensor gradient
-    cdef object node  # the recorded step that made this value, and which of its outputs it is
+    cdef object node  # the recorded call that made this value, and which of its outputs it is
     cdef int output
     cdef Tensor base  # the tensor that this is a view of
     cdef uint64_t writes  # recorded in-place writes; on a view, those of its base that it has seen
-    cdef bint severed  # a view made under no_grad, of a tensor that has a gradient
+    cdef bint no_grad_view  # a view made under no_grad, of a tensor that has a gradient
     cdef object __weakref__
 
 

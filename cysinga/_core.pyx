@@ -67,12 +67,12 @@ cdef class Device:
         """Bytes ``in_use``, their ``peak`` since `empty_cache`, ``cached``, and ``cache_limit``."""
         raise NotImplementedError
 
-    def _workspace(self, step):
-        """The scratch bytes that a recorded step needs, or None if no kernel here takes it."""
+    def _workspace(self, stride):
+        """The scratch bytes that a recorded stride needs, or None if no kernel here takes it."""
         raise NotImplementedError
 
-    def _program(self, steps, addresses, arena_size):
-        """Recorded steps made ready to run many times, and the bytes to lend them on each run."""
+    def _program(self, strides, addresses, arena_size):
+        """Recorded strides made ready to run many times, and the bytes to lend them on each run."""
         raise NotImplementedError
 
     def __reduce__(self):
@@ -138,13 +138,13 @@ cdef class Block:
     def _is_borrowed(self):
         return self.owner is not None
 
-    def _tensor(self, dtype, shape, steps, int64_t offset):
+    def _tensor(self, dtype, shape, strides, int64_t offset):
         """A window that starts `offset` bytes into this whole allocation."""
         cdef Tensor start = Tensor.__new__(Tensor)
         cdef cs_view view = start.view
         view.data, view.dtype = self.data + offset, dtype_code(dtype)
         attach(start, self, &view)
-        return start._view(shape, steps)
+        return start._view(shape, strides)
 
     def __repr__(self):
         return f"Block(size={self.size}, offset={self.offset}, ref_count={self.ref_count})"
@@ -183,7 +183,7 @@ cdef class Tensor:
     @property
     def strides(self):
         """The bytes from one element to the next, along each axis."""
-        return tuple([stride * cs_itemsize(self.view.dtype) for stride in self._steps])
+        return tuple([stride * cs_itemsize(self.view.dtype) for stride in self._strides])
 
     @property
     def ndim(self):
@@ -262,7 +262,7 @@ cdef class Tensor:
         return is_contiguous(&self.view)
 
     @property
-    def _steps(self):
+    def _strides(self):
         """The strides, in elements."""
         return tuple([self.view.strides[axis] for axis in range(self.view.ndim)])
 
@@ -312,14 +312,14 @@ cdef class Tensor:
     def _overlaps(self, Tensor other not None):
         return self.device is other.device and may_overlap(&self.view, &other.view)
 
-    def _view(self, shape, steps, int64_t shift=0):
+    def _view(self, shape, strides, int64_t shift=0):
         """Another window on the same Block, `shift` elements along, with no history."""
         cdef Tensor result = Tensor.__new__(Tensor)
         cdef cs_view view = self.view
         cdef int64_t low, high, itemsize = cs_itemsize(view.dtype)
         read_shape(shape, &view)
         for axis in range(view.ndim):
-            view.strides[axis] = steps[axis]
+            view.strides[axis] = strides[axis]
         extent(&view, &low, &high)
         if high:
             view.data += shift * itemsize
@@ -337,7 +337,7 @@ cdef class Tensor:
         self.memory.signature += 1
         attach(self, source.memory, &source.view)
         self.node = self.base = self.gradient = None
-        self.severed = False
+        self.no_grad_view = False
         self.wants_grad = self.wants_grad and self.view.dtype >= CS_FLOAT16
 
     def __len__(self):
@@ -349,10 +349,10 @@ cdef class Tensor:
         return <Py_ssize_t><PyObject*>self >> 4
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
-        lend_buffer(self, buffer, flags)
+        export_buffer(self, buffer, flags)
 
     def __releasebuffer__(self, Py_buffer* buffer):
-        take_back_buffer(buffer)
+        release_buffer(buffer)
 
     # Python finds operators in the type's C slots, so each needs a line here. The operations,
     # which sit above the core, supply the meanings through `bind`.
@@ -514,7 +514,7 @@ cdef Tensor allocate(Device device, const cs_view* shape, int dtype, bint keep_o
     cdef Tensor tensor = Tensor.__new__(Tensor)
     cdef Block block
     cdef int order[CS_MAX_DIMS]
-    cdef int64_t step = 1
+    cdef int64_t stride = 1
     cdef int place, axis
     check_size(shape)
     keep_order = keep_order and not is_contiguous(shape) and not repeats_elements(shape)
@@ -527,8 +527,8 @@ cdef Tensor allocate(Device device, const cs_view* shape, int dtype, bint keep_o
     for place in range(shape.ndim - 1, -1, -1):
         axis = order[place] if keep_order else place
         tensor.view.shape[axis] = shape.shape[axis]
-        tensor.view.strides[axis] = step
-        step *= shape.shape[axis] or 1
+        tensor.view.strides[axis] = stride
+        stride *= shape.shape[axis] or 1
     return tensor
 
 
@@ -539,7 +539,7 @@ cdef Tensor wrap(const cs_view* view, object owner, bint read_only):
     cdef int64_t low, high
     extent(view, &low, &high)
     block.device, block.owner, block.read_only = host, owner, read_only
-    block.lenders = 1
+    block.exports = 1
     block.data = view.data + low * cs_itemsize(view.dtype)
     block.size = (high - low) * cs_itemsize(view.dtype)
     attach(tensor, block, view)

@@ -22,7 +22,7 @@ cdef enum:
 cdef tuple buffer_formats = tuple(dtype.char.encode() for dtype in DTYPES)
 
 
-cdef int lend_buffer(Tensor tensor, Py_buffer* buffer, int flags) except -1:
+cdef int export_buffer(Tensor tensor, Py_buffer* buffer, int flags) except -1:
     cdef int axis, ndim = tensor.view.ndim
     cdef bint read_only = (
         tensor.memory.read_only or is_tracked(tensor) or repeats_elements(&tensor.view)
@@ -59,19 +59,19 @@ cdef int lend_buffer(Tensor tensor, Py_buffer* buffer, int flags) except -1:
     # The buffer holds the Block itself, since the tensor may be given another one.
     Py_INCREF(tensor.memory)
     tensor.memory.references += 1
-    tensor.memory.lenders += not read_only
+    tensor.memory.exports += not read_only
     sizes[0] = <Py_ssize_t><PyObject*>tensor.memory
     buffer.internal = sizes
     buffer.obj = tensor
     return 0
 
 
-cdef void take_back_buffer(Py_buffer* buffer) noexcept:
+cdef void release_buffer(Py_buffer* buffer) noexcept:
     cdef PyObject* block = <PyObject*>(<Py_ssize_t*>buffer.internal)[0]
     (<Block>block).references -= 1
     if not buffer.readonly:
-        (<Block>block).lenders -= 1
-        (<Block>block).loans += 1
+        (<Block>block).exports -= 1
+        (<Block>block).ended_exports += 1
     Py_XDECREF(block)
     PyMem_Free(buffer.internal)
 

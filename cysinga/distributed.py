@@ -12,7 +12,7 @@ from cysinga import tensor
 from cysinga._distributed import data_parallel, process_group, shards
 from cysinga._engine.autograd import is_grad_enabled
 from cysinga._engine.observer import cannot_replay, on_host
-from cysinga._engine.pytree import leaves, map_leaves
+from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga.tensor import Tensor
 
 __all__ = ["barrier", "mean", "rank", "shard", "size"]
@@ -41,7 +41,7 @@ def shard(*batch: Any) -> Any:
     weighted by the size of the share, so the loss should be the mean over it. If there are fewer
     samples than ranks, a rank with none gets the first, with a weight of zero.
     """
-    shapes = [tuple(getattr(part, "shape", ())) for part in leaves(batch)]
+    shapes = [tuple(getattr(part, "shape", ())) for part in tree_leaves(batch)]
     if () in shapes or len({shape[0] for shape in shapes}) != 1 or not shapes[0][0]:
         raise ValueError(
             "shard: expected arrays with one row per sample, but their shapes are "
@@ -49,11 +49,11 @@ def shard(*batch: Any) -> Any:
         )
     if (ranks := process_group.current()) is not None:
         place = shapes[0][0], ranks.rank, ranks.size
-        share, count = data_parallel.team_in(ranks).share, shards.count_of(*place)
+        share, count = data_parallel.team_in(ranks).shard, shards.count_of(*place)
         on_host(functools.partial(share.note_shard, count, place[0], is_grad_enabled()))
         share.is_lone = place[0] == 1  # a step that is being recorded asks now
         rows = shards.rows_of(*place)
-        batch = map_leaves(lambda part: part[rows], batch, data=True)
+        batch = tree_map(lambda part: part[rows], batch, data=True)
     return batch[0] if len(batch) == 1 else batch
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cysinga._engine.pytree import leaves, map_leaves
+from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga._graph import recording
 from cysinga._graph.replayer import EagerWarning, Notice, Replayer
 from cysinga._ops.exchange import from_numpy
@@ -39,8 +39,8 @@ def replay(function: Callable[..., _Result]) -> Callable[..., _Result]:
 
 def _converted(value: object) -> object:
     """A list or dict with no arrays is passed on as it is, since the step may change it."""
-    has_arrays = any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves(value))
-    return map_leaves(_as_argument, value) if has_arrays else value
+    has_arrays = any(isinstance(leaf, np.ndarray | np.generic) for leaf in tree_leaves(value))
+    return tree_map(_as_argument, value) if has_arrays else value
 
 
 def _as_argument(value: object) -> object:

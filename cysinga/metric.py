@@ -10,14 +10,14 @@ from cysinga._io.config import saveable
 from cysinga._ops.classification import as_rows, top_k_hits
 from cysinga._ops.losses import paired, require_binary
 from cysinga._utils import validate
-from cysinga.loss._base import BuiltInMeasure, Sums, class_settings, count_of
+from cysinga.loss._base import BuiltInCriterion, Sums, class_settings, count_of
 from cysinga.tensor import Tensor
 
 __all__ = ["MAE", "R2", "RMSE", "Accuracy", "BinaryAccuracy"]
 
 
 @saveable
-class Accuracy(BuiltInMeasure):
+class Accuracy(BuiltInCriterion):
     """The share of samples whose class is among the `top_k` highest of (batch, classes) scores.
 
     Targets are class indices of shape (batch,), or probabilities of the scores' shape, whose
@@ -65,7 +65,7 @@ class Accuracy(BuiltInMeasure):
         )
 
 
-class _OfElements(BuiltInMeasure):
+class _OfElements(BuiltInCriterion):
     """A metric of outputs and targets of one shape, computed from sums in float64."""
 
     def _compute(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:

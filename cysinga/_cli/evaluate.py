@@ -1,4 +1,4 @@
-"""Measure a saved model on labelled data: on their test part if they have one, or else on all."""
+"""Criterion a saved model on labelled data: on their test part if they have one, or else on all."""
 
 import argparse
 import json

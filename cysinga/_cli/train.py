@@ -142,14 +142,14 @@ def _run(given: argparse.Namespace) -> None:
 
 def _shared_plan(settings: Settings) -> Plan:
     if (ranks := process_group.current()) is not None:
-        ranks.from_first("the settings", lambda: settings)
+        ranks.broadcast_from_root("the settings", lambda: settings)
     return make_plan(settings)
 
 
-def _follow(ranks: process_group.Job) -> None:
+def _follow(ranks: process_group.ProcessGroup) -> None:
     """Train as rank 0 says. The folder and the console are its alone."""
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        plan = make_plan(ranks.from_first("the settings", Settings))
+        plan = make_plan(ranks.broadcast_from_root("the settings", Settings))
         _fit(plan, callback.KeepBest(), Path("rank 0's checkpoint"))
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._core import DTYPES, Device, Tensor, host_device, launch
-from cysinga._distributed.process_group import Job
+from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import unobserved
 
 # On one host a transfer takes the cores that the kernels use, so a small one gains nothing from a
@@ -21,11 +21,11 @@ from cysinga._engine.observer import unobserved
 _THREAD_BYTES = 1 << 20
 
 
-class Sum:
+class AllReduce:
     """Replaces `values` by their sum over the ranks."""
 
     def __init__(
-        self, job: Job, size: int, dtype: Any, device: Device, *, on_host: bool = False
+        self, job: ProcessGroup, size: int, dtype: Any, device: Device, *, on_host: bool = False
     ) -> None:
         self._job, self._request = job, job.mpi.REQUEST_NULL
         self._on_host = on_host or device is host_device()
@@ -74,12 +74,12 @@ class Sum:
         pass
 
 
-class SparseSum(Sum):
+class SparseAllReduce(AllReduce):
     """Each rank sends only its largest values, with their places, and keeps the rest for later."""
 
     def __init__(
         self,
-        job: Job,
+        job: ProcessGroup,
         size: int,
         dtype: Any,
         device: Device,
@@ -138,7 +138,7 @@ def _half_sum(mpi: Any) -> Any:
 
 
 @functools.cache
-def _between_cards(job: Job, device: Device) -> Any:
+def _between_cards(job: ProcessGroup, device: Device) -> Any:
     """NCCL's communicator, or None where sums have to go through the host."""
     from cysinga._backends.cuda import collectives
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from cysinga import tensor
 from cysinga._core import DTYPES, Tensor, empty_like, host_device, launch, observer
-from cysinga._distributed.all_reduce import SparseSum, Sum
-from cysinga._distributed.process_group import Job
+from cysinga._distributed.all_reduce import AllReduce, SparseAllReduce
+from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import on_host, unobserved
 from cysinga._utils import validate
 
@@ -40,7 +40,9 @@ class Compression(NamedTuple):
 class Bucket:
     """The gradients of some parameters, end to end, each lying as its parameter does."""
 
-    def __init__(self, job: Job, parameters: list[Tensor], compression: Compression) -> None:
+    def __init__(
+        self, job: ProcessGroup, parameters: list[Tensor], compression: Compression
+    ) -> None:
         self.parameters, self._job = parameters, job
         size, device = sum(p.size for p in parameters), parameters[0].device
         dtype = _summed_as(parameters[0])
@@ -49,11 +51,11 @@ class Bucket:
         self.remainder: Tensor | None = None
         self._rounds = half and top_k is threshold is None
         if top_k is threshold is None:
-            self.sum = Sum(job, size, sent_as, device)
+            self.sum = AllReduce(job, size, sent_as, device)
             if half:
                 self.remainder = tensor.zeros(size, dtype, device=device)
         else:
-            self.sum = SparseSum(
+            self.sum = SparseAllReduce(
                 job, size, dtype, device, sent_as=sent_as, top_k=top_k, threshold=threshold
             )
             self.remainder = self.sum.remainder
@@ -63,7 +65,7 @@ class Bucket:
     def _parts(self, whole: Tensor) -> dict[Tensor, Tensor]:
         parts, start = {}, 0
         for parameter in self.parameters:
-            parts[parameter] = whole._view(parameter.shape, empty_like(parameter)._steps, start)
+            parts[parameter] = whole._view(parameter.shape, empty_like(parameter)._strides, start)
             start += parameter.size
         return parts
 
@@ -88,7 +90,7 @@ class Bucket:
 class Buckets:
     """Those of one optimizer. They depend on its parameters alone, and the last come first."""
 
-    def __init__(self, job: Job, compression: Compression) -> None:
+    def __init__(self, job: ProcessGroup, compression: Compression) -> None:
         self._job, self._compression = job, compression
         self._made_for: list[object] = []
         self.buckets: list[Bucket] = []
@@ -107,7 +109,7 @@ class Buckets:
                     launch("copy", (part,), (carried[parameter],))
         self._made_for = key
         places = [place for place, p in enumerate(parameters) if p.requires_grad]
-        layouts = [(p.shape, p._steps, p.dtype, p.device is host_device()) for p in trained]
+        layouts = [(p.shape, p._strides, p.dtype, p.device is host_device()) for p in trained]
         checksum = zlib.crc32(repr((places, layouts, self._compression)).encode())
         self.outline = f"{len(trained)} parameters ({checksum:08x})"
 
@@ -136,14 +138,16 @@ def _runs(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         yield run
 
 
-class Reduction:
+class Reducer:
     """Follows one backward pass. A bucket goes when it and those before it are complete.
 
     Args:
         first_uses: For each leaf of the pass, the number of the earliest step that used it.
     """
 
-    def __init__(self, job: Job, sets: list[Buckets], first_uses: Mapping[Tensor, int]) -> None:
+    def __init__(
+        self, job: ProcessGroup, sets: list[Buckets], first_uses: Mapping[Tensor, int]
+    ) -> None:
         self._job = job
         self._buckets = [bucket for each in sets for bucket in each.buckets]
         self._what = f"backward through {' and '.join(each.outline for each in sets)}"
@@ -172,7 +176,9 @@ class Reduction:
                 launch("copy", (gradients[parameter],), (part,))
 
 
-def _wait(job: Job, what: str, buckets: list[Bucket], used: bytearray, is_recorded: bool) -> None:
+def _wait(
+    job: ProcessGroup, what: str, buckets: list[Bucket], used: bytearray, is_recorded: bool
+) -> None:
     """`used` becomes true of the parameters that any rank has a gradient for."""
     is_unanimous = len(set(job.call(what, zlib.crc32(used)))) == 1
     for bucket in buckets:

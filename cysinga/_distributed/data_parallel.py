@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 from cysinga import tensor
 from cysinga._core import Device, Tensor, empty, host_device, launch
-from cysinga._distributed.all_reduce import Sum
-from cysinga._distributed.buckets import Buckets, Reduction
-from cysinga._distributed.process_group import Job
-from cysinga._distributed.shards import Share
+from cysinga._distributed.all_reduce import AllReduce
+from cysinga._distributed.buckets import Buckets, Reducer
+from cysinga._distributed.process_group import ProcessGroup
+from cysinga._distributed.shards import Shard
 from cysinga._engine import autograd, parallel
 from cysinga._engine.function import Function
 from cysinga._engine.observer import on_host
@@ -29,38 +29,38 @@ class Member(Protocol):
 
 
 @functools.cache
-def share_in(job: Job) -> Share:
-    return Share(job.size)
+def share_in(job: ProcessGroup) -> Shard:
+    return Shard(job.size)
 
 
 @functools.cache
-def team_in(job: Job) -> Team:
-    team = parallel.team = Team(job)
-    autograd.set_follower(team.follow_backward)
+def team_in(job: ProcessGroup) -> DataParallel:
+    team = parallel.active = DataParallel(job)
+    autograd.set_backward_hook(team.follow_backward)
     return team
 
 
-def join(job: Job, member: Member) -> Team:
+def join(job: ProcessGroup, member: Member) -> DataParallel:
     team = team_in(job)
     team.members = [weakref.ref(member), *(other for other in team.members if other())]
     forget_recordings()
     return team
 
 
-class Team:
+class DataParallel:
     """There is one in a process, whatever the number of optimizers.
 
     Attributes:
         members: The newest first. It has the say on parameters that an older one has too.
-        draws_apart: Whether every draw is this rank's own. Those of dropout always are.
+        per_rank_rng: Whether every draw is this rank's own. Those of dropout always are.
         has_rebalanced: Whether `rebalanced` has weighted a mean since this was cleared.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.share = job, share_in(job)
+    def __init__(self, job: ProcessGroup) -> None:
+        self.group, self.shard = job, share_in(job)
         self.members: list[Callable[[], Member | None]] = []
-        self.draws_apart = self.has_rebalanced = False
-        self._under_way: Callable[[], Reduction | None] = lambda: None
+        self.per_rank_rng = self.has_rebalanced = False
+        self._under_way: Callable[[], Reducer | None] = lambda: None
         self._unsummed: set[int] = set()  # the leaves whose latest gradient is only a share's
 
     def _members_with(self, tensors: Collection[Tensor]) -> list[Member]:
@@ -73,10 +73,10 @@ class Team:
 
     def follow_backward(
         self, first_uses: Mapping[Tensor, int], gradients: Sequence[Tensor]
-    ) -> tuple[Reduction | None, Sequence[Tensor]]:
+    ) -> tuple[Reducer | None, Sequence[Tensor]]:
         """What follows this pass, and the gradients to start from, weighted by the share."""
         members = self._members_with(first_uses)
-        self._unsummed = set(map(id, first_uses)) if members or self.share.is_fresh else set()
+        self._unsummed = set(map(id, first_uses)) if members or self.shard.is_fresh else set()
         for member in members:
             self._unsummed.difference_update(map(id, member._claimed()))
         if not members:
@@ -85,10 +85,10 @@ class Team:
             raise autograd.GradientError(
                 "backward: with DistOpt, it cannot be called within another backward"
             )
-        on_host(self.share.note_backward)
+        on_host(self.shard.note_backward)
         sets = [member._arranged_buckets() for member in members]
-        weighted = [_scaled(g, self.share.on(g.device)[0]) for g in gradients]
-        reduction = Reduction(self.job, sets, first_uses)
+        weighted = [_scaled(g, self.shard.on(g.device)[0]) for g in gradients]
+        reduction = Reducer(self.group, sets, first_uses)
         self._under_way = weakref.ref(reduction)
         return reduction, weighted
 
@@ -104,21 +104,21 @@ class Team:
     def summed(self, what: str, parts: Sequence[Tensor]) -> list[Tensor]:
         """The sums over the ranks of vectors, in float64. The step waits for them."""
         lengths = [part.size for part in parts]
-        total = Sum(self.job, sum(lengths), tensor.float64, parts[0].device)
+        total = AllReduce(self.group, sum(lengths), tensor.float64, parts[0].device)
         places = [total.values._view((n,), (1,), sum(lengths[:i])) for i, n in enumerate(lengths)]
         for place, part in zip(places, parts, strict=True):
             launch("copy", (place,), (part,))
         on_host(functools.partial(self.exchange, f"{what} ({sum(lengths)} values)", total))
         return places
 
-    def exchange(self, what: str, total: Sum) -> None:
+    def exchange(self, what: str, total: AllReduce) -> None:
         if total.values.device is not host_device():  # a card would wait for ever for a lost rank
-            self.job.call(what)
+            self.group.call(what)
             total.start()
         else:
-            call = self.job.start_call(what)
+            call = self.group.start_call(what)
             total.start()
-            self.job.end_call(call)
+            self.group.end_call(call)
         total.finish()
 
     def rebalanced(self, mean: Tensor, weight: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class Team:
         if not mean.requires_grad or not self._members_with(autograd.first_uses([mean])):
             return mean
         self.has_rebalanced = True
-        fraction, presence = self.share.on(mean.device)
+        fraction, presence = self.shard.on(mean.device)
         own = weight.detach().as_type(tensor.float64) * presence
         whole = self.summed("the weight of the loss", [own])[0][0]
         return _ScaleGradient.apply(mean, tensor.where(own == 0, 0, own / (whole * fraction)))
@@ -135,7 +135,7 @@ class Team:
         """A state for one draw. The shared generator moves on equally, whatever its size."""
         state = empty(2, tensor.int64, device)
         launch("integers", (state, device._random_state), (), (0, 2**62))
-        state[0] += self.job.rank
+        state[0] += self.group.rank
         return state
 
     # Batch normalization.
@@ -146,7 +146,7 @@ class Team:
             return True
         if x.requires_grad:
             return bool(self._members_with(autograd.first_uses([x])))
-        return self.share.is_fresh and owned[0] is None
+        return self.shard.is_fresh and owned[0] is None
 
     def batch_statistics(
         self, x: Tensor, running: Sequence[Tensor], momentum: float, eps: float
@@ -158,13 +158,13 @@ class Team:
             tensor.zeros(x.shape[1], x.dtype, device=x.device) for _ in range(4)
         )
         launch("batch_statistics", (mean, *spare, unbiased), (x,), (1,), (1.0, 1.0))
-        count = self.share.on(x.device)[1] * rows
+        count = self.shard.on(x.device)[1] * rows
         mean = mean.as_type(tensor.float64)
         squares = mean * mean
         if rows > 1:
             squares = squares + unbiased.as_type(tensor.float64) * ((rows - 1) / rows)
         # The running values go along, so that they are rank 0's even if they began otherwise.
-        firsts = [held if self.job.rank == 0 else tensor.zeros_like(held) for held in running]
+        firsts = [held if self.group.rank == 0 else tensor.zeros_like(held) for held in running]
         total, sums, square_sums, *before = self.summed(
             "batch normalization", [count, mean * count, squares * count, *firsts]
         )

@@ -54,7 +54,7 @@ class Call(NamedTuple):
 
 
 @functools.cache
-def current() -> Job | None:
+def current() -> ProcessGroup | None:
     """The job, which the first call joins. None in a process that is alone."""
     launch = launch_of()
     if launch is None and "mpi4py.MPI" not in sys.modules:
@@ -77,10 +77,10 @@ def current() -> Job | None:
         )
     if launch is not None:
         claim()
-    return Job(mpi) if size > 1 else None
+    return ProcessGroup(mpi) if size > 1 else None
 
 
-def joined() -> Job | None:
+def joined() -> ProcessGroup | None:
     """The job, if this process is already in one."""
     return current() if current.cache_info().currsize else None
 
@@ -124,7 +124,7 @@ def _import_mpi(launch: Launch | None) -> Any:
     return MPI
 
 
-class Job:
+class ProcessGroup:
     """Every rank must call the methods that communicate, in the same order.
 
     Attributes:
@@ -190,7 +190,7 @@ class Job:
         self.wait(self.data.Iallgatherv(content, (joined, sizes)))
         return [pickle.loads(part.data) for part in np.split(joined, np.cumsum(sizes)[:-1])]
 
-    def from_first(self, what: str, make: Callable[[], _T]) -> _T:
+    def broadcast_from_root(self, what: str, make: Callable[[], _T]) -> _T:
         """Only rank 0 calls `make`. Every rank gets the result, or the error."""
         result: Any = None
         failure: Exception | None = None

@@ -7,11 +7,11 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._core import Tensor, host_device, launch
-from cysinga._distributed.process_group import Job
+from cysinga._distributed.process_group import ProcessGroup
 from cysinga._ops.random import GENERATORS
 
 
-def copy_from_first(job: Job, caller: str, tensors: Mapping[str, Tensor]) -> None:
+def copy_from_first(job: ProcessGroup, caller: str, tensors: Mapping[str, Tensor]) -> None:
     """Give every rank the values that rank 0 has."""
     job.require_same(
         caller, {name: (held.shape, held.dtype.name) for name, held in tensors.items()}
@@ -23,7 +23,7 @@ def copy_from_first(job: Job, caller: str, tensors: Mapping[str, Tensor]) -> Non
             launch("copy", (held,), (tensor.from_numpy(array, device=held.device),))
 
 
-def copy_generators(job: Job, tensors: Iterable[Tensor]) -> None:
+def copy_generators(job: ProcessGroup, tensors: Iterable[Tensor]) -> None:
     """Give the host, and the card that has these tensors, the random state that rank 0 has."""
     if any(device._random_state is None for device in GENERATORS):
         tensor.rand(0)  # seeds them

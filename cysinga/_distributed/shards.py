@@ -20,7 +20,7 @@ def count_of(total: int, rank: int, size: int) -> int:
     return total // size + (rank < total % size)
 
 
-class Share:
+class Shard:
     """This rank's part of the current batch. It lives in tensors, so that a replay follows it.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation: recording steps, and walking them back. It knows no operations."""
+"""Reverse-mode differentiation: recording nodes, and the backward pass. It knows no operations."""
 
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
@@ -28,9 +28,9 @@ cdef extern from *:
     "static _Thread_local int cs_paused;"
     bint paused "cs_paused"
 
-cdef uint64_t steps_recorded = 0
+cdef uint64_t nodes_recorded = 0
 cdef object accumulating = RLock()  # a kernel that adds to a gradient lets other threads run
-cdef object follower = None  # see set_follower
+cdef object backward_hook = None  # see set_backward_hook
 
 
 def _forget_other_threads():
@@ -64,7 +64,7 @@ def set_grad_enabled(bint enabled):
 @cython.final
 @cython.trashcan(True)
 cdef class Edge:
-    """Where a gradient goes: to an output of an earlier step, or to a leaf tensor."""
+    """Where a gradient goes: to an output of an earlier node, or to a leaf tensor."""
 
     cdef Context node
     cdef int output
@@ -76,7 +76,7 @@ cdef class Edge:
 
 
 @cython.final
-@cython.trashcan(True)  # a chain of a million steps must not be freed by recursion
+@cython.trashcan(True)  # a chain of a million nodes must not be freed by recursion
 cdef class Context:
     """One recorded call: what ``forward`` leaves for ``backward``. It takes any attribute."""
 
@@ -119,7 +119,7 @@ cdef Edge edge_to(Tensor tensor):
 
 cdef Context open_record(object function, tuple arguments):
     """A context for a call. Its edges are None if there is nothing to record."""
-    global steps_recorded
+    global nodes_recorded
     cdef Context context = Context.__new__(Context)
     context.function, context.saved = function, ()
     context.needs_input_grad = tuple(
@@ -130,9 +130,9 @@ cdef Context open_record(object function, tuple arguments):
             edge_to(<Tensor>arguments[place]) if context.needs_input_grad[place] else None
             for place in range(len(arguments))
         ])
-        # Edges always lead to a lower number, so that is an order in which to walk back.
-        steps_recorded += 1
-        context.sequence = steps_recorded
+        # Edges always lead to a lower number, so that is an order for the backward pass.
+        nodes_recorded += 1
+        context.sequence = nodes_recorded
         if observer() is not None:
             context.scope = observer().scope
     return context
@@ -218,74 +218,74 @@ def apply(function, *arguments):
     return result
 
 
-# Views and writes in place. A write through any view becomes a step in the history of the base.
+# Views and writes in place. A write through any view becomes a node in the history of the base.
 # The base's other views notice when they are next used, and take their history from it afresh.
 
 def link_view(Tensor view not None, Tensor source not None):
-    """Make a new window on the memory of `source` a view of it. Says whether to `record_view`."""
+    """Make a new tensor on the memory of `source` a view of it. Says whether to `record_view`."""
     cdef Tensor base = base_of(source)
-    if (paused and is_tracked(source)) or (source.severed and not is_tracked(source)):
-        view.severed = True
+    if (paused and is_tracked(source)) or (source.no_grad_view and not is_tracked(source)):
+        view.no_grad_view = True
         return False
     view.base = source if base is None else base
     view.writes = view.base.writes
     return is_tracked(source)
 
 
-def record_view(Tensor view not None, Tensor source not None, undo):
-    """`undo` turns the view's gradient into the source's. It must not keep a tensor alive."""
+def record_view(Tensor view not None, Tensor source not None, vjp):
+    """`vjp` turns the view's gradient into the source's. It must not keep a tensor alive."""
     cdef Context context = open_record(View, (source,))
-    context.undo = undo
+    context.vjp = vjp
     set_history(view, context, 0)
 
 
 class View:
     @staticmethod
     def backward(context, Tensor gradient):
-        return context.undo(gradient)
+        return context.vjp(gradient)
 
 
 @cython.final
-cdef class Window:
+cdef class ViewInfo:
     """Where a view lies in its base. It can find the same place in a gradient."""
 
-    cdef tuple base_shape, base_steps, shape, steps
+    cdef tuple base_shape, base_strides, shape, strides
     cdef int64_t span, base_start, shift
 
     def __init__(self, Tensor view, Tensor base):
         cdef int64_t low, high
         extent(&base.view, &low, &high)
         self.span, self.base_start, self.shift = high - low, -low, view._offset - base._offset
-        self.base_shape, self.base_steps = base.shape, base._steps
-        self.shape, self.steps = view.shape, view._steps
+        self.base_shape, self.base_strides = base.shape, base._strides
+        self.shape, self.strides = view.shape, view._strides
 
     cdef Tensor like_base(self, Tensor gradient):
         flat = empty(self.span, gradient.dtype, gradient.device)
-        return flat._view(self.base_shape, self.base_steps, self.base_start)
+        return flat._view(self.base_shape, self.base_strides, self.base_start)
 
 
-class ReadWindow:
+class AsStrided:
     @staticmethod
     def backward(context, Tensor gradient):
-        cdef Window window = context.window
-        cdef Tensor whole = window.like_base(gradient)
-        shape = tuple([n if step else min(n, 1) for n, step in zip(window.shape, window.steps)])
+        cdef ViewInfo info = context.info
+        cdef Tensor whole = info.like_base(gradient)
+        shape = tuple([n if stride else min(n, 1) for n, stride in zip(info.shape, info.strides)])
         launch("copy", (whole,), (0,))
         launch(
-            "copy", (whole._view(shape, window.steps, window.shift),), (sum_to(gradient, shape),)
+            "copy", (whole._view(shape, info.strides, info.shift),), (sum_to(gradient, shape),)
         )
         return whole
 
 
-class WriteWindow:
+class CopySlices:
     @staticmethod
     def backward(context, Tensor gradient):
-        cdef Window window = context.window
-        if window is None:
+        cdef ViewInfo info = context.info
+        if info is None:
             return None, gradient
-        cdef Tensor whole = window.like_base(gradient)
+        cdef Tensor whole = info.like_base(gradient)
         launch("copy", (whole,), (gradient,))
-        part = whole._view(window.shape, window.steps, window.shift)
+        part = whole._view(info.shape, info.strides, info.shift)
         written = copy_of(part) if context.needs_input_grad[1] else None
         launch("copy", (part,), (0,))
         return whole, written
@@ -296,10 +296,10 @@ cdef int follow_base(Tensor view) except -1:
     cdef bint was_paused = paused
     paused = False
     try:
-        context = open_record(ReadWindow, (view.base,))
+        context = open_record(AsStrided, (view.base,))
     finally:
         paused = was_paused
-    context.window = Window(view, view.base)
+    context.info = ViewInfo(view, view.base)
     view.writes = view.base.writes
     set_history(view, context, 0)
     return 0
@@ -320,7 +320,7 @@ def check_writable(str name, Tensor target not None, *, bint initialising=False)
             f"{name}: cannot change a tensor with requires_grad=True in place while recording; "
             "use `with autograd.no_grad():`"
         )
-    if target.severed and not (paused or initialising):
+    if target.no_grad_view and not (paused or initialising):
         raise GradientError(
             f"{name}: this view was made under no_grad, so a write through it cannot be recorded; "
             "write under no_grad too, or make the view outside it"
@@ -332,16 +332,16 @@ def record_write(Tensor target not None, source):
     cdef Tensor base = target if base_of(target) is None else target.base
     if base.view.dtype < CS_FLOAT16 or (base.wants_grad and base.node is None):
         return  # a parameter that is being initialised stays a leaf
-    cdef Context context = open_record(WriteWindow, (base, source))
+    cdef Context context = open_record(CopySlices, (base, source))
     if context.edges is not None:
         if repeats_elements(&base.view):
             raise GradientError("cannot record a write to a tensor whose elements repeat")
-        context.window = None if base is target else Window(target, base)
+        context.info = None if base is target else ViewInfo(target, base)
         set_history(base, context, 0)
         base.writes += 1
 
 
-# Walking back.
+# The backward pass.
 
 cdef Tensor sum_to(Tensor gradient, tuple shape):
     """Undo broadcasting. None if `shape` does not broadcast to the gradient's."""
@@ -356,7 +356,7 @@ cdef Tensor sum_to(Tensor gradient, tuple shape):
             return None
     total = empty(padded, gradient.dtype, gradient.device)
     launch("sum", (total,), (gradient, None), (), (1.0,))
-    return total._view(shape, total._steps[len(full) - len(shape):])
+    return total._view(shape, total._strides[len(full) - len(shape):])
 
 
 cdef Tensor fit_to_edge(object gradient, Edge edge, Context context):
@@ -377,7 +377,7 @@ cdef Tensor fit_to_edge(object gradient, Edge edge, Context context):
 
 
 cdef bint is_ours(Tensor gradient) noexcept:
-    """Whether nobody else can see this memory. The walk only holds aliases that it made itself."""
+    """Whether nobody else can see this memory. The pass holds only aliases that it made."""
     return (
         gradient.memory.references == 1
         and gradient.memory.owner is None
@@ -402,15 +402,15 @@ cdef Tensor added(Tensor total, Tensor more):
 
 
 @cython.final
-cdef class Walk:
+cdef class BackwardPass:
     """One pass from some outputs back to the leaves."""
 
-    cdef list queue  # a heap of the steps that have a gradient waiting, latest first
-    cdef dict waiting  # step -> {output: gradient}
+    cdef list queue  # a heap of the nodes that have a gradient waiting, latest first
+    cdef dict waiting  # node -> {output: gradient}
     cdef dict leaves  # tensor -> gradient
-    cdef dict tapped  # (step, output) -> gradient, for intermediate values that were asked for
-    cdef set useful  # if not None, the only steps worth running
-    cdef object listener  # it is told when the walk first gets below the step `due`
+    cdef dict tapped  # (node, output) -> gradient, for intermediate values that were asked for
+    cdef set useful  # if not None, the only nodes worth running
+    cdef object reducer  # it is told when the backward first gets below the node `due`
     cdef uint64_t due
 
     def __cinit__(self):
@@ -438,17 +438,17 @@ cdef class Walk:
             while self.queue:
                 context = heappop(self.queue)[1]
                 if context.sequence < self.due:
-                    self.due = self.listener.reached(context.sequence, self.leaves)
-                self.step(context, retain_graph)
-            if self.listener is not None:
-                self.listener.finish(self.leaves)
+                    self.due = self.reducer.reached(context.sequence, self.leaves)
+                self.run_node(context, retain_graph)
+            if self.reducer is not None:
+                self.reducer.finish(self.leaves)
         finally:
             paused = was_paused
             if observer() is not None:
                 observer().went_back()
         return 0
 
-    cdef int step(self, Context context, bint retain_graph) except -1:
+    cdef int run_node(self, Context context, bint retain_graph) except -1:
         cdef dict slots = self.waiting.pop(context)
         cdef list fitted
         if self.useful is not None:
@@ -470,11 +470,11 @@ cdef class Walk:
         return 0
 
     cdef int keep_to(self, outputs, list targets) except -1:
-        """Mark the steps that lie between `outputs` and the `targets` edges."""
+        """Mark the nodes that lie between `outputs` and the `targets` edges."""
         cdef Edge edge
         cdef Context context
         cdef set leaves = {edge.leaf for edge in targets if edge.leaf is not None}
-        cdef dict seen = steps_behind(outputs)
+        cdef dict seen = nodes_behind(outputs)
         self.tapped = {(edge.node, edge.output): None for edge in targets if edge.leaf is None}
         self.useful = set()
         for sequence in sorted(seen):
@@ -489,7 +489,7 @@ cdef class Walk:
         return 0
 
 
-cdef dict steps_behind(outputs):
+cdef dict nodes_behind(outputs):
     """By their numbers."""
     cdef Edge edge
     cdef Context context
@@ -504,25 +504,25 @@ cdef dict steps_behind(outputs):
 
 
 def first_uses(outputs):
-    """For each leaf behind `outputs`, the number of the step after which its gradient is final."""
+    """For each leaf behind `outputs`, the number of the node after which its gradient is final."""
     cdef Edge edge
     cdef dict found = {output: 0 for output in outputs if edge_to(<Tensor?>output).node is None}
-    for sequence, context in sorted(steps_behind(outputs).items()):
+    for sequence, context in sorted(nodes_behind(outputs).items()):
         for edge in (<Context>context).edges:
             if edge is not None and edge.leaf is not None:
                 found.setdefault(edge.leaf, sequence)
     return found
 
 
-def set_follower(function):
-    """Have each `backward` ask ``function(first_uses, gradients)`` for a listener, or None, and
+def set_backward_hook(function):
+    """Have each `backward` ask ``function(first_uses, gradients)`` for a reducer, or None, and
     for the gradients to start from.
 
-    The listener's ``reached(step, leaves)`` says below which step to call it again, and its
+    The reducer's ``reached(node, leaves)`` says below which node to call it again, and its
     ``finish(leaves)`` may replace the gradients in that dict.
     """
-    global follower
-    follower = function
+    global backward_hook
+    backward_hook = function
 
 
 cdef list incoming(Context context, dict slots):
@@ -551,7 +551,7 @@ cdef object call_backward(Context context, list gradients):
     if total_version(gradients) != version:
         raise GradientError(
             f"{context.function.__name__}: backward changed a gradient in place, which other "
-            "steps may share"
+            "nodes may share"
         )
     return returned
 
@@ -578,27 +578,27 @@ cdef Tensor laid_out_like(Tensor gradient, Tensor tensor):
 
 
 def accumulate_gradients(outputs, gradients, bint retain_graph):
-    """Add to each leaf's ``grad``. If the walk fails, no ``grad`` has changed."""
-    cdef Walk walk = Walk()
+    """Add to each leaf's ``grad``. If the pass fails, no ``grad`` has changed."""
+    cdef BackwardPass backward = BackwardPass()
     cdef Tensor leaf, gradient
-    if follower is not None:
-        walk.listener, gradients = follower(first_uses(outputs), gradients)
-        if walk.listener is not None:
-            walk.due = <uint64_t>-1
-    walk.run(outputs, gradients, retain_graph)
+    if backward_hook is not None:
+        backward.reducer, gradients = backward_hook(first_uses(outputs), gradients)
+        if backward.reducer is not None:
+            backward.due = <uint64_t>-1
+    backward.run(outputs, gradients, retain_graph)
     cdef set targets = {
-        leaf.gradient.memory for leaf in walk.leaves if leaf.gradient is not None
+        leaf.gradient.memory for leaf in backward.leaves if leaf.gradient is not None
     }
-    for leaf, gradient in walk.leaves.items():
+    for leaf, gradient in backward.leaves.items():
         if leaf.shape != gradient.shape or leaf.view.dtype != gradient.view.dtype or (
             leaf.memory.device is not gradient.memory.device
         ):
             raise GradientError("backward: a tensor was reset or moved after it had been used")
         if gradient.memory in targets:  # a `grad` was passed in, and is about to change
-            walk.leaves[leaf] = copy_of(gradient)
+            backward.leaves[leaf] = copy_of(gradient)
     gradient = None
     with accumulating:
-        add_to_leaves(walk.leaves)
+        add_to_leaves(backward.leaves)
 
 
 cdef int add_to_leaves(dict leaves) except -1:
@@ -618,17 +618,17 @@ cdef int add_to_leaves(dict leaves) except -1:
 
 def compute_gradients(outputs, gradients, inputs, bint retain_graph):
     """The gradient for each of `inputs`, or None where the outputs do not depend on it."""
-    cdef Walk walk = Walk()
+    cdef BackwardPass backward = BackwardPass()
     cdef Edge edge
     cdef list targets = [edge_to(<Tensor?>tensor) for tensor in inputs]
-    walk.keep_to(outputs, targets)
-    walk.run(outputs, gradients, retain_graph)
+    backward.keep_to(outputs, targets)
+    backward.run(outputs, gradients, retain_graph)
     found = []
     for edge, tensor in zip(targets, inputs):
         if edge.leaf is None:
-            gradient = walk.tapped[edge.node, edge.output]
+            gradient = backward.tapped[edge.node, edge.output]
         else:
-            gradient = walk.leaves.get(edge.leaf)
+            gradient = backward.leaves.get(edge.leaf)
         # The alias stops an input that is given twice from getting the same memory twice.
         found.append(None if gradient is None else alias(laid_out_like(gradient, tensor)))
     return found

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from numpy import ndarray
 
 
-cpdef object map_leaves(object function, object value, bint data=False):
+cpdef object tree_map(object function, object value, bint data=False):
     """The same nest, with `function` applied to what is in it.
 
     In `data`, a list is a leaf, since it stands for an array, and any Mapping counts as a dict.
@@ -20,16 +20,16 @@ cpdef object map_leaves(object function, object value, bint data=False):
     if kind is Tensor or kind is ndarray:
         return function(value)
     if isinstance(value, tuple) or (kind is list and not data):
-        parts = [map_leaves(function, part, data) for part in value]
+        parts = [tree_map(function, part, data) for part in value]
         return parts if kind is list else tuple.__new__(kind, parts)
     if kind is dict or (data and isinstance(value, Mapping)):
-        return {key: map_leaves(function, part, data) for key, part in value.items()}
+        return {key: tree_map(function, part, data) for key, part in value.items()}
     return function(value)
 
 
-def leaves(value, bint data=False):
+def tree_leaves(value, bint data=False):
     found = []
-    map_leaves(found.append, value, data)
+    tree_map(found.append, value, data)
     return found
 
 

@@ -47,7 +47,7 @@ class Recorder(Observer):
             return operand
         buffer = self._buffer_of(operand._memory)
         offset = operand._offset * operand.dtype.itemsize - self.origins.get(buffer, 0)
-        return Place(buffer, offset, operand.shape, operand._steps, operand.dtype)
+        return Place(buffer, offset, operand.shape, operand._strides, operand.dtype)
 
     def _buffer_of(self, block: Block) -> Buffer:
         if block not in self.buffers:

@@ -292,8 +292,8 @@ cdef class Recording:
         cdef uint64_t changes = 0
         cdef bint lent = False
         for weight in self.weights:
-            changes += weight.version + weight.loans
-            lent |= weight.lenders > 0
+            changes += weight.version + weight.ended_exports
+            lent |= weight.exports > 0
         if self.preparation is not None and (lent or changes != self.prepared_at):
             blocks = list(self.blocks)  # into new memory: another thread may be using the old
             for number, size in self.constants:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cysinga._core import Tensor, host_device, observer
 from cysinga._engine.observer import observed_by
-from cysinga._engine.pytree import leaves, map_leaves, rebuild
+from cysinga._engine.pytree import rebuild, tree_leaves, tree_map
 from cysinga._graph.arguments import StandIns
 from cysinga._graph.compiler import compile_recording
 from cysinga._graph.recorder import Recorder
@@ -67,7 +67,7 @@ class Replayer(Dispatcher):
 
         # The key names these by identity, so it means nothing once one of them is dead.
         data = set(map(id, tensors))
-        named = [x for x in leaves(arguments) if x is not None and id(x) not in data]
+        named = [x for x in tree_leaves(arguments) if x is not None and id(x) not in data]
         snapshot, owners = Snapshot(), list(map(_reference, named))
         for root in (self._origin, *named):
             snapshot.add(root)
@@ -121,8 +121,8 @@ def _compile(
     recorder: Recorder, outcome: list[Any], tensors: list[Tensor]
 ) -> tuple[Recording, Any, bool]:
     """The result comes in a list, so that the last reference to it can be dropped here."""
-    places = [recorder.place_of(x) for x in leaves(outcome[0]) if isinstance(x, Tensor)]
-    template = map_leaves(lambda x: _PLACEHOLDER if isinstance(x, Tensor) else x, outcome.pop())
+    places = [recorder.place_of(x) for x in tree_leaves(outcome[0]) if isinstance(x, Tensor)]
+    template = tree_map(lambda x: _PLACEHOLDER if isinstance(x, Tensor) else x, outcome.pop())
     device = recorder.device or (tensors[0].device if tensors else host_device())
     recording, lasting = compile_recording(recorder, places, device)
     return recording, template, lasting
@@ -131,7 +131,7 @@ def _compile(
 def _obstacle(recorder: Recorder, result: Any, stand_ins: StandIns, tensors: list[Tensor]) -> str:
     if recorder.stepped_aside:
         return ""
-    for leaf in leaves(result):
+    for leaf in tree_leaves(result):
         if not isinstance(leaf, _PLAIN):
             return f"returns a {type(leaf).__name__}"
         if isinstance(leaf, Tensor) and leaf._has_history and not recorder.went_backward:

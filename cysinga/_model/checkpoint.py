@@ -51,7 +51,7 @@ class Checkpoint:
 
     def _on_first(self, action: Callable[[], _T]) -> _T:
         job = self._run.job
-        return action() if job is None else job.from_first("the checkpoint", action)
+        return action() if job is None else job.broadcast_from_root("the checkpoint", action)
 
     def write(self) -> None:
         self._on_first(self._write)

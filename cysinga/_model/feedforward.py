@@ -5,7 +5,7 @@ from typing import Self
 
 from cysinga._io.config import saveable
 from cysinga._model.model import Model
-from cysinga._model.objective import Measure, Metrics
+from cysinga._model.objective import Criterion, Metrics
 from cysinga._model.scores import ScoreKind
 from cysinga.layer import Sigmoid, Softmax
 from cysinga.layer._containers import Chain
@@ -23,7 +23,9 @@ class FeedForwardNet(Chain, Model):
     also the attribute of that name, and its parameters are "name.weight" in place of "0.weight".
     """
 
-    def compile(self, optimizer: Optimizer | None, loss: Measure, metrics: Metrics = None) -> Self:
+    def compile(
+        self, optimizer: Optimizer | None, loss: Criterion, metrics: Metrics = None
+    ) -> Self:
         last = self[-1] if self._keys else None
         if isinstance(last, Softmax) and isinstance(loss, SoftmaxCrossEntropy):
             warnings.warn(

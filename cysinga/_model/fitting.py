@@ -55,7 +55,7 @@ class Run:
         self.model, self.training, self.held_out = model, training, held_out
         self.optimizer, self.objective = model._require_trainable("fit")
         self.team = together.team_of(self.optimizer)
-        self.job = None if self.team is None else self.team.job
+        self.job = None if self.team is None else self.team.group
         if not isinstance(self.optimizer, DistOpt) and (launch := launch_of()) and launch.rank == 1:
             message = "fit: each rank trains a model of its own; to share one, use opt.DistOpt"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
@@ -81,7 +81,9 @@ class Run:
         assert isinstance(self.optimizer, DistOpt)
         self.optimizer._put_in_step()
         if isinstance(self.training, Stream) or isinstance(self.held_out, Stream):  # they may draw
-            states = self.job.from_first("fit", lambda: (random.getstate(), np.random.get_state()))
+            states = self.job.broadcast_from_root(
+                "fit", lambda: (random.getstate(), np.random.get_state())
+            )
             random.setstate(states[0])
             np.random.set_state(states[1])
 
@@ -191,7 +193,7 @@ class Run:
         ):
             for step, (count, total, (inputs, targets)) in enumerate(shown):
                 if team is not None:
-                    team.share.set(count, total)
+                    team.shard.set(count, total)
                 means = model._train_batch(optimizer, objective, inputs, targets)
                 if count:
                     totals.add(means, count)
@@ -213,9 +215,9 @@ class Run:
         """After this the ranks hold the same, so that rank 0 can write all there is to know."""
         assert self.team is not None
         assert isinstance(self.optimizer, DistOpt)
-        self.team.share.set(0, 0)
+        self.team.shard.set(0, 0)
         buffers = {name: held for name, held in walk(self.model) if isinstance(held, Buffer)}
-        replicas.copy_from_first(self.team.job, "fit", buffers)
+        replicas.copy_from_first(self.team.group, "fit", buffers)
         self.optimizer._audit()
         self.remainders = together.pool_remainders(self.team, self.optimizer)
 

@@ -11,17 +11,17 @@ from operator import attrgetter
 from typing import Any, Self
 
 from cysinga import autograd, tensor
-from cysinga._distributed.process_group import Job
+from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine import parallel
 from cysinga._engine.observer import running_as
-from cysinga._engine.pytree import map_leaves
+from cysinga._engine.pytree import tree_map
 from cysinga._graph.replayer import Notice, Replayer
 from cysinga._model import fileformat, settings, together
 from cysinga._model.checkpoint import Checkpoint
 from cysinga._model.class_names import ClassNames
 from cysinga._model.fitting import Run
 from cysinga._model.history import History
-from cysinga._model.objective import Measure, Metrics, Objective, Totals
+from cysinga._model.objective import Criterion, Metrics, Objective, Totals
 from cysinga._model.outputs import Outputs, as_arrays
 from cysinga._model.scores import ScoreKind, kind_trained_by
 from cysinga._model.summary import noting_outputs, table
@@ -34,7 +34,7 @@ from cysinga.data._samples import Samples, as_batch, one_batch
 from cysinga.data._streams import Feed, inputs_feed, labelled_feed, shares_of, with_validation
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
-from cysinga.layer._tree import Census, walk
+from cysinga.layer._tree import TreeCache, walk
 from cysinga.opt import Optimizer
 from cysinga.tensor import Tensor
 
@@ -81,7 +81,7 @@ class Model(Layer):
     _class_names: ClassNames | None = None
     _optimizer: Optimizer | None = None
     _objective: Objective | None = None
-    _last_census: Census | None = None
+    _last_census: TreeCache | None = None
     _in_use: threading.RLock
     _notice: Notice
     _replayers: dict[object, Replayer]
@@ -119,7 +119,7 @@ class Model(Layer):
                     f"{self._title}: preprocessing is for one input, not {len(inputs) + len(named)}"
                 )
             with running_as(self.preprocessing):
-                inputs, named = map_leaves(self.preprocessing, (inputs, named), data=True)
+                inputs, named = tree_map(self.preprocessing, (inputs, named), data=True)
             if (scaling := self._target_scaling()) is not None:
                 outputs = super().__call__(*inputs, **named)
                 with running_as(scaling):
@@ -156,7 +156,9 @@ class Model(Layer):
             optimizer._bind(self)
         self._optimizer = optimizer
 
-    def compile(self, optimizer: Optimizer | None, loss: Measure, metrics: Metrics = None) -> Self:
+    def compile(
+        self, optimizer: Optimizer | None, loss: Criterion, metrics: Metrics = None
+    ) -> Self:
         """Choose how to train.
 
         Args:
@@ -242,7 +244,7 @@ class Model(Layer):
         if isinstance(targets, Tensor) and not targets.size:
             raise ValueError("train_on_batch: there are no samples")
         with self._in_use:
-            if parallel.team is not None:
+            if parallel.active is not None:
                 together.prepare_share(optimizer, inputs)
             if self.training and all(map(_IS_TRAINING, census.layers)):
                 means = self._train_batch(optimizer, objective, inputs, targets)
@@ -296,7 +298,7 @@ class Model(Layer):
         """
         with self._in_use:
             contents = self._named_tensors("save"), self._description()
-            if parallel.team is None or parallel.team.job.rank == 0:
+            if parallel.active is None or parallel.active.group.rank == 0:
                 fileformat.write(path, *contents)
 
     def _named_tensors(self, caller: str) -> dict[str, Tensor]:
@@ -324,11 +326,11 @@ class Model(Layer):
         if optimizer._given is not None:
             optimizer._require_current(self)
             optimizer.zero_grad()
-        if parallel.team is None or (team := together.team_of(optimizer)) is None:
+        if parallel.active is None or (team := together.team_of(optimizer)) is None:
             means = self._evaluate_step(objective, inputs, targets)
         else:
             team.has_rebalanced = False
-            with parallel.drawing(apart=True):
+            with parallel.rng(per_rank=True):
                 means = self._evaluate_step(objective, inputs, targets)
             means[0] = together.weighted_loss(team, objective, means)
         if not means[0].requires_grad or not optimizer._parameters():
@@ -373,7 +375,9 @@ class Model(Layer):
         )
         return means
 
-    def _evaluate(self, feed: Feed, batch_size: int, job: Job | None = None) -> dict[str, float]:
+    def _evaluate(
+        self, feed: Feed, batch_size: int, job: ProcessGroup | None = None
+    ) -> dict[str, float]:
         if self._objective is None:
             raise ValueError("evaluate: the model has no loss yet; call compile first")
         totals = Totals(self._objective)
@@ -389,10 +393,12 @@ class Model(Layer):
             raise ValueError(f"{caller}: the model has no optimizer yet; call compile first")
         return self._optimizer, self._objective
 
-    def _census(self) -> Census:
+    def _census(self) -> TreeCache:
         census = self._last_census
         if census is None or not census.is_current():
-            census = vars(self)["_last_census"] = Census(self)  # assigning would count as an edit
+            census = vars(self)["_last_census"] = TreeCache(
+                self
+            )  # assigning would count as an edit
         return census
 
     def _live_parameters(self) -> list[Parameter]:

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 from cysinga import tensor
 from cysinga._core import DTYPES, launch
 from cysinga._engine.observer import running_as
-from cysinga._engine.pytree import map_leaves
+from cysinga._engine.pytree import tree_map
 from cysinga.data._preprocessing import Preprocessing
-from cysinga.loss._base import BuiltInMeasure, Sums
+from cysinga.loss._base import BuiltInCriterion, Sums
 from cysinga.tensor import Tensor
 
-__all__ = ["Measure", "Metrics", "Objective", "Totals"]
+__all__ = ["Criterion", "Metrics", "Objective", "Totals"]
 
-Measure = Callable[[Any, Any], Tensor | tuple[Tensor, Tensor]]
+Criterion = Callable[[Any, Any], Tensor | tuple[Tensor, Tensor]]
 Means = list[Any]  # see Objective.measure
 NamedSums = list[tuple[str, list[NDArray[Any]]]]
-Metrics = Measure | Sequence[Measure] | Mapping[str, Measure] | None
+Metrics = Criterion | Sequence[Criterion] | Mapping[str, Criterion] | None
 
 _IN_FLOAT64 = (DTYPES.index(tensor.float64),)
 _TAKEN = ("epoch", "lr", "loss", "seconds")  # the other headings of a history
@@ -30,9 +30,9 @@ class Objective:
 
     _unwatched = ()
 
-    def __init__(self, loss: Measure, metrics: Metrics) -> None:
+    def __init__(self, loss: Criterion, metrics: Metrics) -> None:
         self.loss = _checked("the loss", loss)
-        self.metrics: dict[str, Measure] = {}
+        self.metrics: dict[str, Criterion] = {}
         self._alone = callable(metrics)
         if isinstance(metrics, Mapping):
             named = list(metrics.items())
@@ -59,7 +59,7 @@ class Objective:
             for_loss = pair if scaling is None else map(scaling._for_loss, pair)
             means: Means = [_measured("loss", self.loss, sums, *for_loss)]
         if self.metrics:
-            detached = map_leaves(_detached, outputs, data=True)
+            detached = tree_map(_detached, outputs, data=True)
             for name, metric in self.metrics.items():
                 with running_as(metric):
                     means.append(_measured(name, metric, sums, detached, targets))
@@ -132,7 +132,7 @@ class Totals:
         for name, measure in self._measures.items():
             parts = zip(*(arrays for key, arrays in sums if key == name), strict=True)
             totals = [tensor.from_numpy(np.asarray(sum(part))) for part in parts]
-            finish = measure if _gives_sums(measure) else BuiltInMeasure
+            finish = measure if _gives_sums(measure) else BuiltInCriterion
             values[name] = finish._from_sums(*totals).item()
         return values
 
@@ -146,13 +146,16 @@ def _add_to(totals: list[Tensor], terms: Sequence[Tensor]) -> None:
         launch("add", (total,), (total, term), _IN_FLOAT64)  # without the checks of +=
 
 
-def _gives_sums(measure: object) -> TypeGuard[BuiltInMeasure]:
+def _gives_sums(measure: object) -> TypeGuard[BuiltInCriterion]:
     """A subclass of the user's that has its own ``__call__`` is called like any function."""
-    return isinstance(measure, BuiltInMeasure) and type(measure).__call__ is BuiltInMeasure.__call__
+    return (
+        isinstance(measure, BuiltInCriterion)
+        and type(measure).__call__ is BuiltInCriterion.__call__
+    )
 
 
 def _measured(
-    name: str, measure: Measure, sums: dict[str, Sums], outputs: Any, targets: Any
+    name: str, measure: Criterion, sums: dict[str, Sums], outputs: Any, targets: Any
 ) -> Tensor:
     """The batch's mean. What else the totals need goes into `sums`."""
     title = "the loss" if name == "loss" else name
@@ -171,7 +174,7 @@ def _measured(
     return result[0]
 
 
-def _checked(role: str, measure: Measure) -> Measure:
+def _checked(role: str, measure: Criterion) -> Criterion:
     if isinstance(measure, type):
         raise TypeError(f"compile: {role} is a class; write {measure.__name__}()")
     if not callable(measure):
@@ -182,7 +185,7 @@ def _checked(role: str, measure: Measure) -> Measure:
     return measure
 
 
-def _name_of(metric: Measure) -> str:
+def _name_of(metric: Criterion) -> str:
     return getattr(metric, "name", None) or getattr(metric, "__name__", type(metric).__name__)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cysinga import tensor
-from cysinga._engine.pytree import leaves, map_leaves
+from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga.tensor import Tensor
 
 __all__ = ["Outputs", "as_arrays"]
@@ -25,9 +25,9 @@ class Outputs:
             self._first = arrays
             self._pieces = [
                 [] if self._total is None else [np.empty((self._total, *a.shape[1:]), a.dtype)]
-                for a in leaves(arrays)
+                for a in tree_leaves(arrays)
             ]
-        for pieces, part in zip(self._pieces, leaves(arrays), strict=True):
+        for pieces, part in zip(self._pieces, tree_leaves(arrays), strict=True):
             if pieces and part.shape[1:] != pieces[0].shape[1:]:
                 raise ValueError(
                     f"predict: a sample's output has shape {pieces[0].shape[1:]} in one batch "
@@ -41,7 +41,7 @@ class Outputs:
 
     def joined(self) -> Any:
         wholes = (each[0] if len(each) == 1 else np.concatenate(each) for each in self._pieces)
-        return map_leaves(lambda _: next(wholes), self._first)
+        return tree_map(lambda _: next(wholes), self._first)
 
 
 def as_arrays(outputs: Any, count: int) -> Any:
@@ -55,4 +55,4 @@ def as_arrays(outputs: Any, count: int) -> Any:
             raise ValueError(f"predict: {count} samples gave an output of shape {output.shape}")
         return tensor.to_numpy(output)
 
-    return map_leaves(to_array, outputs, data=True)
+    return tree_map(to_array, outputs, data=True)

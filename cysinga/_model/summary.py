@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cysinga._engine.pytree import leaves
+from cysinga._engine.pytree import tree_leaves
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import members, walk
 from cysinga.tensor import Tensor
@@ -22,7 +22,7 @@ def noting_outputs(model: Layer) -> Iterator[dict[int, str]]:
 
         def noted(*inputs: Any, **named: Any) -> Any:
             outputs = forward(*inputs, **named)
-            found = (x.shape for x in leaves(outputs) if isinstance(x, Tensor))
+            found = (x.shape for x in tree_leaves(outputs) if isinstance(x, Tensor))
             shapes.setdefault(id(layer), " ".join(map(str, found)))
             return outputs
 

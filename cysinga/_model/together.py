@@ -6,10 +6,10 @@ from typing import Any
 
 from cysinga import tensor
 from cysinga._core import Tensor, launch
-from cysinga._distributed.all_reduce import Sum
-from cysinga._distributed.data_parallel import Team
-from cysinga._distributed.process_group import Job
-from cysinga._engine.pytree import leaves
+from cysinga._distributed.all_reduce import AllReduce
+from cysinga._distributed.data_parallel import DataParallel
+from cysinga._distributed.process_group import ProcessGroup
+from cysinga._engine.pytree import tree_leaves
 from cysinga._model.objective import Means, Objective, Totals
 from cysinga.opt import DistOpt, Optimizer
 
@@ -19,11 +19,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def team_of(optimizer: Optimizer | None) -> Team | None:
+def team_of(optimizer: Optimizer | None) -> DataParallel | None:
     return optimizer._team if isinstance(optimizer, DistOpt) else None
 
 
-def weighted_loss(team: Team, objective: Objective, means: Means) -> Tensor:
+def weighted_loss(team: DataParallel, objective: Objective, means: Means) -> Tensor:
     """The loss to go back from. The library's own see to their weights themselves."""
     weight = objective.loss_weight(means, 0)
     loss: Tensor = means[0]
@@ -37,12 +37,12 @@ def prepare_share(optimizer: Optimizer, batch: Any) -> None:
     if not isinstance(optimizer, DistOpt) or (team := optimizer._team) is None:
         return
     optimizer._keep_in_step()
-    shapes = [part.shape for part in leaves(batch) if isinstance(part, Tensor) and part.ndim]
+    shapes = [part.shape for part in tree_leaves(batch) if isinstance(part, Tensor) and part.ndim]
     count = shapes[0][0] if shapes else 1
-    team.share.note_counts(team.job.call("train_on_batch", count), team.job.rank)
+    team.shard.note_counts(team.group.call("train_on_batch", count), team.group.rank)
 
 
-def pooled_means(job: Job | None, totals: Totals) -> dict[str, float]:
+def pooled_means(job: ProcessGroup | None, totals: Totals) -> dict[str, float]:
     if job is None:
         return totals.means()
     return totals.means(
@@ -50,7 +50,7 @@ def pooled_means(job: Job | None, totals: Totals) -> dict[str, float]:
     )
 
 
-def pooled_loss(job: Job, objective: Objective, means: Means, count: int) -> Tensor:
+def pooled_loss(job: ProcessGroup, objective: Objective, means: Means, count: int) -> Tensor:
     """The whole batch's loss."""
     weight = float(objective.loss_weight(means, count)) if count else 0.0
     parts = job.gather("the loss", (means[0].item() * weight if weight else 0.0, weight))
@@ -58,14 +58,14 @@ def pooled_loss(job: Job, objective: Objective, means: Means, count: int) -> Ten
     return tensor.full((), total / (weight or 1), means[0].dtype, device=means[0].device)
 
 
-def pool_remainders(team: Team, optimizer: DistOpt) -> dict[str, Tensor]:
+def pool_remainders(team: DataParallel, optimizer: DistOpt) -> dict[str, Tensor]:
     """What compression has held back on all ranks, by the parameter's place.
 
     Each rank keeps an equal part, so that this sum is all that a checkpoint needs.
     """
     pooled = {}
     for place, own in _remainders(optimizer).items():
-        total = Sum(team.job, own.size, own.dtype, own.device)
+        total = AllReduce(team.group, own.size, own.dtype, own.device)
         pooled[place] = total.values.reshape(own.shape)
         launch("copy", (pooled[place],), (own,))
         team.exchange("the remainders", total)
@@ -73,10 +73,10 @@ def pool_remainders(team: Team, optimizer: DistOpt) -> dict[str, Tensor]:
     return pooled
 
 
-def spread_remainders(team: Team, optimizer: DistOpt, pooled: dict[str, Tensor]) -> None:
+def spread_remainders(team: DataParallel, optimizer: DistOpt, pooled: dict[str, Tensor]) -> None:
     for place, own in _remainders(optimizer).items():
         if place in pooled and pooled[place].shape == own.shape:
-            launch("copy", (own,), (pooled[place].clone(own.device) / team.job.size,))
+            launch("copy", (own,), (pooled[place].clone(own.device) / team.group.size,))
 
 
 def _remainders(optimizer: DistOpt) -> dict[str, Tensor]:

@@ -37,12 +37,12 @@ _NAME = "scaled_dot_product_attention"
 
 
 def _by_rows(x: Tensor) -> Tensor:
-    return x if x.shape[-1] == 1 or x._steps[-1] == 1 else contiguous(x)
+    return x if x.shape[-1] == 1 or x._strides[-1] == 1 else contiguous(x)
 
 
 def _lying_like(x: Tensor, length: int) -> Tensor:
     """Room for rows of `length` in the order of those of `x`, so that joining heads is a view."""
-    order = sorted(range(x.ndim - 1), key=lambda axis: -abs(x._steps[axis]))
+    order = sorted(range(x.ndim - 1), key=lambda axis: -abs(x._strides[axis]))
     room = empty((*(x.shape[axis] for axis in order), length), x.dtype, x.device)
     return transpose(room, (*map(order.index, range(x.ndim - 1)), -1))
 

@@ -46,7 +46,7 @@ def _softmax(name: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
     require_tensor(name, x)
     axis, dtype = one_axis(name, axis, x.ndim), float_for(x.dtype)
     if x._is_dense and not x.is_contiguous():  # work in memory order, and spare a copy
-        order = sorted(range(x.ndim), key=x._steps.__getitem__, reverse=True)
+        order = sorted(range(x.ndim), key=x._strides.__getitem__, reverse=True)
         y = _softmax(name, contiguous(transpose(x, order)), order.index(axis), logarithm)
         return transpose(y, [order.index(place) for place in range(x.ndim)])
     return as_type(Softmax.apply(widened(as_type(x, dtype)), axis, logarithm), dtype)

@@ -11,7 +11,7 @@ def borrow_at(
     address: int,
     dtype: DTypeLike,
     shape: Sequence[int],
-    steps: Sequence[int] | None,
+    strides: Sequence[int] | None,
     owner: object,
     read_only: bool,
     device: Device,

@@ -67,16 +67,16 @@ def borrow(array):
     return wrap(&view, array, buffer.readonly)
 
 
-def borrow_at(size_t address, dtype, shape, steps, owner, bint read_only, Device device not None):
-    """A tensor over a device's memory, which `owner` keeps alive. No `steps` means row-major."""
+def borrow_at(size_t address, dtype, shape, strides, owner, bint read_only, Device device not None):
+    """A tensor over a device's memory, which `owner` keeps alive. No `strides` means row-major."""
     cdef cs_view view
-    cdef int64_t step = 1
+    cdef int64_t stride = 1
     cdef int axis
     view.dtype = dtype_code(dtype)
     read_shape(shape, &view)
     for axis in range(view.ndim - 1, -1, -1):
-        view.strides[axis] = step if steps is None else steps[axis]
-        step *= view.shape[axis]
+        view.strides[axis] = stride if strides is None else strides[axis]
+        stride *= view.shape[axis]
     # A NULL address would mean "a number" to the kernels, so an empty tensor gets another.
     view.data = <char*>address if cs_size(&view) else <char*><void*>owner
     if <size_t>view.data % cs_itemsize(view.dtype):
@@ -93,8 +93,8 @@ def is_read_only(Tensor tensor not None):
 cdef void let_go(void* managed, void* manager) noexcept nogil:
     if Py_IsInitialized():
         with gil:
-            (<Tensor>manager).memory.lenders -= 1
-            (<Tensor>manager).memory.loans += 1
+            (<Tensor>manager).memory.exports -= 1
+            (<Tensor>manager).memory.ended_exports += 1
             Py_XDECREF(<PyObject*>manager)
     free(managed)
 
@@ -131,7 +131,7 @@ def to_capsule(Tensor tensor not None, tuple place, bint versioned, bint copied)
     if managed == NULL:
         raise MemoryError
     Py_INCREF(held)
-    held.memory.lenders += 1
+    held.memory.exports += 1
     if versioned:
         (<Versioned*>managed)[0] = Versioned(
             1, 0, <void*>held, delete_versioned, read_only * DL_READ_ONLY + copied * DL_COPIED,
@@ -143,7 +143,7 @@ def to_capsule(Tensor tensor not None, tuple place, bint versioned, bint copied)
 
 
 @cython.final
-cdef class Loan:
+cdef class Imported:
     """Another library's tensor, which it gets back when the last view of it goes."""
 
     cdef Unversioned* unversioned
@@ -158,22 +158,22 @@ cdef class Loan:
 
 def from_capsule(capsule, device_at):
     """`device_at` gives the Device for DLPack's (type, number)."""
-    cdef Loan loan = Loan()
+    cdef Imported imported = Imported()
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
-        loan.versioned = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        imported.versioned = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
         PyCapsule_SetName(capsule, "used_dltensor_versioned")
-        if loan.versioned.major != 1:
-            raise BufferError(f"from_dlpack: DLPack version {loan.versioned.major} is unknown")
-        read_only = loan.versioned.flags & DL_READ_ONLY
-        return wrap_described(&loan.versioned.tensor, loan, read_only, device_at)
+        if imported.versioned.major != 1:
+            raise BufferError(f"from_dlpack: DLPack version {imported.versioned.major} is unknown")
+        read_only = imported.versioned.flags & DL_READ_ONLY
+        return wrap_described(&imported.versioned.tensor, imported, read_only, device_at)
     if not PyCapsule_IsValid(capsule, "dltensor"):
         raise BufferError("from_dlpack: __dlpack__ did not return an unused DLPack capsule")
-    loan.unversioned = <Unversioned*>PyCapsule_GetPointer(capsule, "dltensor")
+    imported.unversioned = <Unversioned*>PyCapsule_GetPointer(capsule, "dltensor")
     PyCapsule_SetName(capsule, "used_dltensor")
-    return wrap_described(&loan.unversioned.tensor, loan, False, device_at)
+    return wrap_described(&imported.unversioned.tensor, imported, False, device_at)
 
 
-cdef Tensor wrap_described(const DLTensor* described, Loan loan, bint read_only, device_at):
+cdef Tensor wrap_described(const DLTensor* described, Imported imported, bint read_only, device_at):
     cdef int dtype = 0
     device = device_at((described.device_type, described.device_id))
     while dtype < CS_DTYPES and (
@@ -187,12 +187,12 @@ cdef Tensor wrap_described(const DLTensor* described, Loan loan, bint read_only,
         )
     shape = [described.shape[axis] for axis in range(described.ndim)]
     cdef int64_t size = cs_itemsize(dtype)
-    steps = None
+    strides = None
     if described.strides != NULL:
         # CuPy divides a negative stride as if unsigned. In bytes, it wraps round to the true one.
-        steps = [
+        strides = [
             <int64_t>(<uint64_t>described.strides[axis] * size) // size
             for axis in range(described.ndim)
         ]
     address = <size_t>described.data + described.byte_offset
-    return borrow_at(address, DTYPES[dtype], shape, steps, loan, read_only, device)
+    return borrow_at(address, DTYPES[dtype], shape, strides, imported, read_only, device)

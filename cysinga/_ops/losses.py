@@ -29,7 +29,7 @@ def _reduced(name: str, losses: Tensor, reduction: Reduction, like: Tensor) -> T
 def weighted_mean(total: Tensor, weight: Tensor) -> Tensor:
     """A batch in which nothing counts gives 0, and no gradient, rather than NaN."""
     result: Tensor = total / where(weight == 0, 1, weight)
-    return result if parallel.team is None else parallel.team.rebalanced(result, weight)
+    return result if parallel.active is None else parallel.active.rebalanced(result, weight)
 
 
 def cross_entropies(

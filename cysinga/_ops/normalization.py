@@ -101,9 +101,9 @@ class Normalize(Function):
         if context.needs_input_grad[0]:
             dx = _result_like(x)
             if context.width:
-                sums = dweight, dbias
-                if context.part is not None:
-                    sums = parallel.team.batch_gradients(context.part, *sums)
+                sums = [dweight, dbias]
+                if context.part is not None and parallel.active is not None:
+                    sums = parallel.active.batch_gradients(context.part, *sums)
                 inputs = x, mean, scale, weight, dy, *sums
                 launch("batch_norm_input_gradient", (dx,), inputs, (context.width,))
             else:
@@ -154,11 +154,11 @@ def batch_norm(
     constants = real_number("batch_norm", "momentum", momentum), _epsilon("batch_norm", eps)
 
     values = channels_last(widened(x))
-    part, team = None, parallel.team
-    if training and team is not None and x.size and team.spans_ranks(x, weight, running_mean):
+    part, ranks = None, parallel.active
+    if training and ranks is not None and x.size and ranks.spans_ranks(x, weight, running_mean):
         for vector in running:
             check_writable("batch_norm", vector)
-        mean, scale, part = team.batch_statistics(values, running, *constants)
+        mean, scale, part = ranks.batch_statistics(values, running, *constants)
     elif training:
         mean, scale = _batch_statistics(values, running, constants)
     else:  # a copy of the mean, which a later training step would change under backward

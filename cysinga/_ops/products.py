@@ -28,12 +28,12 @@ _BLAS_LIMIT = 2**31 - 1
 
 def _flipped(x: Tensor) -> Tensor:
     """The last two axes exchanged, with no history."""
-    shape, steps = x.shape, x._steps
-    return x._view((*shape[:-2], shape[-1], shape[-2]), (*steps[:-2], steps[-1], steps[-2]))
+    shape, strides = x.shape, x._strides
+    return x._view((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
 
 
 def _lies_by_rows(x: Tensor) -> bool:
-    (rows, columns), (down, across) = x.shape[-2:], x._steps[-2:]
+    (rows, columns), (down, across) = x.shape[-2:], x._strides[-2:]
     return (columns == 1 or across == 1) and (rows == 1 or columns <= down <= _BLAS_LIMIT)
 
 

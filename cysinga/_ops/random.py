@@ -58,14 +58,14 @@ def _draw(
     ints: tuple[int, ...],
     reals: tuple[float, ...],
     *,
-    apart: bool = False,
+    per_rank: bool = False,
 ) -> Tensor:
-    """With `apart`, ranks that train together get different numbers."""
+    """With `per_rank`, ranks that train together get different numbers."""
     if result.device._random_state is None:
         seed(secrets.randbits(64))
-    state, team = result.device._random_state, parallel.team
-    if team is not None and (apart or team.draws_apart):
-        state = team.generator_on(result.device)
+    state, ranks = result.device._random_state, parallel.active
+    if ranks is not None and (per_rank or ranks.per_rank_rng):
+        state = ranks.generator_on(result.device)
     launch(kernel, (result, state), (), ints, reals)
     return result
 
@@ -179,7 +179,7 @@ def _dropout(name: str, x: Tensor, p: float, training: bool, axes: int = 0) -> T
         return x
     dtype = float64 if x.dtype is float64 else float32
     chances = empty(x.shape[:2] + (1,) * axes, dtype, x.device) if axes else empty_like(x, dtype)
-    return as_type(table.drop(x, _draw("uniform", chances, (), (0, 1), apart=True), p), x.dtype)
+    return as_type(table.drop(x, _draw("uniform", chances, (), (0, 1), per_rank=True), p), x.dtype)
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

@@ -52,36 +52,36 @@ class Selection:
 
     def take(self, source: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
         values = empty(self.shape, source.dtype, source.device)
-        launch("take", (values,), (source, self._offsets(source, indices)), self._steps(source))
+        launch("take", (values,), (source, self._offsets(source, indices)), self._strides(source))
         return values
 
     def put(
         self, kernel: str, target: Tensor, values: Tensor, indices: tuple[Tensor, ...]
     ) -> Tensor:
         operands = broadcast_to(values, self.shape), self._offsets(target, indices)
-        launch(kernel, (target,), operands, self._steps(target))
+        launch(kernel, (target,), operands, self._strides(target))
         return target
 
-    def _steps(self, source: Tensor) -> Shape:
-        steps = source._steps
-        return tuple([0 if axis is None else steps[axis] for axis in self.carried])
+    def _strides(self, source: Tensor) -> Shape:
+        strides = source._strides
+        return tuple([0 if axis is None else strides[axis] for axis in self.carried])
 
     def _offsets(self, source: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
-        shape, steps, parts = source.shape, source._steps, []
+        shape, strides, parts = source.shape, source._strides, []
         for index, axes, named in zip(indices, self.indexed, self.named, strict=True):
-            if all(steps[axis] == shape[axis + 1] * steps[axis + 1] for axis in axes[:-1]):
+            if all(strides[axis] == shape[axis + 1] * strides[axis + 1] for axis in axes[:-1]):
                 length = math.prod(shape[axis] for axis in axes)
-                parts.append(self._checked(index, length, steps[axes[-1]], named))
+                parts.append(self._checked(index, length, strides[axes[-1]], named))
                 continue
             # These are positions in a mask, whose axes have gaps between them.
             for axis in reversed(axes):
-                parts.append(index % shape[axis] * steps[axis])
+                parts.append(index % shape[axis] * strides[axis])
                 index = index // shape[axis]
         for part in parts[1:]:
             parts[0] = parts[0] + part
         return parts[0]
 
-    def _checked(self, index: Tensor, length: int, step: int, axis: int) -> Tensor:
+    def _checked(self, index: Tensor, length: int, stride: int, axis: int) -> Tensor:
         def fault(value: int) -> Exception:
             return IndexError(
                 f"{self.name}: {value} is out of bounds for axis {axis} of length {length}"
@@ -89,7 +89,7 @@ class Selection:
 
         offsets = empty(index.shape, int64, index.device)
         launch(
-            "offsets", (offsets,), (contiguous(as_type(index, int64)),), (length, step), (), fault
+            "offsets", (offsets,), (contiguous(as_type(index, int64)),), (length, stride), (), fault
         )
         return offsets
 

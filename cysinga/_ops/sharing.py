@@ -13,8 +13,8 @@ _DEFAULT_STREAM, _NO_STREAM = 1, -1
 
 _Place = tuple[int, int]
 
-# The array interface has no way to give memory back, so a loan lasts as long as its tensor.
-_loans: dict[int, dict[int, object]] = {}
+# The array interface has no way to give memory back, so an export lasts as long as its tensor.
+_exports: dict[int, dict[int, object]] = {}
 
 
 def _unrecorded(what: str) -> None:
@@ -23,8 +23,8 @@ def _unrecorded(what: str) -> None:
 
 
 def _place_of(x: Tensor) -> _Place:
-    card: Any = x.device
-    return (_CPU, 0) if card is host_device() else (_CUDA, card._index)
+    gpu: Any = x.device
+    return (_CPU, 0) if gpu is host_device() else (_CUDA, gpu._index)
 
 
 def _device_at(place: _Place) -> Any:
@@ -68,8 +68,8 @@ def _from_interface(source: Any) -> Tensor:
         raise BufferError("from_dlpack: the array has a mask, or strides within its elements")
     device = _device_at((_CUDA, card_holding(address) if address else 0))
     device._wait_for(described.get("stream") or _DEFAULT_STREAM)
-    steps = None if strides is None else [stride // dtype.itemsize for stride in strides]
-    return host.borrow_at(address, dtype, described["shape"], steps, source, read_only, device)
+    strides = strides and [stride // dtype.itemsize for stride in strides]
+    return host.borrow_at(address, dtype, described["shape"], strides, source, read_only, device)
 
 
 def _dlpack(
@@ -90,30 +90,30 @@ def _dlpack(
         raise BufferError("__dlpack__: the tensor is on the CPU, which has no streams")
     shared = copy_of(x, None, device) if copy else x
     if device is not host_device() and stream != _NO_STREAM:
-        card: Any = device
-        card._hand_over(stream or _DEFAULT_STREAM)
+        gpu: Any = device
+        gpu._hand_over(stream or _DEFAULT_STREAM)
     versioned = max_version is not None and max_version[0] >= 1
     return host.to_capsule(shared, _place_of(shared), versioned, bool(copy))
 
 
 def _cuda_array_interface(x: Tensor) -> dict[str, Any]:
-    card: Any = x.device
-    if card is host_device():
+    gpu: Any = x.device
+    if gpu is host_device():
         raise AttributeError("__cuda_array_interface__: the tensor is on the CPU")
     _unrecorded("reads a tensor's values on the host")
-    if id(x) not in _loans:
-        weakref.finalize(x, _loans.pop, id(x))
-    loans = _loans.setdefault(id(x), {})
-    if x._address not in loans:
-        loans[x._address] = host.to_capsule(x, _place_of(x), True, False)
-    card._hand_over(_DEFAULT_STREAM)  # PyTorch takes no notice of the stream below
+    if id(x) not in _exports:
+        weakref.finalize(x, _exports.pop, id(x))
+    exports = _exports.setdefault(id(x), {})
+    if x._address not in exports:
+        exports[x._address] = host.to_capsule(x, _place_of(x), True, False)
+    gpu._hand_over(_DEFAULT_STREAM)  # PyTorch takes no notice of the stream below
     return {
         "version": 3,
         "shape": x.shape,
         "typestr": x.dtype.str,
         "data": (x._address if x.size else 0, host.is_read_only(x)),
         "strides": None if x.is_contiguous() else x.strides,
-        "stream": card._stream,
+        "stream": gpu._stream,
     }
 
 

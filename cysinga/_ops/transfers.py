@@ -18,8 +18,8 @@ def _copy_across(target: Tensor, source: Tensor) -> None:
         source = gathered
     landing = target if fits else empty_like(source, None, target.device)
     if source.size:
-        card: Any = source.device if target.device is host else target.device
-        (card._download if target.device is host else card._upload)(landing, source)
+        gpu: Any = source.device if target.device is host else target.device
+        (gpu._download if target.device is host else gpu._upload)(landing, source)
     if landing is not target:
         launch("copy", (target,), (landing,))
 

@@ -27,25 +27,25 @@ _REVERSED = tuple(tuple(reversed(range(ndim))) for ndim in range(MAX_DIMS + 1))
 
 
 def view(
-    x: Tensor, shape: Sequence[int], steps: Sequence[int], shift: int, undo: Rearrangement
+    x: Tensor, shape: Sequence[int], strides: Sequence[int], shift: int, vjp: Rearrangement
 ) -> Tensor:
-    """`undo` turns the view's gradient into that of `x`. It must not keep a tensor alive."""
-    result = x._view(shape, steps, shift)
+    """`vjp` turns the view's gradient into that of `x`. It must not keep a tensor alive."""
+    result = x._view(shape, strides, shift)
     if link_view(result, x):
-        record_view(result, x, undo)
+        record_view(result, x, vjp)
     return result
 
 
 def among_zeros(shape: Shape, select: Rearrangement) -> Rearrangement:
-    """The `undo` of a view that `select` takes of some of the elements."""
+    """The `vjp` of a view that `select` takes of some of the elements."""
 
-    def undo(dy: Tensor) -> Tensor:
+    def vjp(dy: Tensor) -> Tensor:
         dx = empty(shape, dy.dtype, dy.device)
         launch("copy", (dx,), (0,))
         launch("copy", (select(dx),), (dy,))
         return dx
 
-    return undo
+    return vjp
 
 
 def _as_reshape_of(x: Tensor, result: Tensor) -> Tensor:
@@ -155,19 +155,21 @@ def broadcast_to(x: Tensor, shape: ShapeLike) -> Tensor:
     shape = whole_numbers("broadcast_to", "each length", shape)
     if not broadcasts_to(x.shape, shape):
         raise ValueError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}")
-    steps = [0 if length == 1 else step for length, step in zip(x.shape, x._steps, strict=True)]
-    return view(x, shape, [0] * (len(shape) - x.ndim) + steps, 0, lambda dy: dy)
+    strides = [
+        0 if length == 1 else stride for length, stride in zip(x.shape, x._strides, strict=True)
+    ]
+    return view(x, shape, [0] * (len(shape) - x.ndim) + strides, 0, lambda dy: dy)
 
 
 @method
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     """Reverse the order along some axes, or all."""
     require_tensor("flip", x)
-    axes, steps, shift = some_axes("flip", axis, x.ndim), list(x._steps), 0
+    axes, strides, shift = some_axes("flip", axis, x.ndim), list(x._strides), 0
     for flipped in axes:
-        shift += (x.shape[flipped] - 1) * steps[flipped]
-        steps[flipped] = -steps[flipped]
-    return view(x, x.shape, steps, shift, lambda dy: flip(dy, axes))
+        shift += (x.shape[flipped] - 1) * strides[flipped]
+        strides[flipped] = -strides[flipped]
+    return view(x, x.shape, strides, shift, lambda dy: flip(dy, axes))
 
 
 @method
@@ -176,22 +178,22 @@ def diagonal(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tens
     require_tensor("diagonal", x)
     offset = whole_number("diagonal", "offset", offset)
     down, across = some_axes("diagonal", (axis1, axis2), x.ndim)
-    shape, steps, row, column = x.shape, x._steps, max(-offset, 0), max(offset, 0)
+    shape, strides, row, column = x.shape, x._strides, max(-offset, 0), max(offset, 0)
     others = [axis for axis in range(x.ndim) if axis not in (down, across)]
     length = max(0, min(shape[down] - row, shape[across] - column))
     return view(
         x,
         [*(shape[axis] for axis in others), length],
-        [*(steps[axis] for axis in others), steps[down] + steps[across]],
-        row * steps[down] + column * steps[across] if length else 0,
+        [*(strides[axis] for axis in others), strides[down] + strides[across]],
+        row * strides[down] + column * strides[across] if length else 0,
         among_zeros(shape, lambda dx: diagonal(dx, offset, down, across)),
     )
 
 
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     """A range along one axis, which the caller has checked."""
-    undo = among_zeros(x.shape, lambda dx: narrow(dx, axis, start, length))
-    return view(x, replaced(x.shape, axis, length), x._steps, start * x._steps[axis], undo)
+    vjp = among_zeros(x.shape, lambda dx: narrow(dx, axis, start, length))
+    return view(x, replaced(x.shape, axis, length), x._strides, start * x._strides[axis], vjp)
 
 
 def along_one_axis(name: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:

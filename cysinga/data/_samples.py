@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cysinga import tensor
 from cysinga._core import copy_from_array, copy_of, host_device
 from cysinga._distributed.shards import rows_of
-from cysinga._engine.pytree import leaves, map_leaves
+from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga._utils.prefetch import prefetched
 from cysinga.device import Device
 from cysinga.tensor import Tensor
@@ -57,7 +57,7 @@ def as_batch(value: Any, device: Device) -> Any:
                 raise ValueError(f"Model: the input {value.max()} is too large for int64")
             value = value.astype(np.int64)
         return tensor.from_numpy(value, device=device)
-    return map_leaves(lambda x: as_batch(_as_array("train_on_batch", x), device), value, data=True)
+    return tree_map(lambda x: as_batch(_as_array("train_on_batch", x), device), value, data=True)
 
 
 def one_batch(value: Any, size: int, device: Device) -> Tensor | None:
@@ -121,10 +121,10 @@ class Samples:
 
     def __init__(self, caller: str, *columns: Any) -> None:
         self._caller = caller
-        self._columns = map_leaves(
+        self._columns = tree_map(
             lambda leaf: leaf if is_lazy(leaf) else _as_array(caller, leaf), columns, data=True
         )
-        shapes = [tuple(leaf.shape) for leaf in leaves(self._columns)]
+        shapes = [tuple(leaf.shape) for leaf in tree_leaves(self._columns)]
         if () in shapes or len({shape[0] for shape in shapes}) != 1:
             raise ValueError(
                 f"{caller}: the arrays must have one row per sample, but their shapes are "
@@ -158,12 +158,12 @@ class Samples:
         """The same rows, with the arrays on a GPU if they fit well. `moved` has those, by id."""
         if device is host_device():
             return self
-        arrays = {id(x): x for x in leaves(self._columns) if isinstance(x, np.ndarray)}
+        arrays = {id(x): x for x in tree_leaves(self._columns) if isinstance(x, np.ndarray)}
         waiting = {key: array for key, array in arrays.items() if key not in moved}
         if sum(x.nbytes for x in waiting.values()) <= _SHARE_OF_CARD * device._free_bytes():
             moved.update({key: as_batch(array, device) for key, array in waiting.items()})
         kept = copy.copy(self)
-        kept._columns = map_leaves(lambda column: moved.get(id(column), column), self._columns)
+        kept._columns = tree_map(lambda column: moved.get(id(column), column), self._columns)
         return kept
 
     def for_rank(self, rank: int, size: int) -> Samples:
@@ -179,11 +179,11 @@ class Samples:
         """Rows can be read any number of times."""
 
     def fingerprint(self) -> list[Any]:
-        return [self._count, *map(fingerprint, leaves(self._columns))]
+        return [self._count, *map(fingerprint, tree_leaves(self._columns))]
 
     def batches(self, size: int, device: Device) -> Generator[tuple[int, Any], None, None]:
         """The number of samples in each batch, and its columns as Tensors."""
-        if any(map(is_lazy, leaves(self._columns))):
+        if any(map(is_lazy, tree_leaves(self._columns))):
             ahead = _BATCHES_AHEAD if self._count > size else 0
             with closing(prefetched(self._with_lazy_rows(size), ahead)) as fetched:
                 for count, rows, lazy in fetched:
@@ -207,7 +207,7 @@ class Samples:
             yield stop - start, rows if self._rows is None else self._rows[rows]
 
     def _with_lazy_rows(self, size: int) -> Iterator[tuple[int, _Rows, dict[int, Any]]]:
-        sources = {id(column): column for column in leaves(self._columns) if is_lazy(column)}
+        sources = {id(column): column for column in tree_leaves(self._columns) if is_lazy(column)}
         for count, rows in self._cut(size):
             yield count, rows, {k: _fetched(it, rows, self._caller) for k, it in sources.items()}
 
@@ -223,7 +223,7 @@ class Samples:
                 return as_batch(_picked(np.asarray(column), rows), device)
             return as_batch(column[tensor.from_numpy(rows, device=column.device)], device)
 
-        return map_leaves(take, self._columns)
+        return tree_map(take, self._columns)
 
     def _taking(self, places: NDArray[np.int64]) -> Samples:
         part = copy.copy(self)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cysinga._distributed.process_group import Job
+from cysinga._distributed.process_group import ProcessGroup
 from cysinga._distributed.shards import count_of
 from cysinga._utils import validate
 from cysinga.data._samples import Samples, is_lazy
@@ -53,7 +53,7 @@ class Stream:
         if is_empty:
             raise ValueError(f"{self._caller}: the iterable gave no batches; it may be used up")
 
-    def shares(self, job: Job, device: Device) -> Generator[tuple[int, Any], None, None]:
+    def shares(self, job: ProcessGroup, device: Device) -> Generator[tuple[int, Any], None, None]:
         """The number of samples in each batch, and this rank's share of it."""
         source: Any = self._source
         if "_of_rank" in vars(type(source)):  # it can leave the rest of a batch unmade
@@ -69,7 +69,7 @@ class Stream:
             yield len(samples), samples.for_rank(job.rank, job.size).whole(device)
         self._require_same(job, -1)
 
-    def _require_same(self, job: Job, checksum: int) -> None:
+    def _require_same(self, job: ProcessGroup, checksum: int) -> None:
         if len(set(job.call("the next batch", checksum))) > 1:
             raise ValueError(
                 f"{self._caller}: the ranks have different batches. Each must give the same whole "
@@ -103,7 +103,7 @@ Feed = Samples | Stream
 
 
 def shares_of(
-    feed: Feed, size: int, device: Device, job: Job | None
+    feed: Feed, size: int, device: Device, job: ProcessGroup | None
 ) -> Generator[tuple[int, int, Any], None, None]:
     """For each batch: how many of its samples are this rank's, how many it has, and the share."""
     if job is None:

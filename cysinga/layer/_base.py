@@ -16,7 +16,7 @@ from cysinga._utils.hints import with_hints
 from cysinga.device import Device, get_default_device
 from cysinga.layer._loading import checked_layer_state
 from cysinga.layer._parameter import Parameter
-from cysinga.layer._tree import Census, Node, members, walk
+from cysinga.layer._tree import Node, TreeCache, members, walk
 from cysinga.tensor import Tensor
 
 __all__ = ["Layer", "from_config"]
@@ -229,8 +229,8 @@ class Layer(Node, Configurable):
         """Whether its arguments would make the layers inside it as they are now."""
         return True
 
-    def _census(self) -> Census:
-        return Census(self)
+    def _census(self) -> TreeCache:
+        return TreeCache(self)
 
     def _layers(self) -> list[Any]:
         return [self, *self._census().layers]

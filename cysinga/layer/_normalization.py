@@ -108,9 +108,10 @@ class _BatchNorm(_ChannelNorm):
         return y
 
     def _is_whole_batch(self, x: Tensor) -> bool:
-        team = parallel.team
-        is_share = team is not None and team.spans_ranks(x, self.weight, self.running_mean)
-        return not is_share or team.share.is_one_sample()
+        ranks = parallel.active
+        if ranks is None or not ranks.spans_ranks(x, self.weight, self.running_mean):
+            return True
+        return bool(ranks.shard.is_one_sample())
 
     def _create(self, size: int, device: Device | None) -> None:
         super()._create(size, device)

@@ -110,7 +110,7 @@ class SizedLayer(Layer):
         if not self._built:
             if (watching := observer()) is not None:
                 watching.before_drawing()
-            with unobserved(), parallel.drawing(apart=False):
+            with unobserved(), parallel.rng(per_rank=False):
                 self._settle(shape[axis], x.device)
         elif (size := getattr(self, self._size_name)) not in (shape[axis], None):
             raise ValueError(

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 from cysinga.layer._parameter import Buffer, Parameter
 from cysinga.tensor import Tensor
 
-__all__ = ["Census", "Node", "members", "walk"]
+__all__ = ["TreeCache", "Node", "members", "walk"]
 
 
 class Node:
-    """An object whose attributes are searched. Any change to them makes every Census stale."""
+    """An object whose attributes are searched. Any change to them makes every TreeCache stale."""
 
     _last_edit: ClassVar[list[object]] = [object()]  # a token, so that no update can be lost
 
@@ -79,7 +79,7 @@ def walk(
             yield from walk(member, containers, f"{prefix}{name}.", above)
 
 
-class Census:
+class TreeCache:
     """The result of one walk, for code that needs it at every step. Each thing is listed once."""
 
     def __init__(self, root: Node) -> None:

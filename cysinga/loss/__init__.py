@@ -12,7 +12,7 @@ from cysinga._ops import losses, table
 from cysinga._ops.classification import as_rows
 from cysinga._utils import validate
 from cysinga._utils.hints import module_getattr
-from cysinga.loss._base import BuiltInMeasure, Sums, class_settings, count_of
+from cysinga.loss._base import BuiltInCriterion, Sums, class_settings, count_of
 from cysinga.tensor import Tensor
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 _Reduction = Literal["mean", "none"]
 
 
-class _Loss(BuiltInMeasure):
+class _Loss(BuiltInCriterion):
     name: ClassVar[str]  # its heading in reports, when it serves as a metric
 
     def __init__(self, *, reduction: _Reduction = "mean") -> None:

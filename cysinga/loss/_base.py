@@ -7,12 +7,12 @@ from cysinga._io.config import Configurable
 from cysinga._utils import validate
 from cysinga.tensor import Tensor
 
-__all__ = ["BuiltInMeasure", "Sums", "class_settings", "count_of"]
+__all__ = ["BuiltInCriterion", "Sums", "class_settings", "count_of"]
 
 Sums: TypeAlias = tuple[Tensor, ...]
 
 
-class BuiltInMeasure(Configurable):
+class BuiltInCriterion(Configurable):
     """A function of (outputs, targets).
 
     Its value for a whole set is the mean of its values for the batches, weighted by their sizes.

@@ -151,7 +151,7 @@ class DistOpt(Optimizer):
     def _put_in_step(self) -> None:
         """Give every rank rank 0's weights, buffers, optimizer state and random state."""
         assert self._team is not None
-        ranks, tensors = self._team.job, self._tensors()
+        ranks, tensors = self._team.group, self._tensors()
         with unobserved():
             kind = {"the optimizer": self._title, "the compression": tuple(self._compression)}
             ranks.require_same("DistOpt", kind)
@@ -178,7 +178,7 @@ class DistOpt(Optimizer):
         assert self._team is not None
         with unobserved():
             checksum = replicas.checksum(self._parameters())
-        if len(set(self._team.job.call("the comparison of the weights", checksum))) > 1:
+        if len(set(self._team.group.call("the comparison of the weights", checksum))) > 1:
             raise ValueError(
                 "DistOpt: the ranks no longer have the same weights. After it is made, whatever "
                 "changes the weights, the gradients or the optimizer must be done on every rank"

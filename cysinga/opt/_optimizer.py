@@ -237,8 +237,8 @@ class Optimizer:
                     self._state_of(parameter)
 
     def _launch(self) -> None:
-        if parallel.team is not None:
-            parallel.team.warn_if_unsummed(self._title, self._parameters())
+        if parallel.active is not None:
+            parallel.active.warn_if_unsummed(self._title, self._parameters())
         with running_as(self):
             trained = [
                 (parameter, gradient)

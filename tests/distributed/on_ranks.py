@@ -240,11 +240,11 @@ def check_a_parameter_that_only_one_rank_uses():
 def check_that_sums_start_during_backward():
     for graphed in (False, True):
         net = mlp().build((1, 6)).compile(opt.DistOpt(sgd()), loss.SoftmaxCrossEntropy())
-        net.use_graph, start, started = graphed, all_reduce.Sum.start, []
+        net.use_graph, start, started = graphed, all_reduce.AllReduce.start, []
         net.train_on_batch(X, Y)
         with pytest.MonkeyPatch.context() as patch, cs.profile() as profile:
             note = lambda it: started.append(time.perf_counter()) or start(it)  # noqa: B023, E731
-            patch.setattr(all_reduce.Sum, "start", note)
+            patch.setattr(all_reduce.AllReduce, "start", note)
             net.train_on_batch(X, Y)
         products = [e.start for e in profile._events if e.scope.backward and e.flops]
         assert len(started) > 1
@@ -252,7 +252,7 @@ def check_that_sums_start_during_backward():
 
 
 def check_that_a_large_sum_proceeds_unattended():
-    total = all_reduce.Sum(JOB, 1 << 19, tensor.float32, cs.device.get_default_device())
+    total = all_reduce.AllReduce(JOB, 1 << 19, tensor.float32, cs.device.get_default_device())
     total.values.set_value(RANK + 1)
     total.start()
     deadline = time.monotonic() + 60

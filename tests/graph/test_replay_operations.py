@@ -19,8 +19,8 @@ def flipped(arguments):
     """Tensors of the same layouts, with the same values in other places."""
     tensors = as_tensors(arguments)
     for x in leaves(tensors, Tensor):
-        shape = [n if step else min(n, 1) for n, step in zip(x.shape, x._steps, strict=True)]
-        distinct = x._view(shape, x._steps)
+        shape = [n if step else min(n, 1) for n, step in zip(x.shape, x._strides, strict=True)]
+        distinct = x._view(shape, x._strides)
         distinct[...] = np.roll(tensor.to_numpy(distinct).ravel(), 1).reshape(shape)
     return tensors
 

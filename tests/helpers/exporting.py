@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 import cysinga as cs
-from cysinga._engine.pytree import leaves, map_leaves
+from cysinga._engine.pytree import tree_leaves, tree_map
 
 
 class Calling(cs.Model):
@@ -37,13 +37,13 @@ class Exported:
 
     def check(self, inputs, tolerance=1e-5):
         """The file gives what the model does in evaluation mode."""
-        tensors = map_leaves(cs.tensor.from_numpy, inputs)
+        tensors = tree_map(cs.tensor.from_numpy, inputs)
         with self.model._mode(training=False), cs.autograd.no_grad():
             if isinstance(tensors, dict):
                 outputs = self.model(**tensors)
             else:
                 outputs = self.model(*(tensors if isinstance(tensors, tuple) else (tensors,)))
-        for found, output in zip(self(*leaves(inputs)), leaves(outputs), strict=True):
+        for found, output in zip(self(*tree_leaves(inputs)), tree_leaves(outputs), strict=True):
             expected = cs.tensor.to_numpy(output)
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
             scale = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=0)

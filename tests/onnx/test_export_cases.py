@@ -8,7 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 from operands import as_tensors, leaves
 
 from cysinga import tensor
-from cysinga._engine.pytree import map_leaves
+from cysinga._engine.pytree import tree_map
 from cysinga._ops.elementwise import KERNELS
 from cysinga.onnx._export import exporter, rules
 
@@ -26,12 +26,12 @@ def ordinary(value, narrow):
 
 
 def exported_and_expected(case, call, folder, narrow):
-    arguments = map_leaves(lambda value: ordinary(value, narrow), call.arguments)
+    arguments = tree_map(lambda value: ordinary(value, narrow), call.arguments)
     arrays = leaves(arguments, np.ndarray)
 
     def function(_, *tensors):
         given = iter(tensors)
-        filled = map_leaves(lambda x: next(given) if isinstance(x, np.ndarray) else x, arguments)
+        filled = tree_map(lambda x: next(given) if isinstance(x, np.ndarray) else x, arguments)
         return case.function(*filled, **call.options)
 
     inputs = np.zeros(1, "float32"), *arrays

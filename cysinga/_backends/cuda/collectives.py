@@ -7,15 +7,15 @@ from typing import Any
 from cysinga._backends.cuda.device import CudaDevice
 from cysinga._backends.cuda.requirements import import_cupy
 from cysinga._core import Tensor
-from cysinga._distributed.process_group import Job
+from cysinga._distributed.process_group import ProcessGroup
 
 
 class Communicator:
     """It has a stream of its own, so that the kernels queued after a sum run beside it."""
 
-    def __init__(self, device: CudaDevice, nccl: Any, job: Job) -> None:
+    def __init__(self, device: CudaDevice, nccl: Any, job: ProcessGroup) -> None:
         self._driver, self._nccl = device._driver, nccl
-        name = job.from_first("the start of NCCL", nccl.get_unique_id)
+        name = job.broadcast_from_root("the start of NCCL", nccl.get_unique_id)
         with self._driver:
             self._stream = import_cupy().cuda.Stream(non_blocking=True)
             self._communicator = nccl.NcclCommunicator(job.size, name, job.rank)
@@ -36,7 +36,7 @@ class Communicator:
             self._driver.follow(self._stream.ptr)
 
 
-def connect(device: Any, job: Job) -> Communicator | None:
+def connect(device: Any, job: ProcessGroup) -> Communicator | None:
     """None, with a warning from rank 0, unless every rank has NCCL and a card to itself."""
     nccl = _import_nccl()
     card = socket.gethostname(), import_cupy().cuda.Device(device._index).pci_bus_id

@@ -84,7 +84,7 @@ class CudaDevice(DeviceBridge):
         plan = self._plans.get(key)
         if plan is None:
             views = [
-                View(slot, 0, x.shape, x._steps, x.dtype) if isinstance(x, Tensor) else x
+                View(slot, 0, x.shape, x._strides, x.dtype) if isinstance(x, Tensor) else x
                 for slot, x in enumerate(outputs + inputs)
             ]
             plan = Plan(key[0], views[: len(outputs)], views[len(outputs) :], key[1], key[2])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cysinga._core import Tensor, empty
 from cysinga._engine.function import no_grad
 from cysinga._engine.observer import unobserved
-from cysinga._engine.pytree import leaves, map_leaves
+from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga._io.config import NotSaveableError, encode
 from cysinga._model import Model, fileformat
 from cysinga._ops.exchange import from_numpy, to_numpy
@@ -41,7 +41,7 @@ class _Subject:
 
     def __init__(self, model: Layer, example: Any) -> None:
         self.model, self.device = model, model._input_device()
-        self._nest = map_leaves(_host_array, example, data=True)
+        self._nest = tree_map(_host_array, example, data=True)
         if isinstance(model, ImportedModel) and not isinstance(self._nest, dict):
             given = self._nest if isinstance(self._nest, tuple) else (self._nest,)
             if len(given) == len(model.input_names):  # else calling it will say what is wrong
@@ -58,13 +58,13 @@ class _Subject:
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         given = iter(inputs.values())
-        nest = map_leaves(lambda _: next(given), self._nest, data=True)
+        nest = tree_map(lambda _: next(given), self._nest, data=True)
         if isinstance(nest, dict):
             result = self.model(**nest)
         else:
             result = self.model(*nest) if isinstance(nest, tuple) else self.model(nest)
         if isinstance(self.model, ImportedModel):
-            result = dict(zip(self.model.output_names, leaves(result), strict=True))
+            result = dict(zip(self.model.output_names, tree_leaves(result), strict=True))
         taken = {*inputs, *self.state()}
         outputs = {}
         for name, output in _named("output", result):

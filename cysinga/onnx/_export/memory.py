@@ -26,7 +26,7 @@ Place = tuple[int, Shape, Shape, DType]
 
 
 def place_of(tensor: Tensor) -> Place:
-    return tensor._offset, tensor.shape, tensor._steps, tensor.dtype
+    return tensor._offset, tensor.shape, tensor._strides, tensor.dtype
 
 
 class Holder:
@@ -35,7 +35,7 @@ class Holder:
     def __init__(
         self, tensor: Tensor, value: Value | None = None, view: tuple[Holder, Lens] | None = None
     ) -> None:
-        self.offset, self.shape, self.steps, self.dtype = place_of(tensor)
+        self.offset, self.shape, self.strides, self.dtype = place_of(tensor)
         self.value, self.view = value, view
         self.root: Holder = view[0].root if view else self
         self._as_of: Value | None = None  # the root's value when a view's was worked out
@@ -122,7 +122,7 @@ class Memory:
 
     def _is_filled_by(self, tensor: Tensor) -> bool:
         size = tensor.size * tensor.dtype.itemsize
-        return size == self.block.size and tensor._is_dense and min(tensor._steps, default=0) >= 0
+        return size == self.block.size and tensor._is_dense and min(tensor._strides, default=0) >= 0
 
 
 def _out_of_sight(dtype: DType) -> Value:
@@ -132,7 +132,7 @@ def _out_of_sight(dtype: DType) -> Value:
 
 
 def _long_axes(holder: Holder) -> list[Any]:
-    return [axis for axis in zip(holder.shape, holder.steps, strict=True) if axis[0] != 1]
+    return [axis for axis in zip(holder.shape, holder.strides, strict=True) if axis[0] != 1]
 
 
 def _lens_by_strides(whole: Holder, view: Holder) -> Lens:
@@ -151,11 +151,11 @@ def _lens_by_strides(whole: Holder, view: Holder) -> Lens:
         )
 
     def gathered(x: Value) -> Value:
-        in_memory = sorted(range(len(whole.shape)), key=lambda axis: -whole.steps[axis])
+        in_memory = sorted(range(len(whole.shape)), key=lambda axis: -whole.strides[axis])
         places = ints(view.offset)
-        for axis, (length, step) in enumerate(zip(view.shape, view.steps, strict=True)):
+        for axis, (length, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
             trailing = (1,) * (len(view.shape) - axis - 1)
-            places = places + reshape(count_up(length) * step, (length, *trailing))
+            places = places + reshape(count_up(length) * stride, (length, *trailing))
         return apply("Gather", reshape(transpose(x, in_memory), (-1,)), places)
 
     return Lens(gathered)

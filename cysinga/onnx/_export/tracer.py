@@ -15,7 +15,7 @@ from typing import Any
 
 from cysinga._core import Block, Tensor, launch, observer
 from cysinga._engine.observer import Observer, observed_by, unobserved
-from cysinga._engine.pytree import leaves, map_leaves
+from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga._ops.exchange import from_numpy, to_numpy
 from cysinga.onnx._export.hook import with_calls_reported
 from cysinga.onnx._export.memory import Holder, Memory
@@ -223,14 +223,14 @@ class Tracer(Observer):
         if rule.kind == "view":
             values = [self._read(x) if x is target else x for x in arguments]
         else:
-            values = map_leaves(self._read, arguments)
+            values = tree_map(self._read, arguments)
         before = self._holder(target).root.value if rule.kind == "write" else None
         self._calls.append(_Call(frame, rule, arguments, values, len(self._objections), before))
 
     def _finish(self, call: _Call, result: Any) -> None:
         rule, target = call.rule, call.arguments[call.rule.target]
-        tensors = [x for x in leaves(result) if isinstance(x, Tensor)]
-        given = {x._memory for x in leaves(call.arguments) if isinstance(x, Tensor)}
+        tensors = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        given = {x._memory for x in tree_leaves(call.arguments) if isinstance(x, Tensor)}
         shared = any(tensor._memory in given for tensor in tensors)
         if rule.kind != "write" and (not tensors or shared != (rule.kind == "view")):
             return  # it raised, or returned a view in place of a copy or the reverse
@@ -246,7 +246,7 @@ class Tracer(Observer):
             self._holder(target).root.value = call.before
             self._write(target, translation)
         else:
-            values = [x for x in leaves(translation) if x is not None]
+            values = [x for x in tree_leaves(translation) if x is not None]
             for tensor, value in zip(tensors, values, strict=True):
                 self._memories[tensor._memory].define(tensor, self._placed(value, tensor))
 
