@@ -333,7 +333,7 @@ cdef class Tensor:
     def _take_memory(self, Tensor source not None):
         """Become a window on `source`'s elements, with no history and no gradient."""
         if current_observer != NULL and self.memory is not no_memory:
-            observer().cannot_replay("gives a tensor new memory")
+            observer().graph_break("gives a tensor new memory")
         self.memory.signature += 1
         attach(self, source.memory, &source.view)
         self.node = self.base = self.gradient = None

@@ -32,7 +32,7 @@ cdef int export_buffer(Tensor tensor, Py_buffer* buffer, int flags) except -1:
     if read_only and flags & PyBUF_WRITABLE:
         raise BufferError("the tensor is read-only or requires gradients")
     if current_observer != NULL:
-        observer().cannot_replay("reads a tensor's values on the host")
+        observer().host_read()
     require_computed(tensor.memory)
     cdef Py_ssize_t* sizes = <Py_ssize_t*>PyMem_Malloc((2 * ndim + 1) * sizeof(Py_ssize_t))
     if sizes == NULL:

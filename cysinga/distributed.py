@@ -11,7 +11,7 @@ import numpy as np
 from cysinga import tensor
 from cysinga._distributed import data_parallel, process_group, shards
 from cysinga._engine.autograd import is_grad_enabled
-from cysinga._engine.observer import cannot_replay, on_host
+from cysinga._engine.observer import host_read, on_host
 from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga.tensor import Tensor
 
@@ -62,7 +62,7 @@ def mean(value: Tensor | float) -> float:
 
     The ranks count by their samples, whatever class weights or ignored labels a loss has.
     """
-    cannot_replay("reads a tensor's values on the host")
+    host_read()
     number = float(
         np.asarray(tensor.to_numpy(value) if isinstance(value, Tensor) else value).item()
     )

@@ -36,8 +36,12 @@ class Observer:
     def gradient_used(self, tensor: Tensor, gradient: Tensor | None, replacing: bool) -> None:
         pass
 
-    def cannot_replay(self, reason: str) -> None:
-        pass
+    def graph_break(self, reason: str) -> None:
+        """The step does what a replay could not repeat. `reason` is only for the user to read."""
+
+    def host_read(self) -> None:
+        """Python or another library is about to see a tensor's values."""
+        self.graph_break("reads a tensor's values on the host")
 
     def before_drawing(self) -> None:
         """Random numbers are about to be drawn unobserved."""
@@ -85,9 +89,14 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
     return observed_by(None)
 
 
-def cannot_replay(reason: str) -> None:
+def graph_break(reason: str) -> None:
     if (watching := observer()) is not None:
-        watching.cannot_replay(reason)
+        watching.graph_break(reason)
+
+
+def host_read() -> None:
+    if (watching := observer()) is not None:
+        watching.host_read()
 
 
 def running_as(owner: object) -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
 from cysinga._core import Device, launch, set_observer
-from cysinga._engine.observer import Observer, Scope, cannot_replay, unobserved
+from cysinga._engine.observer import Observer, Scope, graph_break, unobserved
 from cysinga._graph.recording import Plan
 from cysinga._graph.steps import Step
 
@@ -88,7 +88,7 @@ class Profile:
         self._start = self._end = 0.0
 
     def __enter__(self) -> Self:
-        cannot_replay("starts a profile; put that around the call instead")
+        graph_break("starts a profile; put that around the call instead")
         self._previous = set_observer(_Timer(self._events))
         self._start = time.perf_counter()
         return self

@@ -32,7 +32,7 @@ class Recorder(Observer):
         self.gradients: dict[Tensor, tuple[bool, Tensor | None]] = {}
         self.overwritten: set[Tensor] = set()  # those that were there before the step
         self.went_backward = self.stepped_aside = False
-        self.obstacle = ""  # why later calls should not try again
+        self.obstacle: str | None = None  # why later calls should not try again
 
     def give(self, tensor: Tensor) -> Buffer:
         """Declare a tensor that each replay finds somewhere else."""
@@ -59,7 +59,7 @@ class Recorder(Observer):
         ints, reals, fault = arguments
         self.device = self.device or outputs[0].device
         if any(isinstance(x, Tensor) and x.device is not self.device for x in (*outputs, *inputs)):
-            self.cannot_replay("works on more than one device")
+            self.graph_break("works on more than one device")
             launch(kernel, outputs, inputs, *arguments)
             return
         places = [list(map(self.place_of, operands)) for operands in (outputs, inputs)]
@@ -80,7 +80,7 @@ class Recorder(Observer):
         self.gradients[tensor] = (False, None) if replacing else (True, gradient)
         if gradient is not None and not replacing:
             if gradient._memory in self.buffers or gradient._memory.ref_count > 1:
-                self.cannot_replay("adds to a .grad that shares its memory")
+                self.graph_break("adds to a .grad that shares its memory")
             else:
                 self.give(gradient)
 
@@ -97,9 +97,9 @@ class Recorder(Observer):
     def before_drawing(self) -> None:
         states = [device._random_state for device in GENERATORS]
         if any(state is not None and state._memory in self.buffers for state in states):
-            self.cannot_replay("")  # the draws that were held back come first
+            self.graph_break(None)  # the draws that were held back come first
 
-    def cannot_replay(self, reason: str) -> None:
+    def graph_break(self, reason: str | None) -> None:
         self.obstacle = reason
         set_observer(self.outer)
         self.run_eagerly()

@@ -78,7 +78,7 @@ class Replayer(Dispatcher):
         recorder = Recorder(snapshot)
         outcome = [self._record(recorder, arguments, tensors)]
         if recorder.stepped_aside:
-            if recorder.obstacle:
+            if recorder.obstacle is not None:
                 self.remember(key, owners, snapshot, None, None)
                 self._warn(recorder.obstacle)
             return outcome.pop()
@@ -97,7 +97,7 @@ class Replayer(Dispatcher):
             with observed_by(recorder):
                 result = self.function(*stand_ins.arguments)
                 if obstacle := _obstacle(recorder, result, stand_ins, tensors):
-                    recorder.cannot_replay(obstacle)
+                    recorder.graph_break(obstacle)
         except BaseException:
             recorder.run_eagerly()
             raise

@@ -16,8 +16,8 @@ from cysinga._core import (
     empty,
     host_device,
     launch,
-    observer,
 )
+from cysinga._engine.observer import graph_break, host_read
 from cysinga._ops import host, transfers  # noqa: F401
 from cysinga._ops.arguments import DType, Operand, float32, method, require_tensor
 
@@ -29,12 +29,6 @@ _REFLECTED = {
     np.left_shift: "rlshift", np.right_shift: "rrshift", np.equal: "eq", np.not_equal: "ne",
     np.less: "gt", np.less_equal: "ge", np.greater: "lt", np.greater_equal: "le",
 }  # fmt: skip
-
-
-def _crossing(what: str) -> None:
-    """Values are about to pass to or from the host, which a recording could not repeat."""
-    if (watching := observer()) is not None:
-        watching.cannot_replay(what)
 
 
 def from_numpy(
@@ -51,7 +45,7 @@ def from_numpy(
             f"from_numpy: dtype {array.dtype} is not one of {', '.join(map(str, DTYPES))}; "
             "convert it with astype"
         )
-    _crossing("makes a tensor from an array or a list")
+    graph_break("makes a tensor from an array or a list")
     result = empty(array.shape, array.dtype, device)
     launch("copy", (result,), (host.borrow(array),))
     result.requires_grad = requires_grad
@@ -61,7 +55,7 @@ def from_numpy(
 def to_numpy(x: Tensor) -> np.ndarray[Any, Any]:
     """A row-major copy, as a NumPy array. ``np.asarray(x)`` shares the memory instead."""
     require_tensor("to_numpy", x)
-    _crossing("reads a tensor's values on the host")
+    host_read()
     array = np.empty(x.shape, x.dtype)
     launch("copy", (host.borrow(array),), (x,))
     return array

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cysinga._core import Device, Tensor, alias, bind, copy_of, host_device, observer
+from cysinga._core import Device, Tensor, alias, bind, copy_of, host_device
+from cysinga._engine.observer import graph_break, host_read
 from cysinga._ops import host
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLPack's kinds of memory
@@ -15,11 +16,6 @@ _Place = tuple[int, int]
 
 # The array interface has no way to give memory back, so an export lasts as long as its tensor.
 _exports: dict[int, dict[int, object]] = {}
-
-
-def _unrecorded(what: str) -> None:
-    if (watching := observer()) is not None:
-        watching.cannot_replay(what)
 
 
 def _place_of(x: Tensor) -> _Place:
@@ -44,7 +40,7 @@ def from_dlpack(source: Any) -> Tensor:
     """
     if isinstance(source, Tensor):
         return alias(source)
-    _unrecorded("makes a tensor from an array or a list")
+    graph_break("makes a tensor from an array or a list")
     if not hasattr(source, "__dlpack__"):
         if not hasattr(source, "__cuda_array_interface__"):
             raise TypeError(f"from_dlpack: {type(source).__name__} has no __dlpack__ method")
@@ -80,7 +76,7 @@ def _dlpack(
     dl_device: _Place | None = None,
     copy: bool | None = None,
 ) -> object:
-    _unrecorded("reads a tensor's values on the host")
+    host_read()
     device: Device = x.device
     if dl_device is not None and tuple(dl_device) != _place_of(x):
         if tuple(dl_device) != (_CPU, 0) or copy is False:
@@ -100,7 +96,7 @@ def _cuda_array_interface(x: Tensor) -> dict[str, Any]:
     gpu: Any = x.device
     if gpu is host_device():
         raise AttributeError("__cuda_array_interface__: the tensor is on the CPU")
-    _unrecorded("reads a tensor's values on the host")
+    host_read()
     if id(x) not in _exports:
         weakref.finalize(x, _exports.pop, id(x))
     exports = _exports.setdefault(id(x), {})

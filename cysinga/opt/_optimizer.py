@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from cysinga import tensor
 from cysinga._core import observer
 from cysinga._engine import parallel
-from cysinga._engine.observer import cannot_replay, on_host, running_as, unobserved
+from cysinga._engine.observer import graph_break, on_host, running_as, unobserved
 from cysinga._io.state import checked_state
 from cysinga._utils import validate
 from cysinga.device import Device
@@ -36,12 +36,12 @@ class HostValue(Generic[_T]):
         self._name, self._reason = f"_{name}", f"uses an optimizer's {name}"
 
     def __get__(self, optimizer: object, _: type | None = None) -> _T:
-        cannot_replay(self._reason)
+        graph_break(self._reason)
         value: _T = self if optimizer is None else getattr(optimizer, self._name)  # type: ignore[assignment]
         return value
 
     def __set__(self, optimizer: object, value: _T) -> None:
-        cannot_replay(self._reason)
+        graph_break(self._reason)
         setattr(optimizer, self._name, value)
 
 
@@ -377,11 +377,11 @@ class MomentumOptimizer(Optimizer):
 
     @property
     def momentum(self) -> Rate:
-        cannot_replay("uses an optimizer's momentum")
+        graph_break("uses an optimizer's momentum")
         return self._momentum
 
     @momentum.setter
     def momentum(self, momentum: Rate) -> None:
-        cannot_replay("uses an optimizer's momentum")
+        graph_break("uses an optimizer's momentum")
         self._momentum = self._checked_rate("momentum", momentum)
         self._has_velocity = bool(momentum)

@@ -77,7 +77,7 @@ class CudaDevice(DeviceBridge):
             if observer() is None or not observer().defers:
                 raise
         # A recorder keeps every temporary. Running what it holds frees most of them.
-        observer().cannot_replay("needs more memory to be recorded than the card has free")
+        observer().graph_break("needs more memory to be recorded than the card has free")
         return self._allocate(nbytes)
 
     def _run(self, key: Any, outputs: Any, inputs: Any, addresses: list[int], fault: Any) -> None:

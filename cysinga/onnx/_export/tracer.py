@@ -153,8 +153,8 @@ class Tracer(Observer):
         self._temporary.append(block)
         self._memories[block] = Memory(block, lasting=False)
 
-    def cannot_replay(self, reason: str) -> None:
-        if reason.startswith("reads") and not self._copying_out:
+    def host_read(self) -> None:
+        if not self._copying_out:
             raise self._object("shares a tensor's memory with NumPy or another library")
 
     def launch(self, kernel: str, outputs: Any, inputs: Any, *arguments: Any) -> None:
