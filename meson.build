@@ -42,8 +42,15 @@ if host_machine.cpu_family() == 'x86_64'
   endif
 endif
 
+dtypes = custom_target(
+  input: ['tools/generate_dtypes.py', 'cysinga/_dtypes.py'],
+  output: 'cs_dtypes.h',
+  command: [py, '@INPUT@', '@OUTPUT@'],
+)
 rows = custom_target(
-  input: ['tools/generate_rows.py', 'cysinga/_ops/row.py', 'cysinga/_ops/table.py'],
+  input: [
+    'tools/generate_loops.py', 'cysinga/_dtypes.py', 'cysinga/_ops/row.py', 'cysinga/_ops/table.py',
+  ],
   output: 'rows.c',
   command: [py, '@INPUT@', '@OUTPUT@'],
 )
@@ -72,7 +79,7 @@ foreach variant, flags : variants
   }
     simd += static_library(
       variant + '_' + precision,
-      part[0],
+      part[0] + [dtypes],
       c_args: flags + part[1] + ['-DCS_VARIANT=' + variant] + generic_code,
       include_directories: root,
       gnu_symbol_visibility: 'hidden',
@@ -105,7 +112,7 @@ foreach folder, modules : {
       folder / module + '.pyx',
       # Cython's temporaries drop the const of arrays within structs.
       c_args: cc.get_supported_arguments('-Wno-discarded-qualifiers'),
-      dependencies: system + (module == 'runtime' ? [pool] : []),
+      dependencies: system + [declare_dependency(sources: dtypes)] + (module == 'runtime' ? [pool] : []),
       include_directories: root,
       install: true,
       subdir: folder,

@@ -7,6 +7,7 @@ from cysinga._launch cimport cs_launch, cs_view
 cdef class Device:
     cdef readonly str name
     cdef public object _random_state
+    cdef public object _kernels  # the names of those that it has
 
     cdef char* allocate(self, int64_t nbytes) except NULL
     cdef void free(self, char* data, int64_t nbytes) noexcept
@@ -49,7 +50,7 @@ cdef class Tensor:
 
 
 cpdef object observer()
-cdef int dtype_code(object dtype) except -1
+cpdef int dtype_code(object dtype) except -1
 cdef Device resolve_device(object device)
 cdef int read_shape(object shape, cs_view* view) except -1
 cdef Tensor allocate(Device device, const cs_view* shape, int dtype, bint keep_order)

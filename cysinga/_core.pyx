@@ -8,8 +8,9 @@ from libc.stdint cimport int64_t
 from libc.string cimport memmove
 
 from cysinga._launch cimport (
-    CS_FLOAT16,
     CS_MAX_DIMS,
+    cs_is_float,
+    cs_is_integer,
     cs_itemsize,
     cs_launch,
     cs_size,
@@ -28,14 +29,12 @@ from cysinga._layout cimport (
 import numpy as np
 
 MAX_DIMS = CS_MAX_DIMS
-DTYPES = tuple(map(np.dtype, "bool uint8 int32 int64 float16 float32 float64".split()))
 
-cdef tuple dtypes = DTYPES
-cdef dict dtype_codes = {dtype: code for code, dtype in enumerate(DTYPES)}
 cdef int64_t MAX_ELEMENTS = 1 << 59  # so that no count of bytes can overflow
 cdef Device host = None
 cdef dict operators = {}
 
+include "_core_dtypes.pxi"
 include "_core_launch.pxi"
 include "_core_buffer.pxi"
 
@@ -74,6 +73,9 @@ cdef class Device:
     def _program(self, strides, addresses, arena_size):
         """Recorded strides made ready to run many times, and the bytes to lend them on each run."""
         raise NotImplementedError
+
+    def _communicator(self, group):
+        """What sums this device's tensors over ranks. None if they go through the host."""
 
     def __reduce__(self):
         return host_device, ()
@@ -228,7 +230,7 @@ cdef class Tensor:
             return
         if self._has_history:
             raise ValueError("requires_grad: this tensor has a recorded history; use detach()")
-        if self.view.dtype < CS_FLOAT16:
+        if not cs_is_float(self.view.dtype):
             raise TypeError(f"requires_grad: only float tensors have gradients, not {self.dtype}")
         self.wants_grad = wanted
         self.writes += wanted  # so that the views it already has will follow it
@@ -281,7 +283,11 @@ cdef class Tensor:
 
     @property
     def _is_float(self):
-        return self.view.dtype >= CS_FLOAT16
+        return cs_is_float(self.view.dtype)
+
+    @property
+    def _is_integer(self):
+        return cs_is_integer(self.view.dtype)
 
     @property
     def _is_dense(self):
@@ -338,7 +344,7 @@ cdef class Tensor:
         attach(self, source.memory, &source.view)
         self.node = self.base = self.gradient = None
         self.no_grad_view = False
-        self.wants_grad = self.wants_grad and self.view.dtype >= CS_FLOAT16
+        self.wants_grad = self.wants_grad and cs_is_float(self.view.dtype)
 
     def __len__(self):
         if self.view.ndim == 0:
@@ -429,24 +435,6 @@ def bind(str name, value):
     if name not in attributes:
         attributes[name] = value
         PyType_Modified(Tensor)
-
-
-cdef int dtype_code(object dtype) except -1:
-    code = dtype_codes.get(dtype) if isinstance(dtype, np.dtype) else None
-    if isinstance(dtype, int):
-        raise TypeError(f"{dtype} is not a dtype; the lengths of a shape go in one tuple")
-    if code is None and dtype is not None:
-        code = dtype_codes.get(np.dtype(dtype))
-    if code is None:
-        raise TypeError(
-            f"dtype {dtype and np.dtype(dtype)} is not one of {', '.join(map(str, dtypes))}"
-        )
-    return code
-
-
-def as_dtype(dtype):
-    """The dtype that a NumPy type or a name stands for."""
-    return dtypes[dtype_code(dtype)]
 
 
 cdef Device resolve_device(object device):

@@ -5,10 +5,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { CS_MAX_DIMS = 16, CS_MAX_OPERANDS = 12, CS_MAX_INTS = 16, CS_MAX_REALS = 8 };
+#include "cs_dtypes.h" /* the build writes it from _dtypes.py */
 
-/* In order of promotion: mixing two dtypes gives the later one. */
-enum { CS_BOOL, CS_UINT8, CS_INT32, CS_INT64, CS_FLOAT16, CS_FLOAT32, CS_FLOAT64, CS_DTYPES };
+enum { CS_MAX_DIMS = 16, CS_MAX_OPERANDS = 12, CS_MAX_INTS = 16, CS_MAX_REALS = 8 };
 
 /* The `ndim` of an optional operand that was left out. */
 enum { CS_ABSENT = -1 };
@@ -39,10 +38,11 @@ typedef struct {
     cs_view views[CS_MAX_OPERANDS];
 } cs_launch;
 
-static inline int64_t cs_itemsize(int dtype) {
-    static const int sizes[CS_DTYPES] = {1, 1, 4, 8, 2, 4, 8};
-    return sizes[dtype];
-}
+static inline int64_t cs_itemsize(int dtype) { return cs_itemsizes[dtype]; }
+static inline int cs_is_float(int dtype) { return cs_kinds[dtype] == 'f'; }
+static inline int cs_is_integer(int dtype) { return cs_kinds[dtype] == 'i'; }
+static inline int cs_compute_dtype(int dtype) { return cs_compute_dtypes[dtype]; }
+static inline int cs_promote(int a, int b) { return cs_promotions[a][b]; }
 
 static inline int64_t cs_size(const cs_view *view) {
     int64_t size = view->ndim != CS_ABSENT;

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 cdef extern from "cysinga/_launch.h" nogil:
     enum:
         CS_MAX_DIMS, CS_MAX_OPERANDS, CS_MAX_INTS, CS_MAX_REALS, CS_ABSENT
-    enum:
+    enum:  # only the dtypes that some Cython file names
         CS_BOOL, CS_UINT8, CS_INT32, CS_INT64, CS_FLOAT16, CS_FLOAT32, CS_FLOAT64, CS_DTYPES
 
     ctypedef struct cs_view:
@@ -27,6 +27,10 @@ cdef extern from "cysinga/_launch.h" nogil:
         cs_view views[CS_MAX_OPERANDS]
 
     int64_t cs_itemsize(int dtype)
+    bint cs_is_float(int dtype)
+    bint cs_is_integer(int dtype)
+    int cs_compute_dtype(int dtype)
+    int cs_promote(int a, int b)
     int64_t cs_size(const cs_view* view)
     int64_t cs_min(int64_t a, int64_t b)
     int64_t cs_max(int64_t a, int64_t b)

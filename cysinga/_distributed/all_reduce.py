@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga import tensor
-from cysinga._core import DTYPES, Device, Tensor, host_device, launch
+from cysinga._core import Device, Tensor, dtype_code, host_device, launch
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import unobserved
 
@@ -132,7 +132,7 @@ def _half_sum(mpi: Any) -> Any:
     def add(more: Any, total: Any, _: Any) -> None:
         with unobserved():
             a, b = (tensor.from_dlpack(np.frombuffer(x, np.float16)) for x in (total, more))
-            launch("add", (a,), (a, b), (DTYPES.index(tensor.float32),))
+            launch("add", (a,), (a, b), (dtype_code(tensor.float32),))
 
     return mpi.Op.Create(add, commute=True)
 

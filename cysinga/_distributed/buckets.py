@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cysinga import tensor
-from cysinga._core import DTYPES, Tensor, empty_like, host_device, launch, observer
+from cysinga._core import Tensor, dtype_code, empty_like, host_device, launch, observer
 from cysinga._distributed.all_reduce import AllReduce, SparseAllReduce
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import on_host, unobserved
@@ -72,7 +72,7 @@ class Bucket:
     def send(self, gradients: Mapping[Tensor, Tensor]) -> None:
         if self._rounds:
             assert self.remainder is not None
-            exactly = (DTYPES.index(self.remainder.dtype),)
+            exactly = (dtype_code(self.remainder.dtype),)
             for parameter, part in self.remainders.items():
                 launch("add", (part,), (part, gradients.get(parameter, 0)), exactly)
             launch("copy", (self.sum.values,), (self.remainder,))

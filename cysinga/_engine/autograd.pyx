@@ -14,7 +14,7 @@ from cysinga._core cimport (
     launch,
     observer,
 )
-from cysinga._launch cimport CS_FLOAT16, CS_FLOAT32
+from cysinga._launch cimport cs_compute_dtype, cs_is_float
 from cysinga._layout cimport extent, is_dense, repeats_elements, same_layout
 
 import os
@@ -150,7 +150,7 @@ cdef int close_record(Context context, Tensor result, tuple saved) except -1:
 
 
 cdef void set_history(Tensor tensor, Context context, int output) noexcept:
-    if tensor is not None and tensor.view.dtype >= CS_FLOAT16:
+    if tensor is not None and cs_is_float(tensor.view.dtype):
         tensor.node, tensor.output, tensor.wants_grad = context, output, True
 
 
@@ -330,7 +330,7 @@ def check_writable(str name, Tensor target not None, *, bint initialising=False)
 def record_write(Tensor target not None, source):
     """Note that the elements of `target` are now those of `source`, a tensor or a constant."""
     cdef Tensor base = target if base_of(target) is None else target.base
-    if base.view.dtype < CS_FLOAT16 or (base.wants_grad and base.node is None):
+    if not cs_is_float(base.view.dtype) or (base.wants_grad and base.node is None):
         return  # a parameter that is being initialised stays a leaf
     cdef Context context = open_record(CopySlices, (base, source))
     if context.edges is not None:
@@ -386,8 +386,7 @@ cdef bint is_ours(Tensor gradient) noexcept:
 
 
 cdef int launch_add(Tensor result, Tensor a, Tensor b) except -1:
-    # No loop computes in float16.
-    launch("add", (result,), (a, b), (max(result.view.dtype, <int>CS_FLOAT32),))
+    launch("add", (result,), (a, b), (cs_compute_dtype(result.view.dtype),))
     return 0
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cysinga._core import DTYPES, Device
+from cysinga._core import Device, dtype_code
 from cysinga._graph.fusion import RELU_FLAG, Editor
 from cysinga._graph.steps import Buffer, Place, Step, Uses, buffers_in, new_place
 
@@ -56,7 +56,7 @@ def _folded(conv: Step, norm: Step) -> tuple[list[Step], Place, Place]:
 
     def compute(row: str, a: Any, b: Any, like: Place = mean) -> Place:
         result = new_place(like.shape, like.dtype)
-        steps.append(Step(row, [result], [a, b], (DTYPES.index(like.dtype),), scope=norm.scope))
+        steps.append(Step(row, [result], [a, b], (dtype_code(like.dtype),), scope=norm.scope))
         return result
 
     slope = compute("multiply", scale, gain or 1.0)

@@ -14,15 +14,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cysinga import tensor
+from cysinga._dtypes import TABLE
 from cysinga._utils.files import write_atomically
 from cysinga.tensor import Tensor
 
 __all__ = ["StoredTensor", "opened", "write"]
 
-_DTYPES = {
-    "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "<u2", "I16": "<i2", "U32": "<u4", "I32": "<i4",
-    "U64": "<u8", "I64": "<i8", "F16": "<f2", "F32": "<f4", "F64": "<f8",
-}  # fmt: skip
+# A file may also have integers that no tensor has, which are converted as they are loaded.
+_DTYPES = {"I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32", "U64": "uint64"}
+_DTYPES |= {row.safetensors: row.name for row in TABLE}
 _CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
 
@@ -37,7 +37,7 @@ class StoredTensor:
             raise ValueError(f"{name} has the dtype {self._code}, which cysinga cannot read")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        array = np.empty(self.shape, _DTYPES.get(self._code, "<u2"))
+        array = np.empty(self.shape, _DTYPES.get(self._code, "uint16"))
         self._file.seek(self._start)
         if self._file.readinto(_bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
             raise ValueError("it was cut off while it was being read")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga import tensor
-from cysinga._core import DTYPES, launch
+from cysinga._core import dtype_code, launch
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
 from cysinga.data._preprocessing import Preprocessing
@@ -21,7 +21,7 @@ Means = list[Any]  # see Objective.measure
 NamedSums = list[tuple[str, list[NDArray[Any]]]]
 Metrics = Criterion | Sequence[Criterion] | Mapping[str, Criterion] | None
 
-_IN_FLOAT64 = (DTYPES.index(tensor.float64),)
+_IN_FLOAT64 = (dtype_code(tensor.float64),)
 _TAKEN = ("epoch", "lr", "loss", "seconds")  # the other headings of a history
 
 

@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex, TypeAlias, TypeVar
 import numpy as np
 from numpy.exceptions import AxisError
 
-from cysinga._core import DTYPES, MAX_DIMS, Tensor, bind
+from cysinga._core import MAX_DIMS, Tensor, as_dtype, bind, is_float
 from cysinga._utils.validate import SEQUENCES, whole_number, whole_numbers
 
 Shape: TypeAlias = tuple[int, ...]
@@ -17,7 +17,8 @@ Scalar: TypeAlias = bool | int | float | np.generic
 Operand: TypeAlias = Tensor | Scalar | np.ndarray[Any, Any] | Sequence[Any]
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
-bool_, uint8, int32, int64, float16, float32, float64 = DTYPES
+bool_, uint8, int32, int64 = map(as_dtype, ("bool", "uint8", "int32", "int64"))
+float16, float32, float64 = map(as_dtype, ("float16", "float32", "float64"))
 
 _ALL_AXES = tuple(tuple(range(ndim)) for ndim in range(MAX_DIMS + 1))
 
@@ -28,13 +29,9 @@ def method(function: AnyFunction) -> AnyFunction:
     return function
 
 
-def promote(*dtypes: DType) -> DType:
-    return max(dtypes, key=DTYPES.index)
-
-
 def float_for(dtype: DType) -> DType:
     """The dtype of a result that has to be a float."""
-    return dtype if dtype.kind == "f" else float32
+    return dtype if is_float(dtype) else float32
 
 
 def require_tensor(name: str, value: object, role: str = "the input") -> None:

@@ -5,8 +5,8 @@ import math
 import re
 from collections import Counter
 
-from cysinga._core import Tensor
-from cysinga._ops.arguments import promote, require_tensor
+from cysinga._core import Tensor, promote_types
+from cysinga._ops.arguments import require_tensor
 from cysinga._ops.copies import as_type, widened
 from cysinga._ops.products import matmul
 from cysinga._ops.reductions import sum
@@ -26,7 +26,7 @@ def einsum(subscripts: str, *operands: Tensor) -> Tensor:
     for operand in operands:
         require_tensor("einsum", operand, "each operand")
     terms, output = _parse(subscripts, operands)
-    dtype = promote(*(operand.dtype for operand in operands))
+    dtype = promote_types(*(operand.dtype for operand in operands))
     factors = [
         _diagonals(widened(as_type(x, dtype)), t) for x, t in zip(operands, terms, strict=True)
     ]

@@ -2,18 +2,18 @@
 
 cimport cython
 from libc.math cimport INFINITY
-from libc.stdint cimport INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN
 
 from cysinga._engine.autograd cimport Context, close_record, is_grad_enabled, open_record
 from cysinga._core cimport Tensor, allocate, copy_of, dtype_code, is_tracked, launch, resolve_device
 from cysinga._launch cimport (
     CS_BOOL,
-    CS_FLOAT16,
     CS_FLOAT32,
     CS_FLOAT64,
-    CS_INT32,
     CS_INT64,
-    CS_UINT8,
+    cs_compute_dtype,
+    cs_is_float,
+    cs_is_integer,
+    cs_promote,
     cs_view,
 )
 from cysinga._layout cimport may_overlap, repeats_elements, same_layout, same_shape
@@ -21,10 +21,15 @@ from cysinga._layout cimport may_overlap, repeats_elements, same_layout, same_sh
 import numpy as np
 
 from cysinga._core import DTYPES
+from cysinga._dtypes import TABLE
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.row import KINDS, variables_in
 
 cdef tuple dtype_arguments = tuple([(code,) for code in range(len(DTYPES))])
+cdef tuple integer_ranges = tuple([
+    (np.iinfo(dtype).min, np.iinfo(dtype).max) if cs_is_integer(code) else None
+    for code, dtype in enumerate(DTYPES)
+])
 cdef tuple numpy_types = (np.ndarray, np.generic)
 
 KERNELS = {}  # every kernel of the table, and whether its result has the dtype that it computes in
@@ -35,17 +40,14 @@ class RangeError(OverflowError, ValueError):
 
 
 cdef bint fits(object number, int dtype) except -1:
-    if dtype == CS_UINT8:
-        return 0 <= number <= 255
-    if dtype == CS_INT32:
-        return INT32_MIN <= number <= INT32_MAX
-    return INT64_MIN <= number <= INT64_MAX
+    low, high = <tuple>integer_ranges[dtype]
+    return low <= number <= high
 
 
 cdef object number_for(str name, object number, int dtype):
     if dtype == CS_BOOL:
         return number != 0
-    if dtype >= CS_FLOAT16:
+    if cs_is_float(dtype):
         try:
             return float(number)
         except OverflowError:
@@ -100,14 +102,15 @@ cdef Tensor allocate_result(str name, tuple operands, int dtype):
 @cython.final
 cdef class Elementwise:
     cdef readonly str __name__
-    cdef bint to_float, compares, logical, takes_bool, takes_float
+    cdef bint to_float, compares, logical
+    cdef int dtypes  # a bit for each that it computes in
     cdef tuple gradients  # for each operand, its kernel (None to pass g on) and what that reads
 
     def __init__(self, row):
         self.__name__ = row.name
         self.to_float, self.compares = row.rule == "float", row.rule == "compare"
         self.logical = row.rule == "logical"
-        self.takes_bool, self.takes_float = "b" in KINDS[row.rule], "f" in KINDS[row.rule]
+        self.dtypes = sum([1 << n for n, it in enumerate(TABLE) if it.kind in KINDS[row.rule]])
         self.gradients = tuple([
             (None if gradient == "g" else row.gradient_kernel(place), variables_in(gradient))
             for place, gradient in enumerate(row.gradients)
@@ -126,10 +129,10 @@ cdef class Elementwise:
     cdef Tensor compute(self, tuple operands):
         cdef int dtype, result_dtype
         cdef Context context
-        operands = self.settle(operands, &dtype, &result_dtype)
+        operands = self.promote(operands, &dtype, &result_dtype)
         cdef Tensor result = allocate_result(self.__name__, operands, result_dtype)
         launch(self.__name__, (result,), operands, <tuple>dtype_arguments[dtype])
-        if result_dtype >= CS_FLOAT16 and self.gradients and wants_record(operands):
+        if cs_is_float(result_dtype) and self.gradients and wants_record(operands):
             context = open_record(self, operands)
             close_record(context, result, self.to_save(context, operands, result))
         return result
@@ -138,7 +141,7 @@ cdef class Elementwise:
         """target = op(target, other), with no temporary. Returns False, having only checked the
         operands, if the step has to be recorded instead."""
         cdef int dtype, result_dtype
-        cdef tuple operands = self.settle((target, other), &dtype, &result_dtype)
+        cdef tuple operands = self.promote((target, other), &dtype, &result_dtype)
         cdef const cs_view* view
         if result_dtype != target.view.dtype and not np.can_cast(
             DTYPES[result_dtype], target.dtype, "same_kind"
@@ -165,30 +168,30 @@ cdef class Elementwise:
             launch(self.__name__, (target,), operands, <tuple>dtype_arguments[dtype])
         return not recorded
 
-    cdef tuple settle(self, tuple operands, int* dtype, int* result_dtype):
+    cdef tuple promote(self, tuple operands, int* dtype, int* result_dtype):
         """Choose the dtypes, and give the operands as tensors and as numbers that suit them."""
-        cdef int widest = CS_BOOL, narrowest = CS_FLOAT64
-        cdef bint has_number = False, has_int = False, has_float = False
+        cdef int widest = CS_BOOL
+        cdef bint all_floats = True, has_number = False, has_int = False, has_float = False
         for operand in operands:
             if isinstance(operand, Tensor):
-                widest = max(widest, (<Tensor>operand).view.dtype)
-                narrowest = min(narrowest, (<Tensor>operand).view.dtype)
+                widest = cs_promote(widest, (<Tensor>operand).view.dtype)
+                all_floats &= cs_is_float((<Tensor>operand).view.dtype)
             elif isinstance(operand, (float, int)):
                 has_number = True
                 has_float |= isinstance(operand, float)
                 has_int |= not isinstance(operand, (float, bool))
             else:
-                return self.settle(self.converted(operands), dtype, result_dtype)
+                return self.promote(self.converted(operands), dtype, result_dtype)
 
         if self.logical:
             widest = CS_BOOL
-        elif self.compares and narrowest < CS_FLOAT16 and (has_float or widest >= CS_FLOAT16):
+        elif self.compares and not all_floats and (has_float or cs_is_float(widest)):
             widest = CS_FLOAT64  # so that large integers are compared exactly
-        elif widest < CS_FLOAT16 and (has_float or self.to_float):
+        elif not cs_is_float(widest) and (has_float or self.to_float):
             widest = CS_FLOAT32
         elif widest == CS_BOOL and has_int:
             widest = CS_INT64
-        if not (self.takes_bool if widest == CS_BOOL else self.takes_float or widest < CS_FLOAT16):
+        if not self.dtypes >> widest & 1:
             raise TypeError(f"{self.__name__}: not defined for {DTYPES[widest]} operands")
         if has_number:
             if self.compares:
@@ -198,7 +201,7 @@ cdef class Elementwise:
                 for x in operands
             ])
         result_dtype[0] = CS_BOOL if self.compares else widest
-        dtype[0] = CS_FLOAT32 if widest == CS_FLOAT16 else widest
+        dtype[0] = cs_compute_dtype(widest)
         return operands
 
     cdef tuple converted(self, tuple operands):
@@ -232,7 +235,7 @@ cdef class Elementwise:
 
     def backward(self, Context context, Tensor g):
         cdef dict values = dict(zip("abcy", context.saved_tensors), g=g)
-        cdef tuple dtype = dtype_arguments[max(g.view.dtype, <int>CS_FLOAT32)]
+        cdef tuple dtype = dtype_arguments[cs_compute_dtype(g.view.dtype)]
         cdef tuple operands
         results = []
         for (kernel, variables), wanted in zip(self.gradients, context.needs_input_grad):
@@ -271,10 +274,10 @@ cdef tuple comparable(str name, tuple operands, int* dtype):
     for place, x in enumerate(operands):
         if isinstance(x, Tensor):
             continue
-        if dtype[0] == CS_FLOAT16:
+        if dtype[0] != cs_compute_dtype(dtype[0]):
             with np.errstate(over="ignore"):
-                values[place] = float(np.float16(number_for(name, x, CS_FLOAT16)))
-        elif CS_BOOL < dtype[0] < CS_FLOAT16 and not fits(x, dtype[0]):
+                values[place] = float(DTYPES[dtype[0]].type(number_for(name, x, dtype[0])))
+        elif cs_is_integer(dtype[0]) and not fits(x, dtype[0]):
             dtype[0] = CS_INT64
             if not fits(x, CS_INT64):
                 dtype[0], values[place] = CS_FLOAT64, INFINITY if x > 0 else -INFINITY

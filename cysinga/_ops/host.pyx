@@ -14,10 +14,11 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from cysinga._core cimport Device, Tensor, alias, dtype_code, is_tracked, read_shape, wrap
-from cysinga._launch cimport CS_DTYPES, cs_itemsize, cs_size, cs_view
+from cysinga._launch cimport cs_itemsize, cs_size, cs_view
 from cysinga._layout cimport repeats_elements
 
 from cysinga._core import DTYPES
+from cysinga._dtypes import TABLE
 
 
 cdef extern from "Python.h":
@@ -49,8 +50,7 @@ cdef enum:
     DL_READ_ONLY = 1
     DL_COPIED = 2
 
-cdef uint8_t DL_KINDS[CS_DTYPES]
-DL_KINDS[:] = [6, 1, 0, 0, 2, 2, 2]
+cdef dict dl_dtypes = {(row.dlpack, 8 * row.size): dtype for row, dtype in zip(TABLE, DTYPES)}
 
 
 def borrow(array):
@@ -118,7 +118,7 @@ def to_capsule(Tensor tensor not None, tuple place, bint versioned, bint copied)
     cdef Tensor held = alias(tensor)  # its shape and strides never change, so they can be shared
     cdef cs_view* view = &held.view
     cdef DLTensor described = DLTensor(
-        view.data, place[0], place[1], view.ndim, DL_KINDS[view.dtype],
+        view.data, place[0], place[1], view.ndim, TABLE[view.dtype].dlpack,
         8 * cs_itemsize(view.dtype), 1, &view.shape[0], &view.strides[0], 0,
     )
     cdef bint read_only = is_read_only(tensor)
@@ -174,19 +174,15 @@ def from_capsule(capsule, device_at):
 
 
 cdef Tensor wrap_described(const DLTensor* described, Imported imported, bint read_only, device_at):
-    cdef int dtype = 0
     device = device_at((described.device_type, described.device_id))
-    while dtype < CS_DTYPES and (
-        described.kind != DL_KINDS[dtype] or described.bits != 8 * cs_itemsize(dtype)
-    ):
-        dtype += 1
-    if dtype == CS_DTYPES or described.lanes != 1:
+    dtype = dl_dtypes.get((described.kind, described.bits))
+    if dtype is None or described.lanes != 1:
         raise TypeError(
             f"from_dlpack: no dtype here has {described.bits} bits and DLPack's type code "
             f"{described.kind}"
         )
     shape = [described.shape[axis] for axis in range(described.ndim)]
-    cdef int64_t size = cs_itemsize(dtype)
+    cdef int64_t size = dtype.itemsize
     strides = None
     if described.strides != NULL:
         # CuPy divides a negative stride as if unsigned. In bytes, it wraps round to the true one.
@@ -195,4 +191,4 @@ cdef Tensor wrap_described(const DLTensor* described, Imported imported, bint re
             for axis in range(described.ndim)
         ]
     address = <size_t>described.data + described.byte_offset
-    return borrow_at(address, DTYPES[dtype], shape, strides, imported, read_only, device)
+    return borrow_at(address, dtype, shape, strides, imported, read_only, device)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cysinga._core import Tensor, empty, launch
+from cysinga._core import Tensor, empty, launch, promote_types
 from cysinga._engine.function import Function
 from cysinga._ops import table
 from cysinga._ops.arguments import (
@@ -17,7 +17,6 @@ from cysinga._ops.arguments import (
     int64,
     method,
     one_axis,
-    promote,
     replaced,
     require_tensor,
 )
@@ -39,7 +38,7 @@ class Concatenate(Function):
         first = parts[0]
         result = empty(
             replaced(first.shape, axis, sum(context.lengths)),
-            promote(*(part.dtype for part in parts)),
+            promote_types(*(part.dtype for part in parts)),
             first.device,
             channels_last=first.ndim == 4 and first._is_channels_last and not first.is_contiguous(),
         )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cysinga._core import Tensor, bind, empty, launch
+from cysinga._core import Tensor, bind, empty, launch, promote_types
 from cysinga._engine.function import Function
 from cysinga._ops.arguments import (
     Operand,
@@ -13,7 +13,6 @@ from cysinga._ops.arguments import (
     float32,
     int32,
     method,
-    promote,
     require_floats,
     some_axes,
 )
@@ -120,7 +119,7 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         return reshape(matmul(flatten(a, 0, -2), b), (*a.shape[:-1], b.shape[1]))
     if a.dtype is b.dtype and a.dtype.itemsize >= 4:
         return Matmul.apply(a, b)
-    dtype = promote(a.dtype, b.dtype)
+    dtype = promote_types(a.dtype, b.dtype)
     working = float32 if dtype is float16 else int32 if dtype.itemsize == 1 else dtype
     return as_type(Matmul.apply(as_type(a, working), as_type(b, working)), dtype)
 

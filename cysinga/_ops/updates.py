@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from cysinga._core import DTYPES, Tensor, empty_like, launch
+from cysinga._core import Tensor, dtype_code, empty_like, launch
 from cysinga._ops.arguments import float16, float32, int64
 
 ADAGRAD, RMSPROP, ADAM = range(3)
-_IN_INT64 = (DTYPES.index(int64),)
+_IN_INT64 = (dtype_code(int64),)
 
 
 def sgd_update(

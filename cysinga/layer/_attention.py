@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cysinga import functional, initializer, tensor
+from cysinga._core import compute_dtype
 from cysinga._io.config import saveable
-from cysinga._ops.arguments import float32, promote
 from cysinga._ops.attention import as_addend, attention_weights
 from cysinga._utils import validate
 from cysinga.device import Device
@@ -157,7 +157,7 @@ class MultiheadAttention(SizedLayer, SequenceLayer):
     ) -> Tensor | None:
         """What the two masks together add to the scores."""
         (batch, heads, queries, _), keys = q.shape, k.shape[2]
-        dtype, pairs = promote(self.dtype, float32), (queries, keys)
+        dtype, pairs = compute_dtype(self.dtype), (queries, keys)
 
         def addend(role: str, mask: Tensor, *shapes: tuple[int, ...]) -> Tensor:
             mask = as_addend(self._title, role, mask, dtype, hides=True)
@@ -180,7 +180,7 @@ class MultiheadAttention(SizedLayer, SequenceLayer):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Append the learned and the zero key and value, which no mask hides."""
         if is_causal:
-            shape, dtype = (q.shape[2], k.shape[2]), promote(self.dtype, float32)
+            shape, dtype = (q.shape[2], k.shape[2]), compute_dtype(self.dtype)
             later = tensor.full(shape, -math.inf, dtype, device=q.device).triu(1)
             mask = later if mask is None else mask + later
 

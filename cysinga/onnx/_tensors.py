@@ -7,17 +7,10 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from cysinga._dtypes import TABLE
 from cysinga.onnx._operators.table import Array
 
-DTYPES: dict[int, str] = {
-    TensorProto.BOOL: "bool",
-    TensorProto.UINT8: "uint8",
-    TensorProto.INT32: "int32",
-    TensorProto.INT64: "int64",
-    TensorProto.FLOAT16: "float16",
-    TensorProto.FLOAT: "float32",
-    TensorProto.DOUBLE: "float64",
-}
+DTYPES = {row.onnx: row.name for row in TABLE}
 
 
 def dtype_name(code: int) -> str:

@@ -4,9 +4,9 @@ import math
 import string
 from typing import Any
 
-from cysinga._core import Tensor
+from cysinga._core import Tensor, promote_types
 from cysinga._ops import einsum, products, reductions, scans, sorting
-from cysinga._ops.arguments import DType, Shape, float16, float32, int64, promote, some_axes
+from cysinga._ops.arguments import DType, Shape, float16, float32, int64, some_axes
 from cysinga.onnx._export.rules import Launch, kernel, rule
 from cysinga.onnx._export.values import (
     Value,
@@ -145,6 +145,6 @@ def _einsum(y: Tensor, subscripts: str, *operands: Any) -> Value | None:
     if broadcasts or is_empty or repeats or not all(terms) or len(labels) > 26:
         return None
     letters = str.maketrans("".join(labels), string.ascii_lowercase[: len(labels)])
-    dtype = promote(*(x.dtype for x in operands))
+    dtype = promote_types(*(x.dtype for x in operands))
     equation = f"{','.join(terms)}->{output}".translate(letters)
     return apply("Einsum", *(_working(x, dtype) for x in operands), equation=equation)

@@ -1,6 +1,6 @@
 """Write the C loops for the elementwise table. The build runs this.
 
-Usage: generate_rows.py ROW_PY TABLE_PY OUTPUT_C
+Usage: generate_loops.py DTYPES_PY ROW_PY TABLE_PY OUTPUT_C
 """
 
 import ast
@@ -11,15 +11,6 @@ from pathlib import Path
 from typing import Any
 
 ARITY = {"unary": 1, "binary": 2, "ternary": 3}
-# The dtypes that loops compute in, with their kind and C type. float16 uses float32's loop.
-DTYPES = {
-    "BOOL": ("b", "uint8_t"),
-    "UINT8": ("i", "uint8_t"),
-    "INT32": ("i", "int32_t"),
-    "INT64": ("i", "int64_t"),
-    "FLOAT32": ("f", "float"),
-    "FLOAT64": ("f", "double"),
-}
 
 
 def read_rows(table: Path, row_class: Any) -> Iterator[Any]:
@@ -36,9 +27,9 @@ def read_rows(table: Path, row_class: Any) -> Iterator[Any]:
 
 
 def loop(
-    name: str, dtype: str, variables: str, expression: str, gives_bool: bool, fast: Any
+    name: str, dtype: Any, variables: str, expression: str, gives_bool: bool, fast: Any
 ) -> str:
-    is_bool = dtype == "BOOL"
+    is_bool = dtype.kind == "b"
     truth = " != 0" if is_bool else ""
     result_type = "uint8_t" if gives_bool else "T"
     pointers = "".join(
@@ -51,7 +42,7 @@ def loop(
         return f"INDEPENDENT_FOR (int64_t i = 0; i < count; i++) {{ {loads}{statement}; }}"
 
     body = f"    {each(f'out[i] = ({expression}){truth}')}\n"
-    if fast and dtype == "FLOAT32":
+    if fast and dtype.name == "float32":
         condition, quick = fast
         body = (
             f"    int all = 1;\n    {each(f'all &= {condition}')}\n"
@@ -59,34 +50,35 @@ def loop(
             f"    else {{ {each(f'out[i] = {condition} ? {quick} : {expression}')} }}\n"
         )
     return (
-        f"static void {name}_{dtype}(int64_t count, char *const *operands) {{\n"
-        f"    typedef {DTYPES[dtype][1]} T;\n    enum {{ IS_BOOL = {int(is_bool)} }};\n"
+        f"static void {name}_{dtype.name}(int64_t count, char *const *operands) {{\n"
+        f"    typedef {dtype.ctype} T;\n    enum {{ IS_BOOL = {int(is_bool)} }};\n"
         f"    {result_type} *out = ({result_type} *)operands[0];\n{pointers}{body}}}\n"
     )
 
 
-def main(row_path: str, table_path: str, output_path: str) -> None:
+def main(dtypes_path: str, row_path: str, table_path: str, output_path: str) -> None:
     definitions = runpy.run_path(row_path)
+    dtypes = [row for row in runpy.run_path(dtypes_path)["TABLE"] if row.compute == row.name]
     loops, entries = [], []
 
     def add(
-        name: str, expressions: dict[str, str], variables: str, gives_bool: bool, fast: Any
+        name: str, expressions: dict[Any, str], variables: str, gives_bool: bool, fast: Any
     ) -> None:
         for dtype, expression in expressions.items():
             loops.append(loop(name, dtype, variables, expression, gives_bool, fast))
-        slots = ", ".join(f"[CS_{dtype}] = {name}_{dtype}" for dtype in expressions)
+        slots = ", ".join(f"[CS_{d.name.upper()}] = {name}_{d.name}" for d in expressions)
         entries.append(f'    {{"{name}", {int(gives_bool)}, {{{slots}}}}},\n')
 
     for row in read_rows(Path(table_path), definitions["Row"]):
         expressions = {
-            dtype: row.expression if kind == "f" else row.integer or row.expression
-            for dtype, (kind, _) in DTYPES.items()
-            if kind in definitions["KINDS"][row.rule]
+            dtype: row.expression if dtype.kind == "f" else row.integer or row.expression
+            for dtype in dtypes
+            if dtype.kind in definitions["KINDS"][row.rule]
         }
         add(row.name, expressions, "abc"[: row.arity], row.rule == "compare", row.fast)
         for operand, gradient in enumerate(row.gradients):
             if gradient != "g":
-                expressions = dict.fromkeys(("FLOAT32", "FLOAT64"), gradient)
+                expressions = {dtype: gradient for dtype in dtypes if dtype.kind == "f"}
                 variables = definitions["variables_in"](gradient)
                 add(row.gradient_kernel(operand), expressions, variables, False, None)
 

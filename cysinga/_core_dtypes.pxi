@@ -1,0 +1,44 @@
+# The table of dtypes, as NumPy's objects.
+
+from cysinga._launch cimport cs_compute_dtype, cs_promote
+
+from cysinga._dtypes import TABLE
+
+DTYPES = tuple(np.dtype(row.name) for row in TABLE)
+
+cdef tuple dtypes = DTYPES
+cdef dict dtype_codes = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+
+cpdef int dtype_code(object dtype) except -1:
+    code = dtype_codes.get(dtype) if isinstance(dtype, np.dtype) else None
+    if isinstance(dtype, int):
+        raise TypeError(f"{dtype} is not a dtype; the lengths of a shape go in one tuple")
+    if code is None and dtype is not None:
+        code = dtype_codes.get(np.dtype(dtype))
+    if code is None:
+        raise TypeError(
+            f"dtype {dtype and np.dtype(dtype)} is not one of {', '.join(map(str, dtypes))}"
+        )
+    return code
+
+
+def as_dtype(dtype):
+    """The dtype that a NumPy type or a name stands for."""
+    return dtypes[dtype_code(dtype)]
+
+
+def is_float(dtype):
+    return cs_is_float(dtype_code(dtype))
+
+
+def compute_dtype(dtype):
+    """The dtype that kernels do the arithmetic of `dtype` in: float32 for float16."""
+    return dtypes[cs_compute_dtype(dtype_code(dtype))]
+
+
+def promote_types(first, *others):
+    cdef int code = dtype_code(first)
+    for other in others:
+        code = cs_promote(code, dtype_code(other))
+    return dtypes[code]
