@@ -140,6 +140,4 @@ def _half_sum(mpi: Any) -> Any:
 @functools.cache
 def _between_cards(job: ProcessGroup, device: Device) -> Any:
     """NCCL's communicator, or None where sums have to go through the host."""
-    from cysinga._backends.cuda import collectives
-
-    return collectives.connect(device, job)
+    return device._communicator(job)

@@ -9,7 +9,7 @@ from cysinga._backends.cpu.blas_threads cimport hold_blas, release_blas
 from cysinga._backends.cpu.runtime cimport CS_CALLS_BLAS, choose_kernel, cs_kernel, execute
 from cysinga._launch cimport cs_launch, cs_size
 
-from cysinga._backends.cpu import allocator, program
+from cysinga._backends.cpu import allocator, program, runtime
 
 # Below this many elements, a kernel ends sooner than the GIL could change hands.
 cdef int64_t BRIEF = 4096
@@ -21,7 +21,7 @@ cdef class CpuDevice(Device):
     _alignment = 64
 
     def __init__(self):
-        self.name = "cpu"
+        self.name, self._kernels = "cpu", runtime.kernel_names()
 
     cdef char* allocate(self, int64_t nbytes) except NULL:
         return acquire(nbytes)

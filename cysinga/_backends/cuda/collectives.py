@@ -2,18 +2,25 @@
 
 import socket
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
-from cysinga._backends.cuda.device import CudaDevice
 from cysinga._backends.cuda.requirements import import_cupy
 from cysinga._core import Tensor
-from cysinga._distributed.process_group import ProcessGroup
+
+
+class ProcessGroup(Protocol):
+    rank: int
+    size: int
+
+    def gather(self, what: str, value: Any) -> list[Any]: ...
+    def broadcast_from_root(self, what: str, make: Callable[[], Any]) -> Any: ...
 
 
 class Communicator:
     """It has a stream of its own, so that the kernels queued after a sum run beside it."""
 
-    def __init__(self, device: CudaDevice, nccl: Any, job: ProcessGroup) -> None:
+    def __init__(self, device: Any, nccl: Any, job: ProcessGroup) -> None:
         self._driver, self._nccl = device._driver, nccl
         name = job.broadcast_from_root("the start of NCCL", nccl.get_unique_id)
         with self._driver:

@@ -7,10 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from cysinga._backends.cuda import kernels  # noqa: F401
+from cysinga._backends.cuda import collectives, kernels  # noqa: F401
 from cysinga._backends.cuda.bridge import DeviceBridge
 from cysinga._backends.cuda.driver import Driver
-from cysinga._backends.cuda.launcher import ALIGNMENT, BY_TICKET, DeclinedError, Plan, View
+from cysinga._backends.cuda.launcher import (
+    ALIGNMENT,
+    BY_TICKET,
+    PLANNERS,
+    DeclinedError,
+    Plan,
+    View,
+)
 from cysinga._backends.cuda.program import Arena, CudaProgram, plan_step
 from cysinga._core import Tensor, observer
 from cysinga._engine.observer import unobserved
@@ -38,7 +45,7 @@ class CudaDevice(DeviceBridge):
     def __init__(self, index: int) -> None:
         super().__init__(f"cuda:{index}")
         self._driver = Driver(index)
-        self._index = index
+        self._index, self._kernels = index, PLANNERS
         self._plans: dict[object, Plan] = {}
         self._shared_arena: Callable[[], Arena | None] = lambda: None
         self._fault_record = self._allocate(16)  # a plan's ticket, and the value that it met
@@ -64,6 +71,9 @@ class CudaDevice(DeviceBridge):
         with self._driver:
             cached, limit = self._driver.cached_bytes(), self._driver.most_bytes()
         return {"in_use": self._in_use, "peak": self._peak, "cached": cached, "cache_limit": limit}
+
+    def _communicator(self, group: Any) -> collectives.Communicator | None:
+        return collectives.connect(self, group)
 
     def _free_bytes(self) -> int:
         with self._driver:
