@@ -24,14 +24,15 @@ BY_ORDER = {"max", "min", "sort", "topk", "row_max", "norm", "median", "unique"}
 
 # What cannot be compared with a NumPy function, and the file that tests it.
 TESTED_IN = {
-    "test_exchange.py": """from_numpy to_numpy from_dlpack item tolist __array__ __array_function__
-        __dlpack__ __dlpack_device__ __buffer__ __release_buffer__ __reduce__ __setstate__ __repr__
-        __format__ __bool__ __int__ __float__ __index__ __len__ __contains__ __hash__""",
-    "test_random.py": "rand randn randint permutation uniform gaussian bernoulli",
-    "test_autograd.py": "backward grad requires_grad",
-    "test_memory.py": """Block block shape strides ndim size dtype device is_contiguous to_device
-        to_host""",
-    "test_bad_input.py": "__delitem__",
+    "ops/test_exchange.py": """from_numpy to_numpy from_dlpack item tolist __array__
+        __array_function__ __dlpack__ __dlpack_device__ __buffer__ __release_buffer__ __reduce__
+        __setstate__ __repr__ __format__ __bool__ __int__ __float__ __index__
+        __len__ __contains__ __hash__""",
+    "ops/test_random.py": "rand randn randint permutation uniform gaussian bernoulli",
+    "engine/test_autograd.py": "backward grad requires_grad",
+    "core/test_memory.py": """Block block shape strides ndim size dtype device is_contiguous
+        to_device to_host""",
+    "ops/test_bad_input.py": "__delitem__",
 }
 TYPE_MACHINERY = {"__doc__", "__new__", "__init__", "__module__", "__pyx_vtable__"}
 TYPE_MACHINERY |= {"__array_ufunc__", "__cuda_array_interface__"}
@@ -115,7 +116,7 @@ def check_gradient(case, call):
 def test_every_operation_has_a_case():
     covered = {case.name.split()[0] for case in CASES}
     for file, names in TESTED_IN.items():
-        text = Path(__file__).with_name(file).read_text()
+        text = (Path(__file__).parents[1] / file).read_text()
         for name in names.split():
             assert re.search(rf"\b{name}\b", text), f"{file} does not mention {name}"
             covered.add(name)
