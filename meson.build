@@ -96,7 +96,7 @@ pool = declare_dependency(
 
 foreach folder, modules : {
   'cysinga': ['_core'],
-  'cysinga/_engine': ['autograd', 'pytree'],
+  'cysinga/_engine': ['autograd', 'op', 'pytree'],
   'cysinga/_backends/cpu': [
     'allocator', 'blas_threads', 'device', 'im2col', 'loops', 'matmul', 'program', 'reduce',
     'runtime', 'select', 'sequences', 'strided',

@@ -544,10 +544,13 @@ def empty(shape, dtype, device=None, *, bint channels_last=False):
     return allocate(resolve_device(device), &view, dtype_code(dtype), channels_last)
 
 
-def empty_like(Tensor like not None, dtype=None, Device device=None):
+cpdef Tensor empty_like(Tensor like, dtype=None, device=None):
     """An uninitialised tensor with the same shape and order in memory."""
+    if like is None:
+        raise TypeError("empty_like: expected a Tensor, not None")
     cdef int code = like.view.dtype if dtype is None else dtype_code(dtype)
-    return allocate(device or like.memory.device, &like.view, code, True)
+    place = like.memory.device if device is None else resolve_device(device)
+    return allocate(place, &like.view, code, True)
 
 
 cpdef Tensor alias(Tensor tensor):
@@ -559,11 +562,6 @@ cpdef Tensor alias(Tensor tensor):
 
 cpdef Tensor copy_of(Tensor source, object dtype=None, object device=None):
     """A copy with the same order in memory, and no history."""
-    cdef Tensor result = allocate(
-        source.memory.device if device is None else resolve_device(device),
-        &source.view,
-        source.view.dtype if dtype is None else dtype_code(dtype),
-        True,
-    )
+    cdef Tensor result = empty_like(source, dtype, device)
     launch("copy", (result,), (source,))
     return result

@@ -19,3 +19,7 @@ cdef class Context:
 cpdef bint is_grad_enabled() noexcept
 cdef Context open_record(object function, tuple arguments)
 cdef int close_record(Context context, Tensor result, tuple saved) except -1
+cdef object call_and_record(object function, tuple arguments)
+cdef int record_view(Tensor view, tuple arguments, object vjp) except -1
+cpdef Tensor copy_into(Tensor target, object source)
+cdef bint wants_record(tuple arguments) noexcept

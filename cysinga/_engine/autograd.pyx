@@ -117,24 +117,31 @@ cdef Edge edge_to(Tensor tensor):
     return edge
 
 
+cdef bint wants_record(tuple arguments) noexcept:
+    for argument in arguments:
+        if isinstance(argument, Tensor) and is_tracked(<Tensor>argument):
+            return not paused
+    return False
+
+
 cdef Context open_record(object function, tuple arguments):
     """A context for a call. Its edges are None if there is nothing to record."""
     global nodes_recorded
     cdef Context context = Context.__new__(Context)
     context.function, context.saved = function, ()
-    context.needs_input_grad = tuple(
-        [not paused and isinstance(x, Tensor) and is_tracked(<Tensor>x) for x in arguments]
-    )
-    if True in context.needs_input_grad:
-        context.edges = tuple([
-            edge_to(<Tensor>arguments[place]) if context.needs_input_grad[place] else None
-            for place in range(len(arguments))
-        ])
-        # Edges always lead to a lower number, so that is an order for the backward pass.
-        nodes_recorded += 1
-        context.sequence = nodes_recorded
-        if observer() is not None:
-            context.scope = observer().scope
+    if not wants_record(arguments):
+        context.needs_input_grad = (False,) * len(arguments)
+        return context
+    context.edges = tuple([
+        edge_to(<Tensor>x) if isinstance(x, Tensor) and is_tracked(<Tensor>x) else None
+        for x in arguments
+    ])
+    context.needs_input_grad = tuple([edge is not None for edge in context.edges])
+    # Edges always lead to a lower number, so that is an order for the backward pass.
+    nodes_recorded += 1
+    context.sequence = nodes_recorded
+    if observer() is not None:
+        context.scope = observer().scope
     return context
 
 
@@ -166,26 +173,22 @@ cdef object own_output(object value, list others):
     return copy_of(tensor) if shared else alias(tensor)
 
 
-cdef bint hides_gradients(tuple arguments) except -1:
-    for argument in arguments:
-        if isinstance(argument, (list, tuple)):
-            for part in argument:
-                if isinstance(part, Tensor) and is_tracked(<Tensor>part):
-                    return True
-    return False
-
-
 def apply(function, *arguments):
+    for argument in arguments:
+        if isinstance(argument, (list, tuple)) and wants_record(tuple(argument)):
+            raise TypeError(
+                f"{function.__name__}: tensors inside a list or tuple would get no gradients; "
+                "pass each as an argument"
+            )
+    return call_and_record(function, arguments)
+
+
+cdef object call_and_record(object function, tuple arguments):
     """Call ``forward`` with these arguments, and record that if any of them wants gradients."""
     global paused
     cdef Context context = open_record(function, arguments)
     cdef bint was_paused = paused
     cdef list others
-    if not paused and hides_gradients(arguments):
-        raise TypeError(
-            f"{function.__name__}: tensors inside a list or tuple would get no gradients; "
-            "pass each as an argument"
-        )
     paused = True
     try:
         result = function.forward(context, *arguments)
@@ -221,28 +224,25 @@ def apply(function, *arguments):
 # Views and writes in place. A write through any view becomes a node in the history of the base.
 # The base's other views notice when they are next used, and take their history from it afresh.
 
-def link_view(Tensor view not None, Tensor source not None):
-    """Make a new tensor on the memory of `source` a view of it. Says whether to `record_view`."""
-    cdef Tensor base = base_of(source)
+cdef int record_view(Tensor view, tuple arguments, object vjp) except -1:
+    """Make a new tensor on the memory of the first argument a view of it."""
+    cdef Tensor source = <Tensor?>arguments[0], base = base_of(source)
     if (paused and is_tracked(source)) or (source.no_grad_view and not is_tracked(source)):
         view.no_grad_view = True
-        return False
+        return 0
     view.base = source if base is None else base
     view.writes = view.base.writes
-    return is_tracked(source)
-
-
-def record_view(Tensor view not None, Tensor source not None, vjp):
-    """`vjp` turns the view's gradient into the source's. It must not keep a tensor alive."""
-    cdef Context context = open_record(View, (source,))
-    context.vjp = vjp
-    set_history(view, context, 0)
+    if is_tracked(source):
+        context = open_record(View, (source,))
+        context.vjp, context.settings = vjp, (source.shape,) + arguments[1:]
+        set_history(view, context, 0)
+    return 0
 
 
 class View:
     @staticmethod
     def backward(context, Tensor gradient):
-        return context.vjp(gradient)
+        return context.vjp(gradient, *context.settings)
 
 
 @cython.final
@@ -305,33 +305,34 @@ cdef int follow_base(Tensor view) except -1:
     return 0
 
 
-def check_writable(str name, Tensor target not None, *, bint initialising=False):
+def check_writable(str name, Tensor target not None, *, bint initializing=False):
     """Raise unless `target` may be changed in place.
 
-    With `initialising`, a parameter may be overwritten, as if under no_grad.
+    With `initializing`, a parameter may be overwritten, as if under no_grad.
     """
     cdef Tensor base = target if base_of(target) is None else target.base
     if target.memory.read_only:
         raise ValueError(f"{name}: the tensor's memory is read-only")
     if repeats_elements(&target.view):
         raise ValueError(f"{name}: cannot write to a broadcast view, whose elements repeat")
-    if base.wants_grad and base.node is None and not (paused or initialising):
+    if base.wants_grad and base.node is None and not (paused or initializing):
         raise GradientError(
             f"{name}: cannot change a tensor with requires_grad=True in place while recording; "
             "use `with autograd.no_grad():`"
         )
-    if target.no_grad_view and not (paused or initialising):
+    if target.no_grad_view and not (paused or initializing):
         raise GradientError(
             f"{name}: this view was made under no_grad, so a write through it cannot be recorded; "
             "write under no_grad too, or make the view outside it"
         )
 
 
-def record_write(Tensor target not None, source):
-    """Note that the elements of `target` are now those of `source`, a tensor or a constant."""
+cpdef Tensor copy_into(Tensor target, object source):
+    """Overwrite `target` with a tensor or a number, and record that. Returns `target`."""
+    launch("copy", (target,), (source,))
     cdef Tensor base = target if base_of(target) is None else target.base
     if not cs_is_float(base.view.dtype) or (base.wants_grad and base.node is None):
-        return  # a parameter that is being initialised stays a leaf
+        return target  # a parameter that is being initialised stays a leaf
     cdef Context context = open_record(CopySlices, (base, source))
     if context.edges is not None:
         if repeats_elements(&base.view):
@@ -339,6 +340,7 @@ def record_write(Tensor target not None, source):
         context.info = None if base is target else ViewInfo(target, base)
         set_history(base, context, 0)
         base.writes += 1
+    return target
 
 
 # The backward pass.

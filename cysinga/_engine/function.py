@@ -9,7 +9,7 @@ from cysinga._engine.autograd import apply, set_grad_enabled
 
 
 class Function:
-    """An operation with a gradient of its own. The library's operations are written the same way.
+    """An operation with a gradient of its own.
 
     A subclass has two static methods, and is called as ``Subclass.apply(*arguments)``:
 

@@ -2,82 +2,101 @@
 
 Two kernels compute it without storing the scores, with the int (causal,) and the reals (scale, p):
 
-    attention: y <- query, key, value, mask, chances
-    attention_gradient: dquery, dkey, dvalue <- query, key, value, mask, chances, dy
+    attention: y <- query, key, value, mask, noise
+    attention_gradient: dquery, dkey, dvalue <- query, key, value, mask, noise, dy
 
 The operands are batches of matrices, none empty, with the same leading axes. They have a unit
 stride along the last axis, and any strides along the others. `mask` is added to the scores. A
-weight is dropped where `chances`, which is uniform in [0, 1), is below p. Both are (..., queries,
+weight is dropped where `noise`, which is uniform in [0, 1), is below p. Both are (..., queries,
 keys), or None. A query that sees no key has weights of 0.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from cysinga._core import Tensor, empty, launch
+from cysinga._core import Tensor, compute_dtype, empty, launch
 from cysinga._engine.autograd import is_grad_enabled
-from cysinga._engine.function import Function
-from cysinga._ops import reductions
+from cysinga._engine.op import Op, composite
+from cysinga._ops import reductions, table
 from cysinga._ops.arguments import (
     DType,
+    bool_,
     broadcast_shapes,
     broadcasts_to,
     require_floats,
     require_tensor,
 )
 from cysinga._ops.classification import softmax
-from cysinga._ops.copies import as_type, contiguous, widened
+from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.creation import count_up, zeros
 from cysinga._ops.pointwise import where
-from cysinga._ops.random import dropout, rand
+from cysinga._ops.random import dropout, dropout_noise
 from cysinga._ops.views import broadcast_to, transpose
 from cysinga._utils.validate import real_number
 
 _NAME = "scaled_dot_product_attention"
 
 
-def _by_rows(x: Tensor) -> Tensor:
+def _with_dense_rows(x: Tensor) -> Tensor:
     return x if x.shape[-1] == 1 or x._strides[-1] == 1 else contiguous(x)
 
 
-def _lying_like(x: Tensor, length: int) -> Tensor:
-    """Room for rows of `length` in the order of those of `x`, so that joining heads is a view."""
+def _empty_rows_like(x: Tensor, length: int) -> Tensor:
+    """Rows of `length` in the order of those of `x`, so that joining heads is a view."""
     order = sorted(range(x.ndim - 1), key=lambda axis: -abs(x._strides[axis]))
-    room = empty((*(x.shape[axis] for axis in order), length), x.dtype, x.device)
-    return transpose(room, (*map(order.index, range(x.ndim - 1)), -1))
+    result = empty((*(x.shape[axis] for axis in order), length), x.dtype, x.device)
+    return transpose(result, (*map(order.index, range(x.ndim - 1)), -1))
 
 
-class Attention(Function):
-    @staticmethod
-    def forward(
-        context: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float,
-        p: float,
-    ) -> Tensor:
-        scores = (*query.shape[:-1], key.shape[-2])
-        if mask is not None:
-            mask = broadcast_to(
-                _by_rows(broadcast_to(mask, (*mask.shape[:-1], scores[-1]))), scores
-            )
-        chances = rand(scores, query.dtype, device=query.device) if p else None
-        inputs = *map(_by_rows, (query, key, value)), mask, chances
-        y = _lying_like(query, value.shape[-1])
-        context.arguments = (causal,), (scale, p)
-        launch("attention", (y,), inputs, *context.arguments)
-        context.save_for_backward(*inputs)
-        return y
+class Settings(NamedTuple):
+    causal: bool
+    scale: float
+    p: float
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor, ...]:
-        inputs = context.saved_tensors
-        gradients = tuple(_lying_like(x, x.shape[-1]) for x in inputs[:3])
-        launch("attention_gradient", gradients, (*inputs, _by_rows(dy)), *context.arguments)
-        return gradients
+
+def _forward(
+    context: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    noise: Any,
+    settings: Settings,
+) -> Tensor:
+    scores = (*query.shape[:-1], key.shape[-2])
+    if mask is not None:
+        mask = _with_dense_rows(broadcast_to(mask, (*mask.shape[:-1], scores[-1])))
+        mask = broadcast_to(mask, scores)
+    inputs = *map(_with_dense_rows, (query, key, value)), mask, noise
+    y = _empty_rows_like(query, value.shape[-1])
+    context.settings = settings[:1], settings[1:]
+    launch("attention", (y,), inputs, *context.settings)
+    context.save_for_backward(*inputs)
+    return y
+
+
+def _backward(context: Any, dy: Tensor) -> tuple[Tensor, ...]:
+    inputs = context.saved_tensors
+    gradients = tuple(_empty_rows_like(x, x.shape[-1]) for x in inputs[:3])
+    launch("attention_gradient", gradients, (*inputs, _with_dense_rows(dy)), *context.settings)
+    return gradients
+
+
+def _supports(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: object) -> bool:
+    learns_mask = mask is not None and mask.requires_grad and is_grad_enabled()
+    return bool(query.size and key.size and value.size) and not learns_mask
+
+
+def _composite(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, noise: Any, settings: Settings
+) -> Tensor:
+    weights = attention_weights(query, key, mask, settings.causal, settings.scale, 0)
+    return (weights if noise is None else table.drop(weights, noise, settings.p)) @ value
+
+
+ATTENTION = Op(
+    "attention", _forward, _backward, composite=_composite, upcast=(0, 1, 2), supports=_supports
+)
 
 
 def as_addend(name: str, role: str, mask: Tensor, dtype: DType, *, hides: bool) -> Tensor:
@@ -85,17 +104,18 @@ def as_addend(name: str, role: str, mask: Tensor, dtype: DType, *, hides: bool) 
     require_tensor(name, mask, role)
     if mask._is_float:
         return as_type(mask, dtype)
-    if mask.dtype.kind != "b":
+    if mask.dtype is not bool_:
         raise TypeError(f"{name}: {role} must be boolean or float, not {mask.dtype}")
     nothing = zeros((), dtype, device=mask.device)
     return where(mask, -math.inf, nothing) if hides else where(mask, nothing, -math.inf)
 
 
+@composite("attention_weights", upcast=(0, 1))
 def attention_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float, p: float
 ) -> Tensor:
     """The weights themselves, from operands that have been checked, and a mask that is added."""
-    scores = (widened(query) * scale) @ widened(key).mT
+    scores = (query * scale) @ key.mT
     if causal:
         rows, columns = (count_up(length, scores.device) for length in scores.shape[-2:])
         seen = zeros((), scores.dtype, device=scores.device) if mask is None else mask
@@ -103,8 +123,8 @@ def attention_weights(
     if mask is None:
         return dropout(softmax(scores), p)
     mask = mask if mask.ndim else mask[None]
-    blind = reductions.all(mask == -math.inf, -1, keepdims=True)
-    return dropout(where(blind, 0, softmax(scores + where(blind, 0, mask))), p)
+    fully_masked = reductions.all(mask == -math.inf, -1, keepdims=True)
+    return dropout(where(fully_masked, 0, softmax(scores + where(fully_masked, 0, mask))), p)
 
 
 def scaled_dot_product_attention(
@@ -141,17 +161,14 @@ def scaled_dot_product_attention(
         raise ValueError(f"{_NAME}: dropout_p must be from 0 to 1, not {dropout_p}")
     if scale is None:
         scale = max(query.shape[-1], 1) ** -0.5
-    settings = bool(is_causal), real_number(_NAME, "scale", scale), p
+    settings = Settings(bool(is_causal), real_number(_NAME, "scale", scale), p)
     q, k, v = (
-        widened(x if x.shape[:-2] == batch else broadcast_to(x, batch + x.shape[-2:]))
-        for x in operands
+        x if x.shape[:-2] == batch else broadcast_to(x, batch + x.shape[-2:]) for x in operands
     )
-    mask, scores = None, (*batch, query.shape[-2], key.shape[-2])
+    mask, scores, dtype = None, (*batch, q.shape[-2], k.shape[-2]), compute_dtype(q.dtype)
     if attn_mask is not None:
-        mask = as_addend(_NAME, "attn_mask", attn_mask, q.dtype, hides=False)
+        mask = as_addend(_NAME, "attn_mask", attn_mask, dtype, hides=False)
         if not broadcasts_to(mask.shape, scores):
             raise ValueError(f"{_NAME}: attn_mask {mask.shape} does not broadcast to {scores}")
-    learns_mask = mask is not None and mask.requires_grad and is_grad_enabled()
-    if learns_mask or not (q.size and k.size and v.size):
-        return as_type(attention_weights(q, k, mask, *settings) @ v, query.dtype)
-    return as_type(Attention.apply(q, k, v, mask, *settings), query.dtype)
+    noise = dropout_noise(empty(scores, dtype, q.device)) if p else None
+    return ATTENTION(q, k, v, mask, noise, settings)

@@ -2,6 +2,7 @@
 
 from cysinga._core import Tensor, alias, copy_of, empty_like, launch
 from cysinga._engine.autograd import GradientError, accumulate_gradients
+from cysinga._engine.op import Op
 from cysinga._ops.arguments import Operand, method
 from cysinga._ops.exchange import as_tensor
 
@@ -30,13 +31,16 @@ def starting_gradient(name: str, y: Tensor, dy: Operand | None) -> Tensor:
 def backward(y: Tensor, dy: Operand | None = None, *, retain_graph: bool = False) -> None:
     """Add the gradient of ``(y * dy).sum()`` to the ``grad`` of each leaf that it depends on.
 
-    `dy` may be left out if `y` has one element. What the recorded steps saved is freed along the
+    `dy` may be left out if `y` has one element. What the recorded calls saved is freed along the
     way, unless `retain_graph` keeps it for another call.
     """
     accumulate_gradients([y], [starting_gradient("backward", y, dy)], retain_graph)
 
 
+DETACH = Op("detach", alias, kind="view")
+
+
 @method
 def detach(x: Tensor) -> Tensor:
     """The same memory, with no history."""
-    return alias(x)
+    return DETACH(x)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from cysinga._core import Tensor, empty, launch
+from cysinga._engine.op import primitive
 from cysinga._ops.arguments import int64
 from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.pointwise import where
@@ -11,6 +12,7 @@ from cysinga._ops.reductions import sum
 Fault = Callable[[int], Exception]
 
 
+@primitive("check_range")
 def _within(values: Tensor, limit: int, fault: Fault) -> Tensor:
     result = empty(values.shape, int64, values.device)
     launch("offsets", (result,), (contiguous(values),), (limit, 1), (), fault)

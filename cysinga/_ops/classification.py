@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cysinga._core import Tensor, empty, launch
-from cysinga._engine.function import Function
+from cysinga._core import Tensor, empty, empty_like, launch
+from cysinga._engine.op import ALL, Op, primitive, upcast
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Shape,
@@ -18,38 +18,52 @@ from cysinga._ops.arguments import (
     require_floats,
     require_tensor,
 )
-from cysinga._ops.copies import as_type, contiguous, widened
+from cysinga._ops.checks import checked_ids
+from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.pointwise import where
-from cysinga._ops.reductions import sum
+from cysinga._ops.reductions import max, sum
+from cysinga._ops.selection import gather
 from cysinga._ops.views import around, expand_dims, moveaxis, reshape, transpose
 from cysinga._utils.validate import whole_number
 
 
-class Softmax(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, axis: int, logarithm: bool) -> Tensor:
-        y, lanes = empty(x.shape, x.dtype, x.device), around(x, axis)
-        launch("softmax", (reshape(y, lanes),), (reshape(contiguous(x), lanes),), (logarithm,))
-        context.save_for_backward(y)
-        context.axis, context.logarithm = axis, logarithm
-        return y
+def _softmax_forward(context: Any, x: Tensor, axis: int, logarithm: bool) -> Tensor:
+    if x._is_dense and not x.is_contiguous():  # work in memory order, and spare a copy
+        order = sorted(range(x.ndim), key=x._strides.__getitem__, reverse=True)
+        y = empty_like(x)
+        operands, along = (transpose(y, order), transpose(x, order)), order.index(axis)
+    else:
+        y = empty(x.shape, x.dtype, x.device)
+        operands, along = (y, contiguous(x)), axis
+    lanes = around(operands[0], along)
+    launch("softmax", (reshape(operands[0], lanes),), (reshape(operands[1], lanes),), (logarithm,))
+    context.save_for_backward(y)
+    context.axis, context.logarithm = axis, logarithm
+    return y
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Any:
-        (y,) = context.saved_tensors
-        if context.logarithm:
-            return dy - table.exp(y) * sum(dy, context.axis, keepdims=True)
-        return y * (dy - sum(dy * y, context.axis, keepdims=True))
+
+def _softmax_backward(context: Any, dy: Tensor) -> Any:
+    (y,) = context.saved_tensors
+    if context.logarithm:
+        return dy - table.exp(y) * sum(dy, context.axis, keepdims=True)
+    return y * (dy - sum(dy * y, context.axis, keepdims=True))
+
+
+def _softmax_composite(x: Tensor, axis: int, logarithm: bool) -> Any:
+    shifted = x - max(x.detach(), axis, keepdims=True) if x.size else x
+    powers = table.exp(shifted)
+    total = sum(powers, axis, keepdims=True)
+    return shifted - table.log(total) if logarithm else powers / total
+
+
+SOFTMAX = Op(
+    "softmax", _softmax_forward, _softmax_backward, composite=_softmax_composite, upcast=ALL
+)
 
 
 def _softmax(name: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
     require_tensor(name, x)
-    axis, dtype = one_axis(name, axis, x.ndim), float_for(x.dtype)
-    if x._is_dense and not x.is_contiguous():  # work in memory order, and spare a copy
-        order = sorted(range(x.ndim), key=x._strides.__getitem__, reverse=True)
-        y = _softmax(name, contiguous(transpose(x, order)), order.index(axis), logarithm)
-        return transpose(y, [order.index(place) for place in range(x.ndim)])
-    return as_type(Softmax.apply(widened(as_type(x, dtype)), axis, logarithm), dtype)
+    return SOFTMAX(as_type(x, float_for(x.dtype)), one_axis(name, axis, x.ndim), logarithm)
 
 
 @method
@@ -100,12 +114,12 @@ def as_rows(
     def flat(x: Tensor) -> Tensor:
         return x if x.ndim == 2 else reshape(moveaxis(x, axis, -1), (math.prod(shape), classes))
 
-    scores = flat(widened(scores))
+    scores = flat(upcast(scores))
     if are_probabilities:
         if ignore_index is not None:
             raise ValueError(f"{name}: ignore_index needs class indices, not probabilities")
         return Rows(scores, flat(as_type(labels, scores.dtype)), None, shape)
-    if labels.dtype.kind not in "iu":
+    if not labels._is_integer:
         raise TypeError(f"{name}: class indices must be integers, not {labels.dtype}")
     labels = contiguous(as_type(labels if labels.ndim == 1 else reshape(labels, -1), int64))
     if ignore_index is None:
@@ -149,23 +163,37 @@ def bad_label(name: str, classes: int) -> Callable[[int], Exception]:
     return lambda label: ValueError(f"{name}: label {label} is not a class from 0 to {classes - 1}")
 
 
-class SoftmaxCrossEntropy(Function):
-    @staticmethod
-    def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        losses = empty(len(logits), logits.dtype, logits.device)
-        slopes = empty(logits.shape, logits.dtype, logits.device)
-        fault = bad_label("softmax_cross_entropy", logits.shape[1])
-        launch(
-            "softmax_cross_entropy", (losses, slopes), (contiguous(logits), labels), (), (), fault
-        )
-        context.save_for_backward(slopes)
-        return losses
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Any:
-        return context.saved_tensors[0] * expand_dims(dy, 1)
+def _cross_entropy_forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
+    losses = empty(len(logits), logits.dtype, logits.device)
+    dlogits = empty(logits.shape, logits.dtype, logits.device)
+    fault = bad_label("softmax_cross_entropy", logits.shape[1])
+    launch("softmax_cross_entropy", (losses, dlogits), (contiguous(logits), labels), (), (), fault)
+    context.save_for_backward(dlogits)
+    return losses
 
 
+def _cross_entropy_backward(context: Any, dy: Tensor) -> Any:
+    return context.saved_tensors[0] * expand_dims(dy, 1)
+
+
+def negative_log_likelihood(name: str, logarithms: Tensor, labels: Tensor) -> Tensor:
+    labels = checked_ids(labels, logarithms.shape[1], bad_label(name, logarithms.shape[1]))
+    return -reshape(gather(logarithms, expand_dims(labels, 1), 1), -1)
+
+
+def _cross_entropy_composite(logits: Tensor, labels: Tensor) -> Tensor:
+    return negative_log_likelihood("softmax_cross_entropy", log_softmax(logits), labels)
+
+
+CROSS_ENTROPY = Op(
+    "softmax_cross_entropy",
+    _cross_entropy_forward,
+    _cross_entropy_backward,
+    composite=_cross_entropy_composite,
+)
+
+
+@primitive("top_k_hits")
 def top_k_hits(scores: Tensor, labels: Tensor, k: int, name: str = "accuracy") -> Tensor:
     """float32 1 for each row whose label is among its `k` best scores, none NaN; else 0.
 

@@ -1,12 +1,12 @@
 """Convolution and its transpose, of signals and images."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._engine.function import Function
+from cysinga._engine.op import ALL, Op
 from cysinga._ops.arguments import Shape, ShapeLike, require_floats
-from cysinga._ops.copies import as_type, channels_last, contiguous, widened
+from cysinga._ops.copies import channels_last, contiguous
 from cysinga._ops.joining import pad
 from cysinga._ops.reductions import sum
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
@@ -19,61 +19,80 @@ DIRECT, WINOGRAD = 1, 2
 algorithms = DIRECT | WINOGRAD  # the fast kernels that a device may choose among
 
 
-def _run(kernel: str, result: Tensor, inputs: tuple[Tensor | None, ...], geometry: Shape) -> Tensor:
-    if all(x is None or x.size for x in inputs):
-        launch(kernel, (result,), inputs, (*geometry, algorithms))
+class Geometry(NamedTuple):
+    """With a length for each spatial axis."""
+
+    strides: Shape
+    pads: Shape
+    dilations: Shape
+    extra: Shape  # more padding at the end: of x or, for a transpose, of the result
+    groups: int
+
+
+def _run(kernel: str, shape: Shape, geometry: Geometry, a: Tensor, b: Tensor, *bias: Any) -> Tensor:
+    (strides, pads, dilations, _, groups), is_image = geometry, kernel != "conv2d_filter_gradient"
+    result = empty((*shape[:2], *as_pair(shape[2:], 1)), a.dtype, a.device, channels_last=is_image)
+    if a.size and b.size:
+        ints = *as_pair(strides, 1), *as_pair(pads, 0), *as_pair(dilations, 1), groups, algorithms
+        launch(kernel, (result,), (as_images(a), as_images(b), *bias), ints)
     else:  # an empty batch
         launch("copy", (result,), (0,))
-    return result
+    return from_images(result, len(strides))
 
 
-class Conv2d(Function):
-    @staticmethod
-    def forward(
-        context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, geometry: Shape
-    ) -> Tensor:
-        wants_x, wants_weight = context.needs_input_grad[:2]
-        context.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        context.shapes, context.geometry = (x.shape, weight.shape), geometry
-        y = empty(shape, x.dtype, x.device, channels_last=True)
-        return _run("conv2d", y, (x, weight, None if bias is None else contiguous(bias)), geometry)
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = context.saved_tensors
-        dy, dx, dweight = channels_last(dy), None, None
-        dbias = sum(dy, (0, 2, 3)) if context.needs_input_grad[2] else None
-        if x is not None:
-            dweight = empty(context.shapes[1], dy.dtype, dy.device)
-            _run("conv2d_filter_gradient", dweight, (x, dy), context.geometry)
-        if weight is not None:
-            dx = empty(context.shapes[0], dy.dtype, dy.device, channels_last=True)
-            _run("conv2d_input_gradient", dx, (dy, weight), context.geometry)
-        return dx, dweight, dbias
+def _save(context: Any, x: Tensor, weight: Tensor, geometry: Geometry) -> None:
+    wants_x, wants_weight = context.needs_input_grad[:2]
+    context.save_for_backward(x if wants_weight else None, weight if wants_x else None)
+    context.settings = x.shape, weight.shape, geometry
 
 
-class ConvTranspose2d(Function):
-    """The gradient of `Conv2d`'s input, whose own gradient is therefore a convolution."""
+def _bias_gradient(context: Any, dy: Tensor) -> Tensor | None:
+    return sum(dy, (0, *range(2, dy.ndim))) if context.needs_input_grad[2] else None
 
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, shape: Shape, geometry: Shape) -> Tensor:
-        x, (wants_x, wants_weight) = channels_last(x), context.needs_input_grad[:2]
-        context.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        context.shapes, context.geometry = (x.shape, weight.shape), geometry
-        y = empty(shape, x.dtype, x.device, channels_last=True)
-        return _run("conv2d_input_gradient", y, (x, weight), geometry)
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = context.saved_tensors
-        dx = dweight = None
-        if x is not None:
-            dweight = empty(context.shapes[1], dy.dtype, dy.device)
-            _run("conv2d_filter_gradient", dweight, (dy, x), context.geometry)
-        if weight is not None:
-            dx = empty(context.shapes[0], dy.dtype, dy.device, channels_last=True)
-            _run("conv2d", dx, (dy, weight, None), context.geometry)
-        return dx, dweight
+def _forward(
+    context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, geometry: Geometry
+) -> Tensor:
+    if any(geometry.extra):
+        x = pad(x, [(0, n) for n in (0, 0, *geometry.extra)])
+    _save(context, x, weight, geometry)
+    return _run("conv2d", shape, geometry, x, weight, None if bias is None else contiguous(bias))
+
+
+def _backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), (x_shape, weight_shape, geometry) = context.saved_tensors, context.settings
+    dy, dx = channels_last(dy), None
+    dbias = _bias_gradient(context, dy)
+    dweight = None if x is None else _run("conv2d_filter_gradient", weight_shape, geometry, x, dy)
+    if weight is not None:
+        dx = _run("conv2d_input_gradient", x_shape, geometry, dy, weight)
+        dx = dx[(..., *(slice(-n or None) for n in geometry.extra))]
+    return dx, dweight, dbias
+
+
+def _transpose_forward(
+    context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, geometry: Geometry
+) -> Tensor:
+    """The gradient of a convolution's input, whose own gradient is therefore a convolution."""
+    # Any stride spreads a single pixel alike, and this one leaves no tap on the zeros around it.
+    axes = zip(geometry.strides, geometry.dilations, x.shape[2:], weight.shape[2:], strict=True)
+    strides = [max(stride, taps) if n == gap == 1 else stride for stride, gap, n, taps in axes]
+    x, geometry = channels_last(x), geometry._replace(strides=tuple(strides))
+    _save(context, x, weight, geometry)
+    y = _run("conv2d_input_gradient", shape, geometry, x, weight)
+    return y if bias is None else y + reshape(bias, -1, *[1] * len(strides))
+
+
+def _transpose_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), (x_shape, weight_shape, geometry) = context.saved_tensors, context.settings
+    dbias = _bias_gradient(context, dy)
+    dweight = None if x is None else _run("conv2d_filter_gradient", weight_shape, geometry, dy, x)
+    dx = None if weight is None else _run("conv2d", x_shape, geometry, dy, weight, None)
+    return dx, dweight, dbias
+
+
+CONV = Op("conv", _forward, _backward, upcast=ALL)
+CONV_TRANSPOSE = Op("conv_transpose", _transpose_forward, _transpose_backward, upcast=ALL)
 
 
 def _check_operands(
@@ -112,10 +131,6 @@ def _require_countable(name: str, shape: Shape, weight: Tensor) -> None:
         )
 
 
-def _geometry(strides: Shape, pads: Shape, dilations: Shape, groups: int) -> Shape:
-    return (*as_pair(strides, 1), *as_pair(pads, 0), *as_pair(dilations, 1), groups)
-
-
 def check_named_padding(name: str, padding: str, strides: Shape) -> None:
     if padding not in ("same", "valid"):
         raise ValueError(f"{name}: padding must be 'same', 'valid' or integers, not {padding!r}")
@@ -139,26 +154,24 @@ def _convolve(
     strides = per_axis(name, "stride", stride, 1, axes)
     dilations = per_axis(name, "dilation", dilation, 1, axes)
     spans = [gap * (taps - 1) for gap, taps in zip(dilations, weight.shape[2:], strict=True)]
+    extra = (0,) * axes
     if isinstance(padding, str):
         check_named_padding(name, padding, strides)
-        if padding == "same" and any(span % 2 for span in spans):  # the odd zero goes at the end
-            x = pad(x, [(0, 0), (0, 0), *((0, span % 2) for span in spans)])
+        if padding == "same":  # an odd zero goes at the end
+            extra = tuple([span % 2 for span in spans])
         padding = [span // 2 for span in spans] if padding == "same" else 0
     pads = per_axis(name, "padding", padding, 0, axes)
-    sizes = [(x.shape[2 + i] + 2 * pads[i] - spans[i] - 1) // strides[i] + 1 for i in range(axes)]
+    sizes = [
+        (x.shape[2 + i] + 2 * pads[i] + extra[i] - spans[i] - 1) // strides[i] + 1
+        for i in range(axes)
+    ]
     if min(sizes) < 1:
         raise ValueError(
             f"{name}: filters of shape {weight.shape} with dilation {dilations} do not fit in x of "
             f"shape {x.shape} with padding {pads}"
         )
-    y = Conv2d.apply(
-        widened(as_images(x)),
-        widened(as_images(weight)),
-        widened(bias),
-        (len(x), filters, *as_pair(tuple(sizes), 1)),
-        _geometry(strides, pads, dilations, groups),
-    )
-    return from_images(as_type(y, x.dtype), axes)
+    geometry = Geometry(strides, pads, dilations, extra, groups)
+    return CONV(x, weight, bias, (len(x), filters, *sizes), geometry)
 
 
 def conv1d(
@@ -200,7 +213,7 @@ def check_output_padding(name: str, extra: Shape, strides: Shape, dilations: Sha
         )
 
 
-def _spread(
+def _convolve_transposed(
     name: str,
     axes: int,
     x: Tensor,
@@ -229,16 +242,9 @@ def _spread(
             f"{name}: padding {pads} leaves nothing of the result for x of shape {x.shape} and "
             f"weight of shape {weight.shape}"
         )
-    shape = (len(x), filters, *as_pair(tuple(sizes), 1))
+    shape = (len(x), filters, *sizes)
     _require_countable(name, shape, weight)
-    # Any stride spreads a single pixel alike, and this one leaves no tap on the zeros around it.
-    lone = [x.shape[2 + i] == 1 and dilations[i] == 1 for i in range(axes)]
-    strides = tuple([max(n, spans[i] + 1) if lone[i] else n for i, n in enumerate(strides)])
-    geometry = _geometry(strides, pads, dilations, groups)
-    y = ConvTranspose2d.apply(widened(as_images(x)), widened(as_images(weight)), shape, geometry)
-    if bias is not None:
-        y = y + reshape(widened(bias), (filters, 1, 1))
-    return from_images(as_type(y, x.dtype), axes)
+    return CONV_TRANSPOSE(x, weight, bias, shape, Geometry(strides, pads, dilations, extra, groups))
 
 
 def conv_transpose1d(
@@ -253,7 +259,7 @@ def conv_transpose1d(
 ) -> Tensor:
     """`conv_transpose2d` for `x` of (batch, channels, length)."""
     settings = stride, padding, output_padding, groups, dilation
-    return _spread("conv_transpose1d", 1, x, weight, bias, *settings)
+    return _convolve_transposed("conv_transpose1d", 1, x, weight, bias, *settings)
 
 
 def conv_transpose2d(
@@ -272,4 +278,4 @@ def conv_transpose2d(
     ``(n - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1``.
     """
     settings = stride, padding, output_padding, groups, dilation
-    return _spread("conv_transpose2d", 2, x, weight, bias, *settings)
+    return _convolve_transposed("conv_transpose2d", 2, x, weight, bias, *settings)

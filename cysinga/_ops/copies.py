@@ -1,18 +1,23 @@
 """Copying: to another dtype, layout or device, and over an existing tensor."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cysinga._core import Device, Tensor, as_dtype, copy_of, empty, empty_like, host_device, launch
-from cysinga._engine.autograd import check_writable, record_write
+from cysinga._core import (
+    Device,
+    Tensor,
+    as_dtype,
+    copy_of,
+    empty,
+    empty_like,
+    host_device,
+)
+from cysinga._engine.autograd import check_writable, copy_into
+from cysinga._engine.op import Op
 from cysinga._ops.arguments import (
     DType,
     Operand,
     broadcasts_to,
-    float16,
-    float32,
     float64,
     method,
     require_tensor,
@@ -20,20 +25,14 @@ from cysinga._ops.arguments import (
 from cysinga._ops.elementwise import fit_number
 from cysinga._ops.exchange import as_tensor
 
-
-def _copy(x: Tensor, result: Tensor) -> Tensor:
-    launch("copy", (result,), (x,))
-    record_write(result, x)
-    return result
+COPY = Op("copy_", copy_into, kind="write")
 
 
 @method
 def clone(x: Tensor, device: Device | None = None) -> Tensor:
     """A copy, on `device` if one is given, that gradients flow through."""
     require_tensor("clone", x)
-    result = copy_of(x, None, device)
-    record_write(result, x)
-    return result
+    return COPY(empty_like(x, None, device), x)
 
 
 @method
@@ -45,26 +44,21 @@ def as_type(x: Tensor, dtype: DTypeLike) -> Tensor:
     """
     require_tensor("as_type", x)
     dtype = as_dtype(dtype)
-    return x if dtype is x.dtype else _copy(x, empty_like(x, dtype))
+    return x if dtype is x.dtype else COPY(empty_like(x, dtype), x)
 
 
 @method
 def contiguous(x: Tensor) -> Tensor:
     """The values in row-major order with no gaps: `x` itself, or else a copy."""
     require_tensor("contiguous", x)
-    return x if x.is_contiguous() else _copy(x, empty(x.shape, x.dtype, x.device))
+    return x if x.is_contiguous() else COPY(empty(x.shape, x.dtype, x.device), x)
 
 
 def channels_last(x: Tensor) -> Tensor:
     """The values, dense and with axis 1 innermost: `x` itself, or else a copy."""
     if x._is_channels_last:
         return x
-    return _copy(x, empty(x.shape, x.dtype, x.device, channels_last=True))
-
-
-def widened(x: Any) -> Any:
-    """A tensor (or None) in the dtype that kernels compute it in."""
-    return as_type(x, float32) if x is not None and x.dtype is float16 else x
+    return COPY(empty(x.shape, x.dtype, x.device, channels_last=True), x)
 
 
 @method
@@ -101,18 +95,15 @@ def as_value(name: str, value: Operand, dtype: DType, device: Device) -> Tensor 
     return source
 
 
-def assign(name: str, target: Tensor, value: Operand, *, initialising: bool = False) -> Tensor:
+def assign(name: str, target: Tensor, value: Operand, *, initializing: bool = False) -> Tensor:
     """Overwrite `target` with `value`, broadcast and converted, and record that for backward."""
-    check_writable(name, target, initialising=initialising)
+    check_writable(name, target, initializing=initializing)
     source = as_value(name, value, target.dtype, target.device)
-    stored = source
     if isinstance(source, Tensor):
-        source = stored = without_leading_ones(name, source, target.shape)
+        source = without_leading_ones(name, source, target.shape)
         if source._overlaps(target):
-            stored = copy_of(source)
-    launch("copy", (target,), (stored,))
-    record_write(target, source)
-    return target
+            source = clone(source)
+    return COPY(target, source)
 
 
 def without_leading_ones(name: str, source: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -131,4 +122,4 @@ def without_leading_ones(name: str, source: Tensor, shape: tuple[int, ...]) -> T
 def set_value(x: Tensor, value: Operand) -> Tensor:
     """Fill `x` with `value`, and return `x`. It is allowed on parameters."""
     require_tensor("set_value", x)
-    return assign("set_value", x, value, initialising=True)
+    return assign("set_value", x, value, initializing=True)

@@ -5,7 +5,16 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cysinga._core import Device, Tensor, as_dtype, empty, empty_like, launch
+from cysinga._core import (
+    Device,
+    Tensor,
+    as_dtype,
+    empty,
+    empty_like,
+    is_float,
+    launch,
+)
+from cysinga._engine.op import primitive
 from cysinga._ops.arguments import (
     Operand,
     Scalar,
@@ -82,6 +91,7 @@ def full_like(x: Tensor, value: Scalar, dtype: DTypeLike | None = None) -> Tenso
     return assign("full_like", empty_like(x, dtype), value)
 
 
+@primitive("iota")
 def count_up(count: int, device: Device | None) -> Tensor:
     result = empty(count, int64, device)
     launch("iota", (result,))
@@ -130,7 +140,7 @@ def linspace(
     values = counts * ((stop - start) / max(1, num - 1 if endpoint else num)) + start
     if endpoint and num > 1:
         values[-1] = stop
-    return as_type(values if as_dtype(dtype).kind == "f" else floor(values), dtype)
+    return as_type(values if is_float(dtype) else floor(values), dtype)
 
 
 def eye(

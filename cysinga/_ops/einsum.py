@@ -6,8 +6,9 @@ import re
 from collections import Counter
 
 from cysinga._core import Tensor, promote_types
+from cysinga._engine.op import ALL, composite
 from cysinga._ops.arguments import require_tensor
-from cysinga._ops.copies import as_type, widened
+from cysinga._ops.copies import as_type
 from cysinga._ops.products import matmul
 from cysinga._ops.reductions import sum
 from cysinga._ops.views import diagonal, reshape, squeeze, transpose
@@ -27,9 +28,12 @@ def einsum(subscripts: str, *operands: Tensor) -> Tensor:
         require_tensor("einsum", operand, "each operand")
     terms, output = _parse(subscripts, operands)
     dtype = promote_types(*(operand.dtype for operand in operands))
-    factors = [
-        _diagonals(widened(as_type(x, dtype)), t) for x, t in zip(operands, terms, strict=True)
-    ]
+    return contraction(terms, output, *(as_type(x, dtype) for x in operands))
+
+
+@composite("einsum", upcast=ALL)
+def contraction(terms: list[str], output: str, *operands: Tensor) -> Tensor:
+    factors = list(map(_diagonals, operands, terms))
     lengths = _lengths(factors)
     factors = [_without_broadcast_axes(x, labels, lengths) for x, labels in factors]
 
@@ -44,7 +48,7 @@ def einsum(subscripts: str, *operands: Tensor) -> Tensor:
         first, second = min(itertools.combinations(range(len(factors)), 2), key=size_of)
         needed = needed_besides(first, second)
         factors[first] = _contract(factors[first], factors.pop(second), needed, lengths)
-    return as_type(_arranged(_summed_to(factors[0], set(output)), output), dtype)
+    return _arranged(_summed_to(factors[0], set(output)), output)
 
 
 def _parse(subscripts: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:

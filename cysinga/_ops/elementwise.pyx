@@ -3,8 +3,9 @@
 cimport cython
 from libc.math cimport INFINITY
 
-from cysinga._engine.autograd cimport Context, close_record, is_grad_enabled, open_record
-from cysinga._core cimport Tensor, allocate, copy_of, dtype_code, is_tracked, launch, resolve_device
+from cysinga._engine.autograd cimport Context, close_record, open_record, wants_record
+from cysinga._engine.op cimport Op
+from cysinga._core cimport Tensor, allocate, copy_of, dtype_code, launch, resolve_device
 from cysinga._launch cimport (
     CS_BOOL,
     CS_FLOAT32,
@@ -100,14 +101,13 @@ cdef Tensor allocate_result(str name, tuple operands, int dtype):
 
 
 @cython.final
-cdef class Elementwise:
-    cdef readonly str __name__
+cdef class Elementwise(Op):
     cdef bint to_float, compares, logical
     cdef int dtypes  # a bit for each that it computes in
     cdef tuple gradients  # for each operand, its kernel (None to pass g on) and what that reads
 
     def __init__(self, row):
-        self.__name__ = row.name
+        Op.__init__(self, row.name, None, self.differentiate)
         self.to_float, self.compares = row.rule == "float", row.rule == "compare"
         self.logical = row.rule == "logical"
         self.dtypes = sum([1 << n for n, it in enumerate(TABLE) if it.kind in KINDS[row.rule]])
@@ -118,15 +118,12 @@ cdef class Elementwise:
         KERNELS[row.name] = not self.compares
         KERNELS.update({kernel: True for kernel, _ in self.gradients if kernel is not None})
 
-    def __call__(self, *operands):
-        return self.compute(operands)
-
     def operator(self, a, b):
         if is_operand(a) and is_operand(b):
-            return self.compute((a, b))
+            return self.dispatch((a, b))
         return NotImplemented
 
-    cdef Tensor compute(self, tuple operands):
+    cdef object run(self, tuple operands, bint decompose):
         cdef int dtype, result_dtype
         cdef Context context
         operands = self.promote(operands, &dtype, &result_dtype)
@@ -139,7 +136,7 @@ cdef class Elementwise:
 
     def update(self, Tensor target not None, other):
         """target = op(target, other), with no temporary. Returns False, having only checked the
-        operands, if the step has to be recorded instead."""
+        operands, if the call has to be recorded instead."""
         cdef int dtype, result_dtype
         cdef tuple operands = self.promote((target, other), &dtype, &result_dtype)
         cdef const cs_view* view
@@ -153,7 +150,7 @@ cdef class Elementwise:
         cdef bint recorded = wants_record(operands)
         if isinstance(operands[1], Tensor):
             view = &(<Tensor>operands[1]).view
-            if not stretches_to(view, &target.view):
+            if not broadcasts_to(view, &target.view):
                 raise ValueError(
                     f"{self.__name__}: shape {operands[1].shape} does not broadcast to the "
                     f"{target.shape} that is being changed in place"
@@ -233,7 +230,7 @@ cdef class Elementwise:
                         saved[index] = result if variable == "y" else operands[index]
         return () if saved is None else tuple(saved)
 
-    def backward(self, Context context, Tensor g):
+    def differentiate(self, Context context, Tensor g):
         cdef dict values = dict(zip("abcy", context.saved_tensors), g=g)
         cdef tuple dtype = dtype_arguments[cs_compute_dtype(g.view.dtype)]
         cdef tuple operands
@@ -242,7 +239,7 @@ cdef class Elementwise:
             result = g if wanted else None
             if wanted and kernel is not None:
                 operands = tuple([values[variable] for variable in variables])
-                # A saved tensor, rather than g, knows the order that the next step will want.
+                # A saved tensor, rather than g, knows the order that the next node will want.
                 result = allocate_result(kernel, operands[::-1] + (g,), g.view.dtype)
                 launch(kernel, (result,), operands or (g,), dtype)
             results.append(result)
@@ -253,14 +250,7 @@ cdef inline bint is_operand(object value) except -1:
     return isinstance(value, (Tensor, float, int, list, tuple)) or isinstance(value, numpy_types)
 
 
-cdef bint wants_record(tuple operands) noexcept:
-    for operand in operands:
-        if isinstance(operand, Tensor) and is_tracked(<Tensor>operand):
-            return is_grad_enabled()
-    return False
-
-
-cdef bint stretches_to(const cs_view* view, const cs_view* target) noexcept:
+cdef bint broadcasts_to(const cs_view* view, const cs_view* target) noexcept:
     cdef int axis, extra = target.ndim - view.ndim
     for axis in range(view.ndim):
         if extra < 0 or view.shape[axis] not in (1, target.shape[extra + axis]):

@@ -3,10 +3,10 @@
 from typing import Any
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._engine.function import Function
+from cysinga._engine.op import Op, upcast
 from cysinga._ops.arguments import Operand, int64, require_floats, require_tensor
 from cysinga._ops.checks import checked_ids
-from cysinga._ops.copies import as_type, contiguous, widened
+from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.creation import count_up
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.selection import Selection
@@ -14,26 +14,30 @@ from cysinga._ops.views import expand_dims
 from cysinga._utils.validate import whole_number
 
 
-class Embedding(Function):
-    @staticmethod
-    def forward(context: Any, weight: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
-        shape, carried = (*ids.shape, weight.shape[1]), (*[None] * ids.ndim, 1)
-        rows = Selection("embedding", shape, carried, ((0,),), (0,))
-        context.shape, context.left_out = weight.shape, -1 if padding_idx is None else padding_idx
-        context.save_for_backward(ids)
-        return rows.take(weight, (expand_dims(ids, -1),))
+def _embedding_forward(
+    context: Any, weight: Tensor, ids: Tensor, padding_idx: int | None
+) -> Tensor:
+    ids = _ids_below("embedding", "id", ids, len(weight))
+    shape, carried = (*ids.shape, weight.shape[1]), (*[None] * ids.ndim, 1)
+    rows = Selection("embedding", shape, carried, ((0,),), (0,))
+    context.shape, context.left_out = weight.shape, -1 if padding_idx is None else padding_idx
+    context.save_for_backward(ids)
+    return rows.take(weight, (expand_dims(ids, -1),))
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        values = contiguous(widened(dy))
-        total = empty(context.shape, values.dtype, dy.device)
-        inputs = values, *context.saved_tensors
-        launch("embedding_gradient", (total,), inputs, (context.left_out,))
-        return as_type(total, dy.dtype)
+
+def _embedding_backward(context: Any, dy: Tensor) -> Tensor:
+    values = contiguous(upcast(dy))
+    total = empty(context.shape, values.dtype, dy.device)
+    inputs = values, *context.saved_tensors
+    launch("embedding_gradient", (total,), inputs, (context.left_out,))
+    return as_type(total, dy.dtype)
+
+
+EMBEDDING = Op("embedding", _embedding_forward, _embedding_backward)
 
 
 def _ids_below(name: str, role: str, ids: Tensor, count: int) -> Tensor:
-    if ids.dtype.kind not in "iu":
+    if not ids._is_integer:
         raise TypeError(f"{name}: {role}s must be integers, not {ids.dtype}")
     return checked_ids(
         ids, count, lambda value: IndexError(f"{name}: {role} {value} is not from 0 to {count - 1}")
@@ -58,8 +62,8 @@ def embedding(ids: Operand, weight: Tensor, padding_idx: int | None = None) -> T
     require_floats("embedding", weight=weight)
     if weight.ndim != 2:
         raise ValueError(f"embedding: weight must be (embeddings, features), not {weight.shape}")
-    checked = _ids_below("embedding", "id", as_tensor("embedding", ids, weight.device), len(weight))
-    return Embedding.apply(weight, checked, padding_row("embedding", padding_idx, len(weight)))
+    ids = as_tensor("embedding", ids, weight.device)
+    return EMBEDDING(weight, ids, padding_row("embedding", padding_idx, len(weight)))
 
 
 def one_hot(labels: Tensor, num_classes: int) -> Tensor:

@@ -18,6 +18,7 @@ from cysinga._core import (
     launch,
 )
 from cysinga._engine.observer import graph_break, host_read
+from cysinga._engine.op import primitive
 from cysinga._ops import host, transfers  # noqa: F401
 from cysinga._ops.arguments import DType, Operand, float32, method, require_tensor
 
@@ -29,6 +30,22 @@ _REFLECTED = {
     np.left_shift: "rlshift", np.right_shift: "rrshift", np.equal: "eq", np.not_equal: "ne",
     np.less: "gt", np.less_equal: "ge", np.greater: "lt", np.greater_equal: "le",
 }  # fmt: skip
+
+
+@primitive("from_numpy")
+def from_host(array: np.ndarray[Any, Any], device: Device | None) -> Tensor:
+    graph_break("makes a tensor from an array or a list")
+    result = empty(array.shape, array.dtype, device)
+    launch("copy", (result,), (host.borrow(array),))
+    return result
+
+
+@primitive("to_numpy")
+def read_on_host(x: Tensor) -> np.ndarray[Any, Any]:
+    host_read()
+    array = np.empty(x.shape, x.dtype)
+    launch("copy", (host.borrow(array),), (x,))
+    return array
 
 
 def from_numpy(
@@ -45,9 +62,7 @@ def from_numpy(
             f"from_numpy: dtype {array.dtype} is not one of {', '.join(map(str, DTYPES))}; "
             "convert it with astype"
         )
-    graph_break("makes a tensor from an array or a list")
-    result = empty(array.shape, array.dtype, device)
-    launch("copy", (result,), (host.borrow(array),))
+    result = from_host(array, device)
     result.requires_grad = requires_grad
     return result
 
@@ -55,10 +70,7 @@ def from_numpy(
 def to_numpy(x: Tensor) -> np.ndarray[Any, Any]:
     """A row-major copy, as a NumPy array. ``np.asarray(x)`` shares the memory instead."""
     require_tensor("to_numpy", x)
-    host_read()
-    array = np.empty(x.shape, x.dtype)
-    launch("copy", (host.borrow(array),), (x,))
-    return array
+    return read_on_host(x)
 
 
 def as_tensor(
@@ -106,7 +118,7 @@ def _truth(x: Tensor) -> bool:
 
 
 def _index(x: Tensor) -> int:
-    if x.ndim or x.dtype.kind not in "iu":
+    if x.ndim or not x._is_integer:
         raise TypeError(f"a {x.dtype} tensor of shape {x.shape} is not an integer")
     return int(item(x))
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from cysinga._core import Tensor, bind
-from cysinga._engine.autograd import link_view, record_view
-from cysinga._ops import windows
+from cysinga._engine.op import composite
 from cysinga._ops.arguments import Operand, bool_, broadcast_shapes, int64
 from cysinga._ops.copies import assign
 from cysinga._ops.exchange import from_numpy
-from cysinga._ops.selection import Selection, Take, put, take_along, true_positions
-from cysinga._ops.views import among_zeros, reshape
+from cysinga._ops.selection import TAKE, Selection, put, take_along, true_positions
+from cysinga._ops.views import SLICE, reshape
 
 _ALL = slice(None)
 BasicKey = list[int | slice | None]
@@ -47,14 +46,6 @@ def _axes_used(entry: Any) -> int:
     if isinstance(entry, Tensor) and entry.dtype is bool_:
         return entry.ndim
     return int(entry is not None and entry is not Ellipsis)
-
-
-def _sliced(x: Tensor, key: Any) -> Any:
-    """The view for a plain key, such as a `BasicKey`. For any other key, None."""
-    result = windows.sliced(x, key)
-    if result is not None and link_view(result, x):
-        record_view(result, x, among_zeros(x.shape, lambda dx: _sliced(dx, key)))
-    return result
 
 
 def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tensor, ...]]:
@@ -91,7 +82,7 @@ def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tenso
         basic += parts
         axis += sum(part is not None for part in parts)
         view_axis += sum(not isinstance(part, int) for part in parts)
-    source = _sliced(x, tuple(basic))
+    source = SLICE(x, tuple(basic))
     if not indices:
         return source, None, ()
 
@@ -113,18 +104,19 @@ def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tenso
 
 
 def _get_item(x: Tensor, key: Any) -> Any:
-    if (plain := _sliced(x, key)) is not None:
+    if (plain := SLICE(x, key)) is not None:
         return plain
     if not isinstance(key, tuple):
         key = _entry(key, x)
         if isinstance(key, Tensor) and key.dtype is not bool_ and x.ndim:  # picking rows
             return take_along("index", x, key, 0)
     source, selection, indices = _resolve(x, key)
-    return source if selection is None else Take.apply(source, selection, *indices)
+    return source if selection is None else TAKE(source, selection, *indices)
 
 
-def _set_item(x: Tensor, key: Any, value: Operand) -> None:
-    plain = _sliced(x, key)
+@composite("setitem_", kind="write")
+def set_item(x: Tensor, key: Any, value: Operand) -> None:
+    plain = SLICE(x, key)
     target, selection, indices = _resolve(x, key) if plain is None else (plain, None, ())
     if selection is None:
         assign("index", target, value)
@@ -135,7 +127,7 @@ def _set_item(x: Tensor, key: Any, value: Operand) -> None:
 def _rows(x: Tensor) -> Iterator[Tensor]:
     if x.ndim == 0:
         raise TypeError("iter: a 0-d tensor has nothing to iterate over")
-    return (_sliced(x, row) for row in range(len(x)))
+    return (SLICE(x, row) for row in range(len(x)))
 
 
 def _contains(x: Tensor, value: Operand) -> bool:
@@ -144,6 +136,6 @@ def _contains(x: Tensor, value: Operand) -> bool:
 
 
 bind("__getitem__", _get_item)
-bind("__setitem__", _set_item)
+bind("__setitem__", set_item)
 bind("__iter__", _rows)
 bind("__contains__", _contains)

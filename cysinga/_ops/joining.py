@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cysinga._core import Tensor, empty, launch, promote_types
-from cysinga._engine.function import Function
+from cysinga._engine.op import Op, composite
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Axes,
@@ -31,27 +31,28 @@ from cysinga._utils.validate import whole_number, whole_numbers
 _PARTS_PER_LAUNCH = 11
 
 
-class Concatenate(Function):
-    @staticmethod
-    def forward(context: Any, axis: int, *parts: Tensor) -> Tensor:
-        context.axis, context.lengths = axis, [part.shape[axis] for part in parts]
-        first = parts[0]
-        result = empty(
-            replaced(first.shape, axis, sum(context.lengths)),
-            promote_types(*(part.dtype for part in parts)),
-            first.device,
-            channels_last=first.ndim == 4 and first._is_channels_last and not first.is_contiguous(),
-        )
-        groups = [parts[n : n + _PARTS_PER_LAUNCH] for n in range(0, len(parts), _PARTS_PER_LAUNCH)]
-        lengths = [sum(part.shape[axis] for part in group) for group in groups]
-        places = _pieces(result, axis, lengths) if len(groups) > 1 else [result]
-        for group, place in zip(groups, places, strict=True):
-            launch("concatenate", (place,), group, (axis,))
-        return result
+def _concatenate_forward(context: Any, axis: int, *parts: Tensor) -> Tensor:
+    context.axis, context.lengths = axis, [part.shape[axis] for part in parts]
+    first = parts[0]
+    result = empty(
+        replaced(first.shape, axis, sum(context.lengths)),
+        promote_types(*(part.dtype for part in parts)),
+        first.device,
+        channels_last=first.ndim == 4 and first._is_channels_last and not first.is_contiguous(),
+    )
+    groups = [parts[n : n + _PARTS_PER_LAUNCH] for n in range(0, len(parts), _PARTS_PER_LAUNCH)]
+    lengths = [sum(part.shape[axis] for part in group) for group in groups]
+    places = _pieces(result, axis, lengths) if len(groups) > 1 else [result]
+    for group, place in zip(groups, places, strict=True):
+        launch("concatenate", (place,), group, (axis,))
+    return result
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_pieces(dy, context.axis, context.lengths)
+
+def _concatenate_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return None, *_pieces(dy, context.axis, context.lengths)
+
+
+CONCATENATE = Op("concatenate", _concatenate_forward, _concatenate_backward)
 
 
 def _pieces(x: Tensor, axis: int, lengths: list[int]) -> list[Tensor]:
@@ -78,7 +79,7 @@ def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
     for part in parts:
         if part.ndim != len(first) or replaced(part.shape, axis) != replaced(first, axis):
             raise ValueError(f"concatenate: shapes {first} and {part.shape} differ off axis {axis}")
-    return Concatenate.apply(axis, *parts)
+    return CONCATENATE(axis, *parts)
 
 
 def stack(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
@@ -169,15 +170,19 @@ def pad(
         raise ValueError(
             f"pad: {width} is not a (before, after) from 0 up for each axis of {x.shape}"
         )
-    pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise ValueError(f"pad: there is no mode {mode!r}")
+    return padded(x, np.broadcast_to(widths, (x.ndim, 2)).tolist(), mode, constant_values)
+
+
+@composite("pad")
+def padded(x: Tensor, pairs: Sequence[Sequence[int]], mode: str, value: Scalar) -> Tensor:
     if mode == "constant":
         shape = [before + n + after for n, (before, after) in zip(x.shape, pairs, strict=True)]
-        result = full(shape, constant_values, x.dtype, device=x.device)
+        result = full(shape, value, x.dtype, device=x.device)
         inside = [slice(before, before + n) for n, (before, _) in zip(x.shape, pairs, strict=True)]
         assign("pad", result[tuple(inside)], x)
         return result
-    if mode not in ("edge", "reflect", "symmetric", "wrap"):
-        raise ValueError(f"pad: there is no mode {mode!r}")
     result = x
     for axis, (before, after) in enumerate(pairs):
         if before or after:

@@ -4,33 +4,84 @@ import math
 from typing import Any
 
 from cysinga._core import Tensor, empty, empty_like, launch
-from cysinga._engine.function import Function
-from cysinga._ops.arguments import ShapeLike, require_floats
-from cysinga._ops.copies import as_type, contiguous, widened
+from cysinga._engine.op import ALL, Op
+from cysinga._ops import table
+from cysinga._ops.arguments import Axes, Shape, ShapeLike, require_floats
+from cysinga._ops.copies import contiguous
 from cysinga._ops.creation import full, zeros_like
+from cysinga._ops.reductions import mean
 from cysinga._ops.views import reshape
 from cysinga._utils.validate import real_number, whole_numbers
 
 
-class LayerNorm(Function):
-    """Of the rows of a matrix. Every operand is contiguous."""
+def checked_eps(name: str, eps: float) -> float:
+    if not (number := real_number(name, "eps", eps)) >= 0:
+        raise ValueError(f"{name}: eps must not be negative, unlike {eps}")
+    return number
 
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        y = empty(x.shape, x.dtype, x.device)
-        mean, scale = empty(len(x), x.dtype, x.device), empty(len(x), x.dtype, x.device)
-        launch("layer_norm", (y, mean, scale), (x, weight, bias), (), (eps,))
-        context.save_for_backward(x, mean, scale, weight)
-        return y
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor, ...]:
-        x, _, _, weight = saved = context.saved_tensors
-        if not x.size:
-            return dy, zeros_like(weight), zeros_like(weight)
-        gradients = empty(x.shape, x.dtype, x.device), empty_like(weight), empty_like(weight)
-        launch("layer_norm_gradient", gradients, (*saved, contiguous(dy)))
-        return gradients
+def checked_shape(name: str, x: Tensor, normalized: ShapeLike, **vectors: Tensor | None) -> Shape:
+    require_floats(name, x=x, **vectors)
+    shape = whole_numbers(name, "normalized_shape", normalized)
+    if not shape or 0 in shape:
+        raise ValueError(f"{name}: normalized_shape {shape} has nothing to normalize")
+    if x.shape[-len(shape) :] != shape:
+        raise ValueError(f"{name}: x of shape {x.shape} does not end in {shape}")
+    for role, vector in vectors.items():
+        if vector is not None and vector.shape != shape:
+            raise ValueError(f"{name}: {role} has shape {vector.shape}, not {shape}")
+    return shape
+
+
+def standardized(x: Tensor, axes: Axes, eps: float) -> Tensor:
+    centred = x - mean(x, axes, keepdims=True)
+    return centred * table.rsqrt(mean(table.square(centred), axes, keepdims=True) + eps)
+
+
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _composite(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float
+) -> Tensor:
+    return affine(standardized(x, range(-len(shape), 0), eps), weight, bias)
+
+
+def as_matrix(x: Tensor, shape: Shape) -> Tensor:
+    return reshape(contiguous(x), -1, math.prod(shape))
+
+
+def as_vector(given: Tensor | None, default: float, rows: Tensor) -> Tensor:
+    if given is None:
+        return full(rows.shape[1], default, rows.dtype, device=rows.device)
+    return reshape(contiguous(given), -1)
+
+
+def _forward(
+    context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float
+) -> Tensor:
+    rows = as_matrix(x, shape)
+    weight, bias = as_vector(weight, 1, rows), as_vector(bias, 0, rows)
+    y, mean, scale = (empty(size, x.dtype, x.device) for size in (rows.shape, len(rows), len(rows)))
+    launch("layer_norm", (y, mean, scale), (rows, weight, bias), (), (eps,))
+    context.save_for_backward(rows, mean, scale, weight)
+    context.shape = shape
+    return reshape(y, x.shape)
+
+
+def _backward(context: Any, dy: Tensor) -> tuple[Tensor, ...]:
+    (x, _, _, weight), shape = context.saved_tensors, context.shape
+    allocate = empty_like if x.size else zeros_like
+    dx, dweight, dbias = empty(x.shape, x.dtype, x.device), allocate(weight), allocate(weight)
+    if x.size:
+        inputs = *context.saved_tensors, as_matrix(dy, shape)
+        launch("layer_norm_gradient", (dx, dweight, dbias), inputs)
+    return reshape(dx, dy.shape), reshape(dweight, shape), reshape(dbias, shape)
+
+
+LAYER_NORM = Op("layer_norm", _forward, _backward, composite=_composite, upcast=ALL)
 
 
 def layer_norm(
@@ -44,23 +95,5 @@ def layer_norm(
 
     `normalized_shape` is the shape of those axes, and of `weight` and `bias`.
     """
-    require_floats("layer_norm", x=x, weight=weight, bias=bias)
-    shape = whole_numbers("layer_norm", "normalized_shape", normalized_shape)
-    if not shape or 0 in shape:
-        raise ValueError(f"layer_norm: normalized_shape {shape} has nothing to normalize")
-    if x.shape[-len(shape) :] != shape:
-        raise ValueError(f"layer_norm: x of shape {x.shape} does not end in {shape}")
-    if not real_number("layer_norm", "eps", eps) >= 0:
-        raise ValueError(f"layer_norm: eps must not be negative, unlike {eps}")
-    length = math.prod(shape)
-    rows = reshape(contiguous(widened(x)), x.size // length, length)
-
-    def vector(role: str, given: Tensor | None, default: float) -> Tensor:
-        if given is None:
-            return full(length, default, rows.dtype, device=x.device)
-        if given.shape != shape:
-            raise ValueError(f"layer_norm: {role} has shape {given.shape}, not {shape}")
-        return reshape(contiguous(widened(given)), length)
-
-    y = LayerNorm.apply(rows, vector("weight", weight, 1), vector("bias", bias, 0), float(eps))
-    return as_type(reshape(y, x.shape), x.dtype)
+    shape = checked_shape("layer_norm", x, normalized_shape, weight=weight, bias=bias)
+    return LAYER_NORM(x, weight, bias, shape, checked_eps("layer_norm", eps))

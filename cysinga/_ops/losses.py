@@ -4,16 +4,23 @@ from typing import Literal
 
 from cysinga._core import Tensor
 from cysinga._engine import parallel
+from cysinga._engine.op import upcast
 from cysinga._ops import table
 from cysinga._ops.arguments import Operand, broadcasts_to, require_floats, require_tensor
-from cysinga._ops.checks import checked_ids, require_none
-from cysinga._ops.classification import Rows, SoftmaxCrossEntropy, as_rows, bad_label, log_softmax
-from cysinga._ops.copies import as_type, widened
+from cysinga._ops.checks import require_none
+from cysinga._ops.classification import (
+    CROSS_ENTROPY,
+    Rows,
+    as_rows,
+    log_softmax,
+    negative_log_likelihood,
+)
+from cysinga._ops.copies import as_type
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.pointwise import where
 from cysinga._ops.reductions import mean, sum
-from cysinga._ops.selection import gather, take
-from cysinga._ops.views import expand_dims, reshape
+from cysinga._ops.selection import take
+from cysinga._ops.views import reshape
 from cysinga._utils.validate import real_number
 
 Reduction = Literal["mean", "sum", "none"]
@@ -59,10 +66,9 @@ def cross_entropies(
         return -sum(shares * logarithms, 1), None
 
     if logarithms is None:
-        losses = SoftmaxCrossEntropy.apply(scores, targets)
+        losses = CROSS_ENTROPY(scores, targets)
     else:
-        targets = checked_ids(targets, classes, bad_label(name, classes))
-        losses = -reshape(gather(logarithms, expand_dims(targets, 1), 1), -1)
+        losses = negative_log_likelihood(name, logarithms, targets)
     counts = None if weight is None else take(weight, targets, 0)
     losses = losses if counts is None else losses * counts
     if logarithms is not None and smoothing:
@@ -115,7 +121,7 @@ def softmax_cross_entropy(
 def paired(name: str, outputs: Tensor, targets: Operand) -> tuple[Tensor, Tensor]:
     """Both in the dtype that the outputs are computed in."""
     require_floats(name, outputs=outputs)
-    outputs = widened(outputs)
+    outputs = upcast(outputs)
     targets = as_tensor(name, targets, outputs.device, outputs.dtype)
     if outputs.shape != targets.shape:
         raise ValueError(

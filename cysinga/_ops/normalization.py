@@ -1,16 +1,20 @@
 """Local response, batch and group normalization. Channels are axis 1."""
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from cysinga._core import Tensor, alias, empty, empty_like, launch
 from cysinga._engine import parallel
 from cysinga._engine.autograd import check_writable
-from cysinga._engine.function import Function
+from cysinga._engine.op import ALL, Op, composite, primitive, upcast
 from cysinga._ops import table
-from cysinga._ops.arguments import require_floats
-from cysinga._ops.copies import as_type, assign, channels_last, clone, contiguous, widened
+from cysinga._ops.arguments import ShapeLike, require_floats
+from cysinga._ops.copies import assign, channels_last, clone, contiguous
 from cysinga._ops.creation import zeros_like
+from cysinga._ops.joining import pad
+from cysinga._ops.layer_norm import affine, checked_eps, standardized
+from cysinga._ops.views import narrow, reshape
 from cysinga._utils.validate import real_number, whole_number
 
 
@@ -29,32 +33,33 @@ def _require_per_channel(name: str, x: Tensor, **vectors: Tensor | None) -> None
             )
 
 
-def _epsilon(name: str, eps: float) -> float:
-    if not (number := real_number(name, "eps", eps)) >= 0:
-        raise ValueError(f"{name}: eps must not be negative, unlike {eps}")
-    return number
-
-
 def _result_like(x: Tensor) -> Tensor:
     return empty(x.shape, x.dtype, x.device, channels_last=True)
 
 
-class LRN(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, size: int, constants: tuple[float, ...]) -> Tensor:
-        x, y = channels_last(x), _result_like(x)
-        launch("lrn", (y,), (x,), (size,), constants)
-        context.save_for_backward(x)
-        context.arguments = (size,), constants
-        return y
+def _lrn_forward(context: Any, x: Tensor, size: int, constants: tuple[float, ...]) -> Tensor:
+    x, y = channels_last(x), _result_like(x)
+    launch("lrn", (y,), (x,), (size,), constants)
+    context.save_for_backward(x)
+    context.arguments = (size,), constants
+    return y
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        dx = _result_like(dy)
-        launch(
-            "lrn_gradient", (dx,), (*context.saved_tensors, channels_last(dy)), *context.arguments
-        )
-        return dx
+
+def _lrn_backward(context: Any, dy: Tensor) -> Tensor:
+    dx = _result_like(dy)
+    launch("lrn_gradient", (dx,), (*context.saved_tensors, channels_last(dy)), *context.arguments)
+    return dx
+
+
+def _lrn_composite(x: Tensor, size: int, constants: tuple[float, ...]) -> Any:
+    (alpha, beta, k), widths = constants, [(0, 0)] * x.ndim
+    widths[1] = size // 2, (size - 1) // 2
+    squares = pad(table.square(x), widths)
+    total = functools.reduce(table.add, (narrow(squares, 1, i, x.shape[1]) for i in range(size)))
+    return x / (k + total * (alpha / size)) ** beta
+
+
+LRN = Op("lrn", _lrn_forward, _lrn_backward, composite=_lrn_composite, upcast=ALL)
 
 
 def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
@@ -63,65 +68,70 @@ def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float 
     _require_channels("lrn", x)
     size = whole_number("lrn", "size", size, least=1)
     constants = tuple(real_number("lrn", "alpha, beta and k", value) for value in (alpha, beta, k))
-    return as_type(LRN.apply(widened(x), size, constants), x.dtype)
+    return LRN(x, size, constants)
 
 
-class Normalize(Function):
-    """The mean and `scale`, which is 1 / std, are (channels,) or else (batch, channels).
+class Statistics(NamedTuple):
+    """The mean and `scale`, which is 1 / std, are (channels,) or else (batch, channels)."""
 
-    They are those of x, with `width` channels taken together. A width of 0 makes them constants.
-    With a `part`, they are those of a batch of which other ranks have the rest.
-    """
-
-    @staticmethod
-    def forward(
-        context: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        mean: Tensor,
-        scale: Tensor,
-        width: int,
-        part: Tensor | None,
-    ) -> Tensor:
-        y = _result_like(x)
-        launch("batch_norm", (y,), (x, mean, scale, weight, bias))
-        context.save_for_backward(x, weight, mean, scale)
-        context.width, context.part = width, part
-        return y
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, scale = context.saved_tensors
-        dy, dx, dweight, dbias = channels_last(dy), None, empty_like(mean), empty_like(mean)
-        if not x.size:
-            return dy, zeros_like(mean), zeros_like(mean)
-        if context.width or any(context.needs_input_grad[1:]):
-            launch("batch_norm_parameter_gradients", (dweight, dbias), (x, dy, mean, scale))
-        if context.needs_input_grad[0]:
-            dx = _result_like(x)
-            if context.width:
-                sums = [dweight, dbias]
-                if context.part is not None and parallel.active is not None:
-                    sums = parallel.active.batch_gradients(context.part, *sums)
-                inputs = x, mean, scale, weight, dy, *sums
-                launch("batch_norm_input_gradient", (dx,), inputs, (context.width,))
-            else:
-                launch("batch_norm", (dx,), (dy, zeros_like(mean), scale, weight, None))
-        return dx, dweight, dbias
+    mean: Tensor
+    scale: Tensor
+    width: int  # they are those of x, with this many channels together. 0 makes them constants
+    eps: float
+    part: Tensor | None = None  # how much of the batch is here, if other ranks have the rest
 
 
-def _normalized(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor,
-    scale: Tensor,
-    width: int,
-    part: Tensor | None = None,
+def _normalize_forward(
+    context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Statistics
 ) -> Tensor:
-    weight, bias = (None if v is None else contiguous(widened(v)) for v in (weight, bias))
-    return Normalize.apply(x, weight, bias, mean, scale, width, part)
+    mean, scale, context.width, _, context.part = statistics
+    y, (weight, bias) = _result_like(x), (v if v is None else contiguous(v) for v in (weight, bias))
+    launch("batch_norm", (y,), (x, mean, scale, weight, bias))
+    context.save_for_backward(x, weight, mean, scale)
+    return y
+
+
+def _normalize_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, mean, scale = context.saved_tensors
+    dy, dx, dweight, dbias = channels_last(dy), None, empty_like(mean), empty_like(mean)
+    if not x.size:
+        return dy, zeros_like(mean), zeros_like(mean)
+    if context.width or any(context.needs_input_grad[1:]):
+        launch("batch_norm_parameter_gradients", (dweight, dbias), (x, dy, mean, scale))
+    if context.needs_input_grad[0]:
+        dx = _result_like(x)
+        if context.width:
+            sums = [dweight, dbias]
+            if context.part is not None and parallel.active is not None:
+                sums = parallel.active.batch_gradients(context.part, *sums)
+            inputs = x, mean, scale, weight, dy, *sums
+            launch("batch_norm_input_gradient", (dx,), inputs, (context.width,))
+        else:
+            launch("batch_norm", (dx,), (dy, zeros_like(mean), scale, weight, None))
+    return dx, dweight, dbias
+
+
+def _normalize_composite(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Statistics
+) -> Tensor:
+    mean, scale, width, eps, part = statistics
+    if part is not None:
+        raise NotImplementedError("batch_norm: statistics across ranks need the kernel")
+
+    def upright(vector: Tensor | None) -> Any:
+        return vector if vector is None else reshape(vector, -1, *[1] * (x.ndim - 2))
+
+    if width:  # they are computed again, since gradients flow through them
+        groups = reshape(x, len(x), x.shape[1] // width, width * math.prod(x.shape[2:]))
+        y = reshape(standardized(groups, (0, 2) if mean.ndim == 1 else 2, eps), x.shape)
+    else:
+        y = (x - upright(mean)) * upright(scale)
+    return affine(y, upright(weight), upright(bias))
+
+
+NORMALIZE = Op(
+    "batch_norm", _normalize_forward, _normalize_backward, composite=_normalize_composite
+)
 
 
 def batch_norm(
@@ -151,59 +161,70 @@ def batch_norm(
         raise ValueError(
             "batch_norm: give both running_mean and running_var or, in training, neither"
         )
-    constants = real_number("batch_norm", "momentum", momentum), _epsilon("batch_norm", eps)
-
-    values = channels_last(widened(x))
-    part, ranks = None, parallel.active
-    if training and ranks is not None and x.size and ranks.spans_ranks(x, weight, running_mean):
-        for vector in running:
-            check_writable("batch_norm", vector)
-        mean, scale, part = ranks.batch_statistics(values, running, *constants)
-    elif training:
-        mean, scale = _batch_statistics(values, running, constants)
-    else:  # a copy of the mean, which a later training step would change under backward
-        mean, scale = (
-            contiguous(clone(widened(running[0]))),
-            contiguous(table.rsqrt(widened(running[1]) + eps)),
-        )
-    return as_type(
-        _normalized(values, weight, bias, mean, scale, int(bool(training)), part), x.dtype
-    )
-
-
-def _batch_statistics(
-    x: Tensor, running: list[Tensor], constants: tuple[float, float]
-) -> tuple[Tensor, Tensor]:
-    if x.size < 2 * x.shape[1]:
+    momentum, eps = real_number("batch_norm", "momentum", momentum), checked_eps("batch_norm", eps)
+    if not training:
+        return batch_norm_inference(x, weight, bias, running[0], running[1], eps)
+    ranks = parallel.active
+    is_shard = ranks is not None and x.size > 0 and ranks.spans_ranks(x, weight, running_mean)
+    if not is_shard and x.size < 2 * x.shape[1]:
         raise ValueError(
             f"batch_norm: training needs more than one value per channel, unlike {x.shape}"
         )
     for vector in running:
         check_writable("batch_norm", vector)
-    mean, scale = empty(x.shape[1], x.dtype, x.device), empty(x.shape[1], x.dtype, x.device)
-    working = [contiguous(widened(vector)) for vector in running]
-    launch("batch_statistics", (mean, scale, *(working or (None, None))), (x,), (1,), constants)
+    return _batch_norm_training(x, weight, bias, running, (momentum, eps), is_shard)
+
+
+@composite("batch_norm_inference", upcast=ALL)
+def batch_norm_inference(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, eps: float
+) -> Tensor:
+    x = channels_last(x)
+    # A copy of the mean, which a later training step would change under backward.
+    mean, scale = contiguous(clone(mean)), contiguous(table.rsqrt(var + eps))
+    return NORMALIZE(x, weight, bias, Statistics(mean, scale, 0, eps))
+
+
+@composite("batch_norm_training", upcast=ALL)
+def _batch_norm_training(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: list[Tensor],
+    constants: tuple[float, float],
+    is_shard: bool,
+) -> Tensor:
+    x, part = channels_last(x), None
+    if is_shard and parallel.active is not None:
+        mean, scale, part = parallel.active.batch_statistics(x, running, *constants)
+    else:
+        mean, scale = _statistics(x, x.shape[1], 1, running, constants)
+    return NORMALIZE(x, weight, bias, Statistics(mean, scale, 1, constants[1], part))
+
+
+@primitive("batch_statistics")
+def _statistics(
+    x: Tensor, shape: ShapeLike, width: int, running: list[Tensor], constants: tuple[float, float]
+) -> tuple[Tensor, Tensor]:
+    """The mean and 1 / std. `constants` are the momentum of the `running` ones, and eps."""
+    mean, scale = empty(shape, x.dtype, x.device), empty(shape, x.dtype, x.device)
+    working = [contiguous(upcast(vector)) for vector in running]
+    if x.size:
+        outputs = mean, scale, *(working or (None, None))
+        launch("batch_statistics", outputs, (x,), (width,), constants)
     for vector, updated in zip(running, working, strict=True):
         if updated is not vector:
             assign("batch_norm", vector, updated)
     return mean, scale
 
 
-def _group_norm(
-    name: str, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+@composite("group_norm", upcast=ALL)
+def normalize_groups(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
 ) -> Tensor:
-    batch, channels = x.shape[:2]
-    if channels % groups:
-        raise ValueError(f"{name}: x of shape {x.shape} cannot be split into {groups} groups")
-    values, width, constants = (
-        channels_last(widened(x)),
-        channels // groups,
-        (0, _epsilon(name, eps)),
-    )
-    mean, scale = (empty((batch, channels), values.dtype, x.device) for _ in range(2))
-    if x.size:
-        launch("batch_statistics", (mean, scale, None, None), (values,), (width,), constants)
-    return as_type(_normalized(values, weight, bias, mean, scale, width), x.dtype)
+    x, width = channels_last(x), x.shape[1] // groups
+    mean, scale = _statistics(x, x.shape[:2], width, [], (0, eps))
+    return NORMALIZE(x, weight, bias, Statistics(mean, scale, width, eps))
 
 
 def group_norm(
@@ -220,7 +241,9 @@ def group_norm(
     """
     _require_per_channel("group_norm", x, weight=weight, bias=bias)
     groups = whole_number("group_norm", "num_groups", num_groups, least=1)
-    return _group_norm("group_norm", x, groups, weight, bias, eps)
+    if x.shape[1] % groups:
+        raise ValueError(f"group_norm: x of shape {x.shape} cannot be split into {groups} groups")
+    return normalize_groups(x, weight, bias, groups, checked_eps("group_norm", eps))
 
 
 def instance_norm(
@@ -230,4 +253,4 @@ def instance_norm(
     _require_per_channel("instance_norm", x, weight=weight, bias=bias)
     if math.prod(x.shape[2:]) < 2:
         raise ValueError(f"instance_norm: needs more than one value per channel, unlike {x.shape}")
-    return _group_norm("instance_norm", x, x.shape[1], weight, bias, eps)
+    return normalize_groups(x, weight, bias, x.shape[1], checked_eps("instance_norm", eps))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cysinga._core import Tensor, empty, empty_like, launch
-from cysinga._engine.function import Function
+from cysinga._engine.op import ALL, Op
 from cysinga._ops.arguments import Shape, ShapeLike, float32, int32, int64, require_floats
-from cysinga._ops.copies import as_type, channels_last, widened
+from cysinga._ops.copies import channels_last
 from cysinga._ops.reductions import mean
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
 from cysinga._ops.taps import Taps, resample
@@ -19,25 +19,39 @@ from cysinga._utils.validate import per_axis
 OutputSize = int | Sequence[int | None]
 
 
-class Pool(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, kernel: str, shape: Shape, geometry: Shape) -> Tensor:
-        y = empty(shape, x.dtype, x.device, channels_last=True)
-        outputs: tuple[Tensor | None, ...] = (y,)
-        if kernel == "max_pool2d":
-            wanted = context.needs_input_grad[0]
-            outputs = y, empty_like(y, int32 if y.dtype is float32 else int64) if wanted else None
-        launch(kernel, outputs, (channels_last(x),), geometry)
-        context.save_for_backward(*outputs[1:])
-        context.kernel, context.shape, context.geometry = kernel, x.shape, geometry
-        return y
+class Window(NamedTuple):
+    """With a length for each spatial axis. To the kernels, strides of 0 mean adaptive windows."""
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        dx = empty(context.shape, dy.dtype, dy.device, channels_last=True)
-        inputs = channels_last(dy), *context.saved_tensors
-        launch(f"{context.kernel}_gradient", (dx,), inputs, context.geometry)
-        return dx
+    size: Shape
+    strides: Shape
+    pads: Shape
+    count_padding: bool = False
+
+
+def _forward(context: Any, x: Tensor, kind: str, sizes: Shape, window: Window) -> Tensor:
+    x = channels_last(as_images(x))
+    y = empty((*x.shape[:2], *as_pair(sizes, 1)), x.dtype, x.device, channels_last=True)
+    outputs: tuple[Tensor | None, ...] = (y,)
+    if kind == "max":
+        wanted = context.needs_input_grad[0]
+        outputs = y, empty_like(y, int32 if y.dtype is float32 else int64) if wanted else None
+    size, strides, pads, count_padding = window
+    height = int(any(strides))
+    ints = *as_pair(strides, height), *as_pair(pads, 0), *as_pair(size, height), count_padding
+    launch(f"{kind}_pool2d", outputs, (x,), ints)
+    context.save_for_backward(*outputs[1:])
+    context.kind, context.shape, context.ints = kind, x.shape, ints
+    return from_images(y, len(sizes))
+
+
+def _backward(context: Any, dy: Tensor) -> Tensor:
+    dx = empty(context.shape, dy.dtype, dy.device, channels_last=True)
+    inputs = channels_last(as_images(dy)), *context.saved_tensors
+    launch(f"{context.kind}_pool2d_gradient", (dx,), inputs, context.ints)
+    return from_images(dx, dy.ndim - 2)
+
+
+POOL = Op("pool", _forward, _backward, upcast=ALL)
 
 
 def _require_few_pixels(name: str, x: Tensor) -> None:
@@ -72,10 +86,7 @@ def _pool(
         raise ValueError(
             f"{name}: the window {window} does not fit in shape {x.shape} with padding {pads}"
         )
-    shape = (*x.shape[:2], *as_pair(tuple(sizes), 1))
-    geometry = (*as_pair(strides, 1), *as_pair(pads, 0), *as_pair(window, 1), bool(count_padding))
-    y = Pool.apply(widened(as_images(x)), f"{kind}_pool2d", shape, geometry)
-    return from_images(as_type(y, x.dtype), axes)
+    return POOL(x, kind, tuple(sizes), Window(window, strides, pads, bool(count_padding)))
 
 
 def max_pool2d(
@@ -127,7 +138,7 @@ def avg_pool1d(
     return _pool("avg", 1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
-class _Windows(NamedTuple):
+class AdaptiveWindows(NamedTuple):
     """`total` windows that cover `length` pixels. They may overlap, and differ in size by one."""
 
     length: int
@@ -167,28 +178,22 @@ def _adaptive_pool(kind: str, axes: int, x: Tensor, output_size: OutputSize) -> 
     if kind == "avg" and totals == (1,) * axes:
         return mean(x, range(2, x.ndim), keepdims=True)
 
-    windows = [_Windows(n, total or n) for n, total in zip(x.shape[2:], totals, strict=True)]
+    windows = [AdaptiveWindows(n, total or n) for n, total in zip(x.shape[2:], totals, strict=True)]
     if all(strides := [along.stride() for along in windows]):
         return _pool(kind, axes, x, [along.widest() for along in windows], strides, 0, False, False)
     if kind == "avg":
         return resample(x, list(map(_averaging, windows)))
     _require_few_pixels(name, x)
-    return _uneven_maxima(x, tuple([along.total for along in windows]))
+    zeros = (0,) * axes
+    return POOL(x, kind, tuple([along.total for along in windows]), Window(zeros, zeros, zeros))
 
 
 @functools.lru_cache(maxsize=64)
-def _averaging(windows: _Windows) -> Taps:
+def _averaging(windows: AdaptiveWindows) -> Taps:
     numbers = np.arange(windows.total)[:, None]
     starts, ends = windows.start(numbers), windows.end(numbers)
     sources = starts + np.arange(windows.widest())
     return Taps(windows.total, windows.length, numbers, sources, (sources < ends) / (ends - starts))
-
-
-def _uneven_maxima(x: Tensor, sizes: Shape) -> Tensor:
-    """To the kernels, strides of 0 mean adaptive windows."""
-    shape, geometry = (*x.shape[:2], *as_pair(sizes, 1)), (0,) * 7
-    y = Pool.apply(widened(as_images(x)), "max_pool2d", shape, geometry)
-    return from_images(as_type(y, x.dtype), len(sizes))
 
 
 def adaptive_avg_pool2d(x: Tensor, output_size: OutputSize) -> Tensor:

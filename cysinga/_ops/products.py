@@ -4,25 +4,28 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cysinga._core import Tensor, bind, empty, launch, promote_types
-from cysinga._engine.function import Function
+from cysinga._core import Tensor, bind, compute_dtype, empty, launch, promote_types
+from cysinga._engine.op import ALL, Op, composite
 from cysinga._ops.arguments import (
     Operand,
+    Shape,
     broadcast_shapes,
-    float16,
     float32,
+    float64,
     int32,
+    int64,
     method,
     require_floats,
     some_axes,
 )
-from cysinga._ops.copies import as_type, clone, contiguous, widened
+from cysinga._ops.copies import as_type, clone, contiguous
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.pointwise import store_result
 from cysinga._ops.views import broadcast_to, expand_dims, flatten, reshape, transpose
 from cysinga._utils.validate import whole_number
 
 _BLAS_LIMIT = 2**31 - 1
+_KERNEL_DTYPES = frozenset((int32, int64, float32, float64))
 
 
 def _flipped(x: Tensor) -> Tensor:
@@ -31,13 +34,13 @@ def _flipped(x: Tensor) -> Tensor:
     return x._view((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
 
 
-def _lies_by_rows(x: Tensor) -> bool:
+def _is_row_major(x: Tensor) -> bool:
     (rows, columns), (down, across) = x.shape[-2:], x._strides[-2:]
     return (columns == 1 or across == 1) and (rows == 1 or columns <= down <= _BLAS_LIMIT)
 
 
 def _for_blas(x: Tensor) -> Tensor:
-    if x.is_contiguous() or _lies_by_rows(x) or _lies_by_rows(_flipped(x)):
+    if x.is_contiguous() or _is_row_major(x) or _is_row_major(_flipped(x)):
         return x
     return contiguous(x)
 
@@ -60,26 +63,27 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return result
 
 
-def _product_lying(by_rows: bool, a: Tensor, b: Tensor) -> Tensor:
-    """A gradient that lies like its tensor needs no copy to become that tensor's ``grad``."""
-    return product(a, b) if by_rows else _flipped(product(_flipped(b), _flipped(a)))
+def _product_in_order(row_major: bool, a: Tensor, b: Tensor) -> Tensor:
+    """A gradient with its tensor's layout needs no copy to become that tensor's ``grad``."""
+    return product(a, b) if row_major else _flipped(product(_flipped(b), _flipped(a)))
 
 
-class Matmul(Function):
-    @staticmethod
-    def forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
-        wants_a, wants_b = context.needs_input_grad
-        context.save_for_backward(a if wants_b else None, b if wants_a else None)
-        context.by_rows = wants_a and _lies_by_rows(a), wants_b and _lies_by_rows(b)
-        return product(a, b)
+def _bmm_forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
+    wants_a, wants_b = context.needs_input_grad
+    context.save_for_backward(a if wants_b else None, b if wants_a else None)
+    context.row_major = wants_a and _is_row_major(a), wants_b and _is_row_major(b)
+    return product(a, b)
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        a, b = context.saved_tensors
-        return (
-            None if b is None else _product_lying(context.by_rows[0], dy, _flipped(b)),
-            None if a is None else _product_lying(context.by_rows[1], _flipped(a), dy),
-        )
+
+def _bmm_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    a, b = context.saved_tensors
+    return (
+        None if b is None else _product_in_order(context.row_major[0], dy, _flipped(b)),
+        None if a is None else _product_in_order(context.row_major[1], _flipped(a), dy),
+    )
+
+
+BMM = Op("bmm", _bmm_forward, _bmm_backward)
 
 
 def _pair(name: str, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
@@ -89,9 +93,9 @@ def _pair(name: str, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
     return as_tensor(name, a, device, floats), as_tensor(name, b, device, floats)
 
 
-def _lie_ready(a: Tensor, b: Tensor) -> bool:
+def _are_ready(a: Tensor, b: Tensor) -> bool:
     """Whether a product needs no more than its launch. With a vector, the rest would show."""
-    alike = a.dtype is b.dtype and a.dtype.itemsize >= 4 and 0 < a.size <= _BLAS_LIMIT
+    alike = a.dtype is b.dtype and a.dtype in _KERNEL_DTYPES and 0 < a.size <= _BLAS_LIMIT
     recorded = a.requires_grad or b.requires_grad
     return alike and not recorded and a.is_contiguous() and b.is_contiguous()
 
@@ -107,21 +111,28 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         a, b = _pair("matmul", a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not match")
-    if a.ndim == 2 and b.ndim == 1 and _lie_ready(a, b):
+    return MATMUL(a, b)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.ndim == 2 and b.ndim == 1 and _are_ready(a, b):
         result = empty(len(a), a.dtype, a.device)
         launch("matmul", (_as_column(result),), (a, _as_column(b), None))
         return result
     if b.ndim == 1:
-        return reshape(matmul(a, b[:, None]), a.shape[:-1])
+        return reshape(_matmul(a, b[:, None]), a.shape[:-1])
     if a.ndim == 1:
-        return reshape(matmul(a[None], b), b.shape[:-2] + b.shape[-1:])
+        return reshape(_matmul(a[None], b), b.shape[:-2] + b.shape[-1:])
     if a.ndim > 2 and b.ndim == 2:  # one large product, and no sum over the batch going back
-        return reshape(matmul(flatten(a, 0, -2), b), (*a.shape[:-1], b.shape[1]))
-    if a.dtype is b.dtype and a.dtype.itemsize >= 4:
-        return Matmul.apply(a, b)
+        return reshape(_matmul(flatten(a, 0, -2), b), (*a.shape[:-1], b.shape[1]))
+    if a.dtype is b.dtype and a.dtype in _KERNEL_DTYPES:
+        return BMM(a, b)
     dtype = promote_types(a.dtype, b.dtype)
-    working = float32 if dtype is float16 else int32 if dtype.itemsize == 1 else dtype
-    return as_type(Matmul.apply(as_type(a, working), as_type(b, working)), dtype)
+    working = promote_types(compute_dtype(dtype), int32)
+    return as_type(BMM(as_type(a, working), as_type(b, working)), dtype)
+
+
+MATMUL = composite("matmul")(_matmul)
 
 
 def _matmul_in_place(a: Tensor, b: Operand) -> Tensor:
@@ -174,21 +185,30 @@ def outer(a: Operand, b: Operand) -> Tensor:
     return expand_dims(flatten(a), 1) * flatten(b)
 
 
-class Linear(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        wants_x, wants_weight, _ = context.needs_input_grad
-        context.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        return product(x, _flipped(weight), bias)
+def _as_matrix(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else reshape(x, math.prod(x.shape[:-1]), x.shape[-1])
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = context.saved_tensors
-        return (
-            None if weight is None else product(dy, weight),
-            None if x is None else product(_flipped(dy), x),
-            dy if context.needs_input_grad[2] else None,
-        )
+
+def _with_batch(matrix: Tensor, batch: Shape) -> Tensor:
+    return matrix if len(batch) == 1 else reshape(matrix, (*batch, matrix.shape[1]))
+
+
+def _linear_forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows, (wants_x, wants_weight, _) = _as_matrix(x), context.needs_input_grad
+    context.save_for_backward(rows if wants_weight else None, weight if wants_x else None)
+    return _with_batch(product(rows, _flipped(weight), bias), x.shape[:-1])
+
+
+def _linear_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), rows = context.saved_tensors, _as_matrix(dy)
+    return (
+        None if weight is None else _with_batch(product(rows, weight), dy.shape[:-1]),
+        None if x is None else product(_flipped(rows), x),
+        rows if context.needs_input_grad[2] else None,
+    )
+
+
+LINEAR = Op("linear", _linear_forward, _linear_backward, upcast=ALL)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -200,10 +220,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"linear: bias of shape {bias.shape} does not match weight {weight.shape}")
-    if x.ndim != 2:
-        rows = reshape(x, math.prod(x.shape[:-1]), x.shape[-1])
-        return reshape(linear(rows, weight, bias), (*x.shape[:-1], len(weight)))
-    return as_type(Linear.apply(widened(x), widened(weight), widened(bias)), x.dtype)
+    return LINEAR(x, weight, bias)
 
 
 bind("__matmul__", matmul)

@@ -6,12 +6,24 @@ import secrets
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cysinga._core import Device, Tensor, as_dtype, empty, empty_like, host_device, launch
+from cysinga._core import (
+    Device,
+    Tensor,
+    as_dtype,
+    compute_dtype,
+    empty,
+    empty_like,
+    host_device,
+    is_float,
+    launch,
+)
 from cysinga._engine import parallel
+from cysinga._engine.op import primitive
 from cysinga._ops import table
 from cysinga._ops.arguments import (
+    Shape,
     ShapeLike,
-    float16,
+    bool_,
     float32,
     float64,
     int64,
@@ -52,13 +64,9 @@ def add_generator(device: Device) -> None:
     GENERATORS.append(device)
 
 
+@primitive("draw")
 def _draw(
-    kernel: str,
-    result: Tensor,
-    ints: tuple[int, ...],
-    reals: tuple[float, ...],
-    *,
-    per_rank: bool = False,
+    kernel: str, result: Tensor, ints: Shape, reals: tuple[float, ...], per_rank: bool = False
 ) -> Tensor:
     """With `per_rank`, ranks that train together get different numbers."""
     if result.device._random_state is None:
@@ -74,11 +82,11 @@ def _floats(
     kernel: str, shape: ShapeLike, dtype: DTypeLike, device: Device | None, *reals: float
 ) -> Tensor:
     dtype = as_dtype(dtype)
-    if dtype.kind != "f":
+    if not is_float(dtype):
         raise TypeError(f"{kernel}: the dtype must be a float, not {dtype}")
-    drawn = _draw(kernel, empty(shape, float32 if dtype is float16 else dtype, device), (), reals)
+    drawn = _draw(kernel, empty(shape, compute_dtype(dtype), device), (), reals)
     values = as_type(drawn, dtype)
-    if kernel == "uniform" and dtype is float16:  # rounding may have reached the open end
+    if kernel == "uniform" and values is not drawn:  # rounding may have reached the open end
         values = where(values >= reals[1], reals[0], values)
     return values
 
@@ -100,7 +108,7 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     if max(-low, high) > float(np.finfo(x.dtype).max):
         raise ValueError(f"uniform: {low} to {high} is out of range for {x.dtype}")
     values = _floats("uniform", x.shape, x.dtype, x.device, low, high)
-    return assign("uniform", x, values, initialising=True)
+    return assign("uniform", x, values, initializing=True)
 
 
 @method
@@ -111,7 +119,7 @@ def gaussian(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     if std < 0:
         raise ValueError(f"gaussian: std must not be negative, unlike {std}")
     values = _floats("gaussian", x.shape, x.dtype, x.device, mean, std)
-    return assign("gaussian", x, values, initialising=True)
+    return assign("gaussian", x, values, initializing=True)
 
 
 @method
@@ -120,7 +128,7 @@ def bernoulli(x: Tensor, p: float = 0.5) -> Tensor:
     require_tensor("bernoulli", x)
     if not 0 <= real_number("bernoulli", "p", p) <= 1:
         raise ValueError(f"bernoulli: p must be from 0 to 1, not {p}")
-    return assign("bernoulli", x, rand(x.shape, float64, device=x.device) < p, initialising=True)
+    return assign("bernoulli", x, rand(x.shape, float64, device=x.device) < p, initializing=True)
 
 
 def rand(
@@ -155,7 +163,7 @@ def randint(
     """Integers drawn evenly from ``[low, high)``."""
     low = whole_number("randint", "low", low)
     last = whole_number("randint", "high", high, least=low + 1) - 1
-    if as_dtype(dtype).kind == "b" and not 0 <= low <= last <= 1:
+    if as_dtype(dtype) is bool_ and not 0 <= low <= last <= 1:
         raise ValueError(f"randint: {low} to {last} is out of range for bool")
     for end in (low, last):
         fit_number("randint", fit_number("randint", end, int64), dtype)
@@ -168,6 +176,10 @@ def permutation(count: int, *, device: Device | None = None) -> Tensor:
     return argsort(randint(0, 2**63, count, device=device))
 
 
+def dropout_noise(result: Tensor) -> Tensor:
+    return _draw("uniform", result, (), (0, 1), True)
+
+
 def _dropout(name: str, x: Tensor, p: float, training: bool, axes: int = 0) -> Tensor:
     """With `axes`, the number of spatial ones, whole channels are dropped."""
     require_floats(name, x=x)
@@ -177,9 +189,9 @@ def _dropout(name: str, x: Tensor, p: float, training: bool, axes: int = 0) -> T
         raise ValueError(f"{name}: p must be from 0 to 1, not {p}")
     if not training or p == 0:
         return x
-    dtype = float64 if x.dtype is float64 else float32
-    chances = empty(x.shape[:2] + (1,) * axes, dtype, x.device) if axes else empty_like(x, dtype)
-    return as_type(table.drop(x, _draw("uniform", chances, (), (0, 1), per_rank=True), p), x.dtype)
+    dtype = compute_dtype(x.dtype)
+    noise = empty(x.shape[:2] + (1,) * axes, dtype, x.device) if axes else empty_like(x, dtype)
+    return as_type(table.drop(x, dropout_noise(noise), p), x.dtype)
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

@@ -27,138 +27,173 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from cysinga._core import Tensor, copy_of, empty, launch
-from cysinga._engine.function import Function
+from cysinga._engine.op import ALL, Op
 from cysinga._ops import table
 from cysinga._ops.arguments import Operand, int64, require_floats
-from cysinga._ops.copies import as_type, contiguous, widened
+from cysinga._ops.checks import checked_ids
+from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.creation import count_up, zeros
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.joining import split, stack
 from cysinga._ops.pointwise import where
 from cysinga._ops.products import linear, product
 from cysinga._ops.reductions import sum
-from cysinga._ops.selection import take
 from cysinga._ops.views import flatten, reshape
 
 
-class _Cell(NamedTuple):
+class Cell(NamedTuple):
     name: str
     code: int  # as the kernels know it
     gates: int
 
 
-_RNNS = {"tanh": _Cell("rnn", 0, 1), "relu": _Cell("rnn", 1, 1)}
-_GRU, _LSTM = _Cell("gru", 2, 3), _Cell("lstm", 3, 4)
+RNNS = {"tanh": Cell("rnn", 0, 1), "relu": Cell("rnn", 1, 1)}
+_GRU, _LSTM = Cell("gru", 2, 3), Cell("lstm", 3, 4)
+# The GRU of Cho and others (2014). Only imported models have it, so it has no kernel.
+RESET_FIRST = Cell("gru", -1, 3)
 
 
-def _bad_length(cell: _Cell, steps: int) -> Callable[[int], Exception]:
+def _bad_length(cell: Cell, steps: int) -> Callable[[int], Exception]:
     return lambda length: ValueError(
         f"{cell.name}: lengths must be from 0 to the {steps} steps of the input, not {length}"
     )
 
 
-class Recurrence(Function):
-    @staticmethod
-    def forward(
-        context: Any,
-        x: Tensor,
-        weight_ih: Tensor,
-        weight_hh: Tensor,
-        bias_ih: Tensor | None,
-        bias_hh: Tensor | None,
-        h0: Tensor | None,
-        c0: Tensor | None,
-        lengths: Tensor | None,
-        cell: _Cell,
-        reverse: bool,
-    ) -> tuple[Tensor, ...]:
-        (steps, batch, _), (width, hidden) = x.shape, weight_hh.shape
-        x, weight_hh = flatten(contiguous(x), 0, 1), contiguous(weight_hh)
-        gates = reshape(product(x, weight_ih.T, bias_ih), steps, batch, width)
-        y = empty((steps, batch, hidden), x.dtype, x.device)
-        states = empty((steps + 1, batch, hidden), x.dtype, x.device)
-        cells = empty(states.shape, x.dtype, x.device) if cell.gates > 1 else None
-        carried = [(states, h0), (cells, c0)] if cell is _LSTM else [(states, h0)]
-        first, last = (steps, 0) if reverse else (0, steps)
-        for slots, initial in carried:
-            launch("copy", (slots[first],), (0 if initial is None else initial,))  # type: ignore[index]
-        bias = zeros(width, x.dtype, device=x.device) if bias_hh is None else contiguous(bias_hh)
-        launch(
-            "recurrence",
-            (y, gates, states, cells),
-            (weight_hh, lengths, bias),
-            (cell.code, reverse),
-            (),
-            None if lengths is None else _bad_length(cell, steps),
-        )
-        context.save_for_backward(x, weight_ih, gates, states, cells, weight_hh, lengths)
-        context.cell, context.reverse = cell, reverse
-        return y, *(copy_of(slots[last]) for slots, _ in carried)  # type: ignore[index]
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor, *dstates: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight_ih, *saved = context.saved_tensors
-        gates, states, *_ = saved
-        wants_x, wants_ih, wants_hh, wants_bias_ih, wants_bias_hh, *_ = context.needs_input_grad
-        dprojected = empty(gates.shape, x.dtype, x.device)
-        drecurrent = empty(gates.shape, x.dtype, x.device) if context.cell is _GRU else None
-        dh, dc, *_ = *(copy_of(contiguous(gradient)) for gradient in dstates), None
-        launch(
-            "recurrence_gradient",
-            (dprojected, drecurrent, dh, dc),
-            (contiguous(dy), *saved),
-            (context.cell.code, context.reverse),
-        )
-        by_input = flatten(dprojected, 0, 1)
-        by_state = by_input if drecurrent is None else flatten(drecurrent, 0, 1)
-        before = flatten(states[1:] if context.reverse else states[:-1], 0, 1)
-        dbias_ih = dbias_hh = None
-        if wants_bias_ih or wants_bias_hh:
-            dbias_ih = sum(by_input, 0)
-            dbias_hh = dbias_ih if drecurrent is None else sum(by_state, 0)
-        return (
-            reshape(product(by_input, weight_ih), *dy.shape[:2], x.shape[1]) if wants_x else None,
-            product(by_input.T, x) if wants_ih else None,
-            product(by_state.T, before) if wants_hh else None,
-            *(dbias_ih, dbias_hh, dh, dc),
-        )
+def _without_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """Whatever the padding holds, even NaN, must not reach the gradient of the weights."""
+    if lengths is None:
+        return x
+    return where((count_up(len(x), x.device)[:, None] < lengths)[..., None], x, 0)
 
 
-def _reset_first(
+def _forward(
+    context: Any,
     x: Tensor,
     weight_ih: Tensor,
     weight_hh: Tensor,
     bias_ih: Tensor | None,
     bias_hh: Tensor | None,
     h0: Tensor | None,
-    _: None,
+    c0: Tensor | None,
     lengths: Tensor | None,
-    cell: _Cell,
+    cell: Cell,
     reverse: bool,
 ) -> tuple[Tensor, ...]:
-    """The GRU of Cho and others (2014), which resets the state before the product. Only imported
-    models have it, so it has no kernel."""
-    (steps, batch, _features), hidden = x.shape, weight_hh.shape[1]
-    h = zeros((batch, hidden), x.dtype, device=x.device) if h0 is None else h0
-    if lengths is not None:  # an IndexError for one that is out of range
-        lengths = take(count_up(steps + 1, x.device), where(lengths < 0, steps + 1, lengths))
-    projected = linear(x, weight_ih, bias_ih)
-    projected = projected if bias_hh is None else projected + bias_hh
-    gate_weight, new_weight = split(weight_hh, [2 * hidden])
+    (steps, batch, _), (width, hidden) = x.shape, weight_hh.shape
+    x, weight_hh = flatten(contiguous(_without_padding(x, lengths)), 0, 1), contiguous(weight_hh)
+    gates = reshape(product(x, weight_ih.T, bias_ih), steps, batch, width)
+    y = empty((steps, batch, hidden), x.dtype, x.device)
+    states = empty((steps + 1, batch, hidden), x.dtype, x.device)
+    cells = empty(states.shape, x.dtype, x.device) if cell.gates > 1 else None
+    carried = [(states, h0), (cells, c0)] if cell is _LSTM else [(states, h0)]
+    first, last = (steps, 0) if reverse else (0, steps)
+    for slots, initial in carried:
+        launch("copy", (slots[first],), (0 if initial is None else initial,))  # type: ignore[index]
+    bias = zeros(width, x.dtype, device=x.device) if bias_hh is None else contiguous(bias_hh)
+    launch(
+        "recurrence",
+        (y, gates, states, cells),
+        (weight_hh, lengths, bias),
+        (cell.code, reverse),
+        (),
+        None if lengths is None else _bad_length(cell, steps),
+    )
+    context.save_for_backward(x, weight_ih, gates, states, cells, weight_hh, lengths)
+    context.cell, context.reverse = cell, reverse
+    return y, *(copy_of(slots[last]) for slots, _ in carried)  # type: ignore[index]
+
+
+def _backward(context: Any, dy: Tensor, *dstates: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight_ih, *saved = context.saved_tensors
+    gates, states, *_ = saved
+    wants_x, wants_ih, wants_hh, wants_bias_ih, wants_bias_hh, *_ = context.needs_input_grad
+    dprojected = empty(gates.shape, x.dtype, x.device)
+    drecurrent = empty(gates.shape, x.dtype, x.device) if context.cell is _GRU else None
+    dh, dc, *_ = *(copy_of(contiguous(gradient)) for gradient in dstates), None
+    launch(
+        "recurrence_gradient",
+        (dprojected, drecurrent, dh, dc),
+        (contiguous(dy), *saved),
+        (context.cell.code, context.reverse),
+    )
+    by_input = flatten(dprojected, 0, 1)
+    by_state = by_input if drecurrent is None else flatten(drecurrent, 0, 1)
+    before = flatten(states[1:] if context.reverse else states[:-1], 0, 1)
+    dbias_ih = dbias_hh = None
+    if wants_bias_ih or wants_bias_hh:
+        dbias_ih = sum(by_input, 0)
+        dbias_hh = dbias_ih if drecurrent is None else sum(by_state, 0)
+    return (
+        reshape(product(by_input, weight_ih), *dy.shape[:2], x.shape[1]) if wants_x else None,
+        product(by_input.T, x) if wants_ih else None,
+        product(by_state.T, before) if wants_hh else None,
+        *(dbias_ih, dbias_hh, dh, dc),
+    )
+
+
+def _composite(
+    x: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None,
+    bias_hh: Tensor | None,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    lengths: Tensor | None,
+    cell: Cell,
+    reverse: bool,
+) -> tuple[Tensor, ...]:
+    (steps, batch, _), hidden = x.shape, weight_hh.shape[1]
+    states = [
+        zeros((batch, hidden), x.dtype, device=x.device) if initial is None else initial
+        for initial in ((h0, c0) if cell is _LSTM else (h0,))
+    ]
+    if lengths is not None:
+        lengths = checked_ids(lengths, steps + 1, _bad_length(cell, steps))
+    projected = linear(_without_padding(x, lengths), weight_ih, bias_ih)
+    if cell is RESET_FIRST:
+        projected = projected if bias_hh is None else projected + bias_hh
+        (weight_hh, new_weight), bias_hh = split(weight_hh, [2 * hidden]), None
     outputs = []
-    for step, inputs in list(enumerate(split(projected, steps)))[:: -1 if reverse else 1]:
-        gate_input, new_input = split(inputs[0], [2 * hidden], 1)
-        reset, update = split(table.sigmoid(gate_input + linear(h, gate_weight)), 2, 1)
-        new = table.tanh(new_input + linear(reset * h, new_weight))
-        y = new + update * (h - new)
-        h = y if lengths is None else where(step < lengths[:, None], y, h)
-        outputs.append(y if lengths is None else where(step < lengths[:, None], y, 0))
-    return stack(outputs[:: -1 if reverse else 1]), h
+    for step, inputs in list(enumerate(projected))[:: -1 if reverse else 1]:
+        h = states[0]
+        recurrent = linear(h, weight_hh, bias_hh)
+        if cell is _LSTM:
+            admit, forget, new, emit = split(inputs + recurrent, 4, 1)
+            c = table.sigmoid(forget) * states[1] + table.sigmoid(admit) * table.tanh(new)
+            updated = [table.sigmoid(emit) * table.tanh(c), c]
+        elif cell.name == "gru":
+            gates, new = split(inputs, [2 * hidden], 1)
+            reset, update = split(table.sigmoid(gates + recurrent[:, : 2 * hidden]), 2, 1)
+            if cell is RESET_FIRST:
+                new = table.tanh(new + linear(reset * h, new_weight))
+            else:
+                new = table.tanh(new + reset * recurrent[:, 2 * hidden :])
+            updated = [new + update * (h - new)]
+        else:
+            updated = [(table.relu if cell is RNNS["relu"] else table.tanh)(inputs + recurrent)]
+        if lengths is None:
+            outputs.append(updated[0])
+            states = updated
+        else:
+            runs = step < lengths[:, None]
+            outputs.append(where(runs, updated[0], 0))
+            states = [where(runs, *pair) for pair in zip(updated, states, strict=True)]
+    return stack(outputs[:: -1 if reverse else 1]), *states
+
+
+def _supports(*arguments: object) -> bool:
+    return arguments[-2] is not RESET_FIRST
+
+
+RECURRENCE = Op(
+    "recurrence", _forward, _backward, composite=_composite, upcast=ALL, supports=_supports
+)
 
 
 def _checked_lengths(name: str, lengths: Operand, x: Tensor) -> Tensor:
     found = as_tensor(name, lengths, x.device)
-    if found.dtype.kind not in "iu":
+    if not found._is_integer:
         raise TypeError(f"{name}: lengths must be integers, not {found.dtype}")
     if found.shape != x.shape[1:2]:
         raise ValueError(
@@ -168,12 +203,11 @@ def _checked_lengths(name: str, lengths: Operand, x: Tensor) -> Tensor:
 
 
 def _run(
-    cell: _Cell,
+    cell: Cell,
     x: Tensor,
-    operands: tuple[Tensor | None, ...],
+    operands: tuple[Any, ...],
     lengths: Operand | None,
     reverse: bool,
-    compute: Callable[..., Any] = Recurrence.apply,
 ) -> Any:
     name, roles = cell.name, ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "h0", "c0")
     given = dict(zip(roles, operands, strict=True))
@@ -183,19 +217,14 @@ def _run(
     weight_hh = given["weight_hh"]
     if weight_hh is None or weight_hh.ndim != 2 or not weight_hh.size:
         raise ValueError(f"{name}: weight_hh must be a matrix that is not empty")
-    (steps, batch, features), hidden = x.shape, weight_hh.shape[1]
+    (_, batch, features), hidden = x.shape, weight_hh.shape[1]
     width, state = cell.gates * hidden, (batch, hidden)
     shapes = (width, features), (width, hidden), (width,), (width,), state, state
     for role, operand, shape in zip(roles, operands, shapes, strict=True):
         if operand is not None and operand.shape != shape:
             raise ValueError(f"{name}: {role} has shape {operand.shape}, not {shape}")
-    values = widened(x)
-    if lengths is not None:
-        lengths = _checked_lengths(name, lengths, x)
-        # Whatever the padding holds, even NaN, must not reach the gradient of the weights.
-        values = where((count_up(steps, x.device)[:, None] < lengths)[..., None], values, 0)
-    results = compute(values, *map(widened, operands), lengths, cell, bool(reverse))
-    return tuple(as_type(result, x.dtype) for result in results)
+    checked = None if lengths is None else _checked_lengths(name, lengths, x)
+    return RECURRENCE(x, *operands, checked, cell, bool(reverse))  # type: ignore[call-arg]
 
 
 def rnn(
@@ -211,10 +240,10 @@ def rnn(
     nonlinearity: Literal["tanh", "relu"] = "tanh",
 ) -> tuple[Tensor, Tensor]:
     """``h = nonlinearity(x @ weight_ih.T + bias_ih + h @ weight_hh.T + bias_hh)``"""
-    if nonlinearity not in _RNNS:
+    if nonlinearity not in RNNS:
         raise ValueError(f"rnn: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
     operands = weight_ih, weight_hh, bias_ih, bias_hh, h0, None
-    y, h = _run(_RNNS[nonlinearity], x, operands, lengths, reverse)
+    y, h = _run(RNNS[nonlinearity], x, operands, lengths, reverse)
     return y, h
 
 
@@ -232,8 +261,7 @@ def gru(
 ) -> tuple[Tensor, Tensor]:
     """The gates are reset, update and new. `linear_before_reset` is ONNX's; PyTorch's is True."""
     operands = weight_ih, weight_hh, bias_ih, bias_hh, h0, None
-    compute = Recurrence.apply if linear_before_reset else _reset_first
-    y, h = _run(_GRU, x, operands, lengths, reverse, compute)
+    y, h = _run(_GRU if linear_before_reset else RESET_FIRST, x, operands, lengths, reverse)
     return y, h
 
 

@@ -4,16 +4,14 @@ import builtins
 import math
 from typing import Any
 
-from cysinga._core import Tensor
-from cysinga._engine.function import Function
+from cysinga._core import Tensor, compute_dtype
+from cysinga._engine.op import ALL, Op, composite, primitive, upcast
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Axes,
     DType,
     Shape,
     bool_,
-    float16,
-    float32,
     float64,
     float_for,
     int64,
@@ -21,10 +19,10 @@ from cysinga._ops.arguments import (
     require_tensor,
     some_axes,
 )
-from cysinga._ops.copies import as_type, contiguous, widened
+from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.pointwise import where
 from cysinga._ops.scans import product_of_others
-from cysinga._ops.views import broadcast_to, without_axes
+from cysinga._ops.views import SQUEEZE, broadcast_to, reshape
 from cysinga._ops.windows import reduce
 from cysinga._utils.validate import real_number
 
@@ -40,64 +38,74 @@ def _count(x: Tensor, axes: Shape) -> int:
 
 
 def _finish(result: Tensor, axes: Shape, keepdims: bool) -> Tensor:
-    return result if keepdims else without_axes(result, axes)
+    return result if keepdims else SQUEEZE(result, axes)
 
 
-def _total_dtype(x: Tensor) -> DType:
-    return x.dtype if x._is_float else int64
+def _moment_dtype(x: Tensor) -> DType:
+    return compute_dtype(x.dtype) if x._is_float else float64
 
 
-class Sum(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, axes: Shape, dtype: DType, divisor: float) -> Tensor:
-        context.shape, context.divisor = x.shape, divisor
-        return reduce("sum", x, axes, dtype, None, divisor)
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        return broadcast_to(dy if context.divisor == 1 else dy / context.divisor, context.shape)
+# The bare kernels, for results that have no gradient.
+REDUCE = Op("reduce", reduce)
 
 
-def _sum(x: Tensor, axes: Shape, dtype: DType, divisor: float, keepdims: bool) -> Tensor:
-    if x.requires_grad:
-        return _finish(Sum.apply(x, axes, dtype, divisor), axes, keepdims)
+def _sum_forward(
+    context: Any, x: Tensor, axes: Shape, dtype: DType, divisor: float, keepdims: bool
+) -> Tensor:
+    if context.needs_input_grad[0]:
+        context.settings = x.shape, axes, divisor
     return reduce("sum", x, axes, dtype, None, divisor, keepdims)
+
+
+def _sum_backward(context: Any, dy: Tensor) -> Tensor:
+    shape, axes, divisor = context.settings
+    dy = reshape(dy, [1 if axis in axes else n for axis, n in enumerate(shape)])
+    return broadcast_to(dy if divisor == 1 else dy / divisor, shape)
+
+
+SUM = Op("sum", _sum_forward, _sum_backward)
 
 
 @method
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The sum. Integers and bools give int64; floats are added in blocks, in float64."""
-    return _sum(x, _axes("sum", x, axis), _total_dtype(x), 1, keepdims)
+    return SUM(x, _axes("sum", x, axis), x.dtype if x._is_float else int64, 1, keepdims)
 
 
 @method
 def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The mean. Integers give float32."""
     axes = _axes("mean", x, axis)
-    return _sum(x, axes, float_for(x.dtype), _count(x, axes), keepdims)
+    return SUM(x, axes, float_for(x.dtype), _count(x, axes), keepdims)
 
 
-class SumOfSquares(Function):
+def _squares_forward(context: Any, x: Tensor, axes: Shape, centred: bool, divisor: float) -> Tensor:
     """Of the distances from 0, or from the mean."""
+    dtype = _moment_dtype(x)
+    centre = reduce("sum", x, axes, dtype, None, _count(x, axes)) if centred else None
+    context.save_for_backward(x, centre)
+    context.divisor = divisor
+    return reduce("sum_squares", x, axes, dtype, centre, divisor)
 
-    @staticmethod
-    def forward(context: Any, x: Tensor, axes: Shape, centred: bool, divisor: float) -> Tensor:
-        dtype = float32 if x.dtype in (float16, float32) else float64
-        centre = reduce("sum", x, axes, dtype, None, _count(x, axes)) if centred else None
-        context.save_for_backward(x, centre)
-        context.divisor = divisor
-        return reduce("sum_squares", x, axes, dtype, centre, divisor)
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Any:
-        x, centre = context.saved_tensors
-        return (x if centre is None else x - centre) * (dy * 2 / context.divisor)
+def _squares_backward(context: Any, dy: Tensor) -> Any:
+    x, centre = context.saved_tensors
+    return (x if centre is None else x - centre) * (dy * 2 / context.divisor)
+
+
+def _squares_composite(x: Tensor, axes: Shape, centred: bool, divisor: float) -> Tensor:
+    x = as_type(x, _moment_dtype(x))
+    distances = x - mean(x, axes, keepdims=True) if centred else x
+    return SUM(table.square(distances), axes, x.dtype, divisor, True)
+
+
+SUM_SQUARES = Op("sum_squares", _squares_forward, _squares_backward, composite=_squares_composite)
 
 
 def _variance(name: str, x: Tensor, axis: Axes, ddof: float, keepdims: bool) -> Tensor:
     axes = _axes(name, x, axis)
     divisor = builtins.max(_count(x, axes) - real_number(name, "ddof", ddof), 0)
-    return _finish(SumOfSquares.apply(x, axes, True, divisor), axes, keepdims)
+    return _finish(SUM_SQUARES(x, axes, True, divisor), axes, keepdims)
 
 
 @method
@@ -112,38 +120,40 @@ def std(x: Tensor, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False
     return as_type(table.length(_variance("std", x, axis, ddof, keepdims)), float_for(x.dtype))
 
 
-class Product(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, axes: Shape) -> Tensor:
-        context.save_for_backward(x)
-        context.axes = axes
-        return reduce("prod", x, axes, _total_dtype(x))
+def _prod_forward(context: Any, x: Tensor, axes: Shape) -> Tensor:
+    context.save_for_backward(x)
+    context.axes = axes
+    return reduce("prod", x, axes, x.dtype if x._is_float else int64)
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        return product_of_others(context.saved_tensors[0], context.axes) * dy
+
+def _prod_backward(context: Any, dy: Tensor) -> Tensor:
+    return product_of_others(context.saved_tensors[0], context.axes) * dy
+
+
+PROD = Op("prod", _prod_forward, _prod_backward)
 
 
 @method
 def prod(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The product. Integers and bools give int64."""
     axes = _axes("prod", x, axis)
-    return _finish(Product.apply(x, axes), axes, keepdims)
+    return _finish(PROD(x, axes), axes, keepdims)
 
 
-class Extreme(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, axes: Shape, kernel: str) -> Tensor:
-        y = reduce(kernel, x, axes, x.dtype)
-        context.save_for_backward(x, y)
-        context.axes = axes
-        return y
+def _extreme_forward(context: Any, x: Tensor, axes: Shape, kernel: str) -> Tensor:
+    y = reduce(kernel, x, axes, x.dtype)
+    context.save_for_backward(x, y)
+    context.axes = axes
+    return y
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        x, y = context.saved_tensors
-        chosen = (x == y) | table.isnan(x)
-        return where(chosen, widened(dy) / reduce("sum", chosen, context.axes, int64), 0)
+
+def _extreme_backward(context: Any, dy: Tensor) -> Tensor:
+    x, y = context.saved_tensors
+    chosen = (x == y) | table.isnan(x)
+    return where(chosen, upcast(dy) / reduce("sum", chosen, context.axes, int64), 0)
+
+
+EXTREME = Op("extreme", _extreme_forward, _extreme_backward)
 
 
 def _axes_with_elements(name: str, x: Tensor, axis: Axes) -> Shape:
@@ -157,79 +167,87 @@ def _axes_with_elements(name: str, x: Tensor, axis: Axes) -> Shape:
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest value, or NaN if there is one. Ties share the gradient."""
     axes = _axes_with_elements("max", x, axis)
-    return _finish(Extreme.apply(x, axes, "max"), axes, keepdims)
+    return _finish(EXTREME(x, axes, "max"), axes, keepdims)
 
 
 @method
 def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest value, or NaN if there is one. Ties share the gradient."""
     axes = _axes_with_elements("min", x, axis)
-    return _finish(Extreme.apply(x, axes, "min"), axes, keepdims)
+    return _finish(EXTREME(x, axes, "min"), axes, keepdims)
 
 
-def _position_of(kernel: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    axes = tuple(sorted(_axes_with_elements(f"arg{kernel}", x, axis)))
+@primitive("arg_extreme")
+def arg_extreme(x: Tensor, kernel: str, axes: Shape, keepdims: bool) -> Tensor:
     x = x.detach() if len(axes) == 1 else contiguous(x.detach())  # "find" counts in memory order
-    return _finish(reduce("find", x, axes, int64, reduce(kernel, x, axes, x.dtype)), axes, keepdims)
+    return reduce("find", x, axes, int64, reduce(kernel, x, axes, x.dtype), 1, keepdims)
 
 
 @method
 def argmax(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Where the first maximum, or NaN, is. Several axes are counted through in row-major order."""
-    return _position_of("max", x, axis, keepdims)
+    return arg_extreme(x, "max", _axes_with_elements("argmax", x, axis), keepdims)
 
 
 @method
 def argmin(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Where the first minimum, or NaN, is. Several axes are counted through in row-major order."""
-    return _position_of("min", x, axis, keepdims)
+    return arg_extreme(x, "min", _axes_with_elements("argmin", x, axis), keepdims)
 
 
 @method
 def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is non-zero."""
     axes = _axes("any", x, axis)
-    return _finish(reduce("max", as_type(x, bool_), axes, int64) > 0, axes, keepdims)
+    return _finish(REDUCE("max", as_type(x, bool_), axes, int64) > 0, axes, keepdims)
 
 
 @method
 def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element is non-zero."""
     axes = _axes("all", x, axis)
-    return _finish(reduce("min", as_type(x, bool_), axes, bool_), axes, keepdims)
+    return _finish(REDUCE("min", as_type(x, bool_), axes, bool_), axes, keepdims)
 
 
 @method
 def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """``log(sum(exp(x)))``, without overflow."""
     axes = _axes("logsumexp", x, axis)
-    values = widened(as_type(x, float_for(x.dtype)))
-    largest = reduce("max", values, axes, values.dtype)
+    return _finish(_logsumexp(as_type(x, float_for(x.dtype)), axes), axes, keepdims)
+
+
+@composite("logsumexp", upcast=ALL)
+def _logsumexp(x: Tensor, axes: Shape) -> Tensor:
+    largest = REDUCE("max", x, axes, x.dtype)
     shift = where(table.isfinite(largest), largest, 0)
-    result = table.log(sum(table.exp(values - shift), axes, keepdims=True)) + shift
-    return _finish(as_type(result, float_for(x.dtype)), axes, keepdims)
+    return table.log(sum(table.exp(x - shift), axes, keepdims=True)) + shift
 
 
-class SumOfMagnitudes(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, axes: Shape) -> Tensor:
-        context.save_for_backward(x)
-        return reduce("sum_abs", x, axes, x.dtype)
+def _abs_forward(context: Any, x: Tensor, axes: Shape) -> Tensor:
+    context.save_for_backward(x)
+    return reduce("sum_abs", x, axes, x.dtype)
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        return table.sign(context.saved_tensors[0]) * dy
+
+def _abs_backward(context: Any, dy: Tensor) -> Tensor:
+    return table.sign(context.saved_tensors[0]) * dy
+
+
+def _abs_composite(x: Tensor, axes: Shape) -> Tensor:
+    return sum(table.abs(x), axes, keepdims=True)
+
+
+SUM_ABS = Op("sum_abs", _abs_forward, _abs_backward, composite=_abs_composite)
 
 
 def vector_norm(x: Tensor, order: float, axes: Shape) -> Tensor:
     """Of a float tensor, keeping the axes. float16 gives float32."""
-    x = widened(x)
+    x = upcast(x)
     if order == 2:
-        return table.length(SumOfSquares.apply(x, axes, False, 1))
+        return table.length(SUM_SQUARES(x, axes, False, 1))
     if order == 1 or (order == math.inf and _count(x, axes) == 0):
-        return SumOfMagnitudes.apply(x, axes)
+        return SUM_ABS(x, axes)
     if order == 0:
-        return reduce("sum", x != 0, axes, x.dtype)
+        return REDUCE("sum", x != 0, axes, x.dtype)
     if math.isinf(order):
         return (max if order > 0 else min)(table.abs(x), axes, keepdims=True)
     total = sum(table.abs(x) ** order, axes, keepdims=True)

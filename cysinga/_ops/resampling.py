@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from cysinga._core import Tensor
+from cysinga._engine.op import composite
 from cysinga._ops.arguments import Shape, ShapeLike, float32, require_floats, require_tensor
 from cysinga._ops.copies import clone
 from cysinga._ops.spatial import LAYOUTS, take_pixels
@@ -66,14 +67,21 @@ def interpolate(
     sizes, steps = _sizes_and_steps(name, lengths, size, scale_factor)
     if sizes == lengths:
         return clone(x)
-    settings = zip(lengths, sizes, steps, strict=True)
-    taps = [_taps(*along, mode, bool(align_corners)) for along in settings]
-    if x._is_float or mode.endswith("linear"):
+    if mode.endswith("linear"):
         require_floats(name, x=x)
+    return resize(x, sizes, steps, mode, bool(align_corners))
+
+
+@composite("interpolate")
+def resize(x: Tensor, sizes: Shape, steps: list[float], mode: Mode, align_corners: bool) -> Tensor:
+    taps = [
+        _taps(*along, mode, align_corners) for along in zip(x.shape[2:], sizes, steps, strict=True)
+    ]
+    if x._is_float:
         return resample(x, taps)
     for axis, along in enumerate(taps, 2):
         if along.new != along.old:
-            x = take_pixels(name, x, along.operands(x.device, float32)[1], axis)
+            x = take_pixels("interpolate", x, along.operands(x.device, float32)[1], axis)
     return x
 
 

@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from cysinga._core import Tensor, copy_of, empty, launch
+from cysinga._core import Tensor, compute_dtype, copy_of, empty, launch
 from cysinga._engine.autograd import check_writable, is_grad_enabled
-from cysinga._engine.function import Function
+from cysinga._engine.op import Op, primitive
 from cysinga._ops.arguments import (
+    DType,
     Operand,
     Shape,
     bool_,
     broadcast_shapes,
-    float16,
     float32,
     float64,
     int64,
@@ -94,64 +94,76 @@ class Selection:
         return offsets
 
 
+def adding_dtype(dtype: DType) -> DType:
+    return int64 if dtype is bool_ else compute_dtype(dtype)
+
+
 def _add_into(
     selection: Selection, target: Tensor, values: Tensor, indices: tuple[Tensor, ...]
 ) -> Tensor:
     """`target` plus the values. It is changed in place, unless the sums need a wider dtype."""
-    dtype = {float16: float32, bool_: int64}.get(target.dtype, target.dtype)
+    dtype = adding_dtype(target.dtype)
     if dtype is float32 and selection.terms > MOST_FLOAT32_TERMS:
         dtype = float64  # the indices may all name one place, whose sum would drift and stall
     total = selection.put("put_add", as_type(target, dtype), as_type(values, dtype), indices)
     return as_type(total, target.dtype)
 
 
-class Take(Function):
-    @staticmethod
-    def forward(context: Any, source: Tensor, selection: Selection, *indices: Tensor) -> Tensor:
-        context.save_for_backward(*indices)
-        context.selection, context.shape = selection, source.shape
-        return selection.take(source, indices)
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        dx = zeros(context.shape, dy.dtype, device=dy.device)
-        return _add_into(context.selection, dx, dy, context.saved_tensors)
+def _take_forward(context: Any, source: Tensor, selection: Selection, *indices: Tensor) -> Tensor:
+    context.save_for_backward(*indices)
+    context.selection, context.shape = selection, source.shape
+    return selection.take(source, indices)
 
 
-class PutAdd(Function):
-    @staticmethod
-    def forward(
-        context: Any, x: Tensor, values: Tensor, selection: Selection, index: Tensor
-    ) -> Tensor:
-        context.save_for_backward(index)
-        context.selection = selection
-        return _add_into(selection, copy_of(x), values, (index,))
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
-        wanted = context.needs_input_grad[1]
-        return dy, context.selection.take(dy, context.saved_tensors) if wanted else None
+def _take_backward(context: Any, dy: Tensor) -> Tensor:
+    dx = zeros(context.shape, dy.dtype, device=dy.device)
+    return _add_into(context.selection, dx, dy, context.saved_tensors)
 
 
-class Put(Function):
-    @staticmethod
-    def forward(
-        context: Any, x: Tensor, values: Tensor, selection: Selection, *indices: Tensor
-    ) -> Tensor:
-        context.save_for_backward(*indices)
-        context.selection = selection
-        return selection.put("put", copy_of(x), values, indices)
+TAKE = Op("take", _take_forward, _take_backward)
 
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
-        selection, indices = context.selection, context.saved_tensors
-        dx = selection.put("put", copy_of(dy), zeros((), dy.dtype, device=dy.device), indices)
-        if not context.needs_input_grad[1]:
-            return dx, None
-        # Of the values written to one place, only the last had any effect.
-        order = reshape(count_up(math.prod(selection.shape), dy.device), selection.shape)
-        last = selection.put("put", empty(dy.shape, int64, dy.device), order, indices)
-        return dx, where(selection.take(last, indices) == order, selection.take(dy, indices), 0)
+
+def _scatter_add_forward(
+    context: Any, x: Tensor, values: Tensor, selection: Selection, index: Tensor
+) -> Tensor:
+    context.save_for_backward(index)
+    context.selection = selection
+    return _add_into(selection, copy_of(x), values, (index,))
+
+
+def _scatter_add_backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+    wanted = context.needs_input_grad[1]
+    return dy, context.selection.take(dy, context.saved_tensors) if wanted else None
+
+
+SCATTER_ADD = Op("scatter_add", _scatter_add_forward, _scatter_add_backward)
+
+
+def _put_forward(
+    context: Any, x: Tensor, values: Tensor, selection: Selection, *indices: Tensor
+) -> Tensor:
+    context.save_for_backward(*indices)
+    context.selection = selection
+    return selection.put("put", copy_of(x), values, indices)
+
+
+def _put_backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+    selection, indices = context.selection, context.saved_tensors
+    dx = selection.put("put", copy_of(dy), zeros((), dy.dtype, device=dy.device), indices)
+    if not context.needs_input_grad[1]:
+        return dx, None
+    # Of the values written to one place, only the last had any effect.
+    order = reshape(count_up(math.prod(selection.shape), dy.device), selection.shape)
+    last = selection.put("put", empty(dy.shape, int64, dy.device), order, indices)
+    return dx, where(selection.take(last, indices) == order, selection.take(dy, indices), 0)
+
+
+PUT = Op("put", _put_forward, _put_backward)
+
+
+@primitive("put_", kind="write")
+def put_in_place(x: Tensor, values: Tensor, selection: Selection, *indices: Tensor) -> Tensor:
+    return selection.put("put", x, clone(values) if values._overlaps(x) else values, indices)
 
 
 def _values_for(selection: Selection, target: Tensor, values: Operand) -> Tensor:
@@ -165,14 +177,14 @@ def put(target: Tensor, values: Operand, selection: Selection, indices: tuple[Te
     check_writable(selection.name, target)
     source = _values_for(selection, target, values)
     if is_grad_enabled() and (target.requires_grad or source.requires_grad):
-        assign(selection.name, target, Put.apply(target, source, selection, *indices))
+        assign(selection.name, target, PUT(target, source, selection, *indices))
     else:
-        selection.put("put", target, clone(source) if source._overlaps(target) else source, indices)
+        put_in_place(target, source, selection, *indices)
 
 
 def as_indices(name: str, indices: Operand, x: Tensor) -> Tensor:
     index = as_tensor(name, indices, x.device)
-    if index.dtype.kind not in "iu" and index.size:
+    if not index._is_integer and index.size:
         raise TypeError(f"{name}: indices must be integers, not {index.dtype}")
     return index
 
@@ -187,13 +199,17 @@ def _along_axis(name: str, x: Tensor, indices: Operand, axis: int) -> tuple[Sele
     return Selection(name, shape, carried, ((axis,),), (axis,)), index
 
 
+# It differs from TAKE only in having an ONNX operator of its own.
+GATHER = Op("gather", _take_forward, _take_backward)
+
+
 @method
 def gather(x: Tensor, indices: Operand, axis: int) -> Tensor:
     """Pick along one axis, like NumPy's ``take_along_axis``.
 
     For ``axis=1``, ``result[i, j] = x[i, indices[i, j]]``. The other axes broadcast.
     """
-    return Take.apply(x, *_along_axis("gather", x, indices, axis))
+    return GATHER(x, *_along_axis("gather", x, indices, axis))
 
 
 @method
@@ -202,7 +218,7 @@ def scatter_add(x: Tensor, indices: Operand, values: Operand, axis: int) -> Tens
     selection, index = _along_axis("scatter_add", x, indices, axis)
     if not x._is_float and as_tensor("scatter_add", values)._is_float:
         raise TypeError(f"scatter_add: floats cannot be added into a {x.dtype} tensor")
-    return PutAdd.apply(x, _values_for(selection, x, values), selection, index)
+    return SCATTER_ADD(x, _values_for(selection, x, values), selection, index)
 
 
 @method
@@ -215,9 +231,10 @@ def take(x: Tensor, indices: Operand, axis: int | None = None) -> Tensor:
 def take_along(name: str, x: Tensor, index: Tensor, axis: int) -> Tensor:
     carried = (*range(axis), *[None] * index.ndim, *range(axis + 1, x.ndim))
     selection = Selection(name, replaced(x.shape, axis, *index.shape), carried, ((axis,),), (axis,))
-    return Take.apply(x, selection, reshape(index, index.shape + (1,) * (x.ndim - axis - 1)))
+    return TAKE(x, selection, reshape(index, index.shape + (1,) * (x.ndim - axis - 1)))
 
 
+@primitive("nonzero")
 def true_positions(mask: Tensor) -> Tensor:
     """The row-major positions of the true elements."""
     mask = contiguous(mask)

@@ -225,9 +225,9 @@ def copy_data_to_from(
 
     written, read = run_of(dst, "dst", dst_offset), run_of(src, "src", src_offset)
     flat = flatten(dst)
-    assign(name, flat[written], flatten(src)[read], initialising=True)
+    assign(name, flat[written], flatten(src)[read], initializing=True)
     if not flat._shares_block(dst):
-        assign(name, dst, reshape(flat, dst.shape), initialising=True)
+        assign(name, dst, reshape(flat, dst.shape), initializing=True)
 
 
 @method

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from cysinga._core import Tensor, empty, launch
+from cysinga._engine.op import primitive
 from cysinga._ops import table
 from cysinga._ops.arguments import Operand, bool_, float64, float_for, int64, method, require_tensor
 from cysinga._ops.copies import as_type, contiguous
@@ -14,7 +15,8 @@ from cysinga._ops.views import along_one_axis, flatten, narrow, reshape, squeeze
 from cysinga._utils.validate import whole_number
 
 
-def _first_indices(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
+@primitive("argsort")
+def first_indices(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
     rows = contiguous(swapaxes(x.detach(), axis, -1))
     indices = empty((*rows.shape[:-1], count), int64, x.device)
     if indices.size:
@@ -27,14 +29,14 @@ def _first_indices(x: Tensor, axis: int, count: int, descending: bool) -> Tensor
 def argsort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The indices that sort `x` along an axis."""
     x, axis = along_one_axis("argsort", x, axis)
-    return _first_indices(x, axis, x.shape[axis], descending)
+    return first_indices(x, axis, x.shape[axis], descending)
 
 
 @method
 def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """A copy that is sorted along an axis."""
     x, axis = along_one_axis("sort", x, axis)
-    return gather(x, _first_indices(x, axis, x.shape[axis], descending), axis)
+    return gather(x, first_indices(x, axis, x.shape[axis], descending), axis)
 
 
 @method
@@ -45,7 +47,7 @@ def topk(
     x, axis = along_one_axis("topk", x, axis)
     if whole_number("topk", "k", k, least=0) > x.shape[axis]:
         raise ValueError(f"topk: k is {k}, but axis {axis} of shape {x.shape} has fewer elements")
-    indices = _first_indices(x, axis, k, largest)
+    indices = first_indices(x, axis, k, largest)
     return gather(x, indices.clone(), axis), indices
 
 

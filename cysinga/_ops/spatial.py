@@ -1,10 +1,11 @@
 """What operations on signals and images share. A signal is computed as an image one pixel high."""
 
 from cysinga._core import Tensor
+from cysinga._engine.op import composite
 from cysinga._ops.arguments import Shape
 from cysinga._ops.copies import contiguous
 from cysinga._ops.selection import take_along
-from cysinga._ops.views import expand_dims, moveaxis, without_axes
+from cysinga._ops.views import SQUEEZE, expand_dims, moveaxis
 
 LAYOUTS = {1: "(batch, channels, length)", 2: "(batch, channels, height, width)"}
 
@@ -19,7 +20,7 @@ def as_images(x: Tensor) -> Tensor:
 
 
 def from_images(y: Tensor, axes: int) -> Tensor:
-    return y if axes == 2 else without_axes(y, (2,))
+    return y if axes == 2 else SQUEEZE(y, (2,))
 
 
 def as_pair(lengths: Shape, height: int) -> Shape:
@@ -27,6 +28,7 @@ def as_pair(lengths: Shape, height: int) -> Shape:
     return lengths if len(lengths) == 2 else (height, *lengths)
 
 
+@composite("take_pixels")
 def take_pixels(name: str, x: Tensor, positions: Tensor, axis: int) -> Tensor:
     """``take`` along a spatial axis. The result is channels-last, so that whole pixels move."""
     pixels = contiguous(moveaxis(x, 1, -1))

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cysinga._core import Device, Tensor, empty, launch
-from cysinga._engine.function import Function
 from cysinga._engine.observer import unobserved
+from cysinga._engine.op import ALL, Op
 from cysinga._ops.arguments import DType, float64, int64
-from cysinga._ops.copies import as_type, channels_last, widened
+from cysinga._ops.copies import as_type, channels_last
 from cysinga._ops.exchange import from_numpy
 from cysinga._ops.selection import MOST_FLOAT32_TERMS
 from cysinga._ops.spatial import as_images, from_images
@@ -58,27 +58,24 @@ def unchanged(length: int) -> Taps:
     return Taps(length, length, np.arange(length), np.arange(length), 1)
 
 
-def _resampled(x: Tensor, rows: Taps, columns: Taps) -> Tensor:
+def _resampled(x: Tensor, taps: Sequence[Taps]) -> Tensor:
+    rows, columns = (unchanged(1), *taps)[-2:]
     is_long = max(rows.most, columns.most) > MOST_FLOAT32_TERMS
-    values = channels_last(as_type(x, float64) if is_long else x)
+    values = channels_last(as_images(as_type(x, float64) if is_long else x))
     y = empty((*x.shape[:2], rows.new, columns.new), values.dtype, x.device, channels_last=True)
     tables = (*rows.operands(x.device, y.dtype), *columns.operands(x.device, y.dtype))
     launch("resample", (y,), (values, *tables))
-    return as_type(y, x.dtype)
-
-
-class Resample(Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, rows: Taps, columns: Taps) -> Tensor:
-        context.taps = rows, columns
-        return _resampled(x, rows, columns)
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> Tensor:
-        return _resampled(dy, *(along.transposed for along in context.taps))
-
-
-def resample(x: Tensor, taps: Sequence[Taps]) -> Tensor:
-    """Of float signals or images that have pixels and channels, with `taps` for each axis."""
-    y = Resample.apply(widened(as_images(x)), *(unchanged(1), *taps)[-2:])
     return from_images(as_type(y, x.dtype), len(taps))
+
+
+def _forward(context: Any, x: Tensor, taps: Sequence[Taps]) -> Tensor:
+    """Of float signals or images that have pixels and channels, with `taps` for each axis."""
+    context.taps = taps
+    return _resampled(x, taps)
+
+
+def _backward(context: Any, dy: Tensor) -> Tensor:
+    return _resampled(dy, [along.transposed for along in context.taps])
+
+
+resample = Op("resample", _forward, _backward, upcast=ALL)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from cysinga._core import Tensor, dtype_code, empty_like, launch
-from cysinga._ops.arguments import float16, float32, int64
+from cysinga._core import Tensor, compute_dtype, dtype_code, empty_like, launch
+from cysinga._ops.arguments import int64
 
 ADAGRAD, RMSPROP, ADAM = range(3)
 _IN_INT64 = (dtype_code(int64),)
@@ -77,11 +77,11 @@ def _update(
 
 
 def _laid_out(x: Tensor, like: Tensor | None) -> Tensor:
-    """`x` or a copy, as the kernels want it: dense, not float16, and lying as `like` does."""
+    """`x` or a copy, as the kernels want it: dense, upcast, and with the layout of `like`."""
     if like is None:
-        if x._is_dense and x.dtype is not float16:
+        if x._is_dense and x.dtype is compute_dtype(x.dtype):
             return x
-        result = empty_like(x, float32 if x.dtype is float16 else x.dtype)
+        result = empty_like(x, compute_dtype(x.dtype))
     elif x.dtype is like.dtype and x._same_layout(like):
         return x
     else:

@@ -1,11 +1,11 @@
 """Other shapes over the same memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from cysinga._core import MAX_DIMS, Tensor, bind, empty, launch
-from cysinga._engine.autograd import link_view, record_view
+from cysinga._engine.op import Op
 from cysinga._ops import windows
 from cysinga._ops.arguments import (
     Axes,
@@ -14,50 +14,65 @@ from cysinga._ops.arguments import (
     broadcasts_to,
     method,
     one_axis,
-    replaced,
     require_tensor,
     some_axes,
 )
 from cysinga._ops.copies import contiguous
 from cysinga._utils.validate import whole_number, whole_numbers
 
-Rearrangement = Callable[[Tensor], Tensor]
-
 _REVERSED = tuple(tuple(reversed(range(ndim))) for ndim in range(MAX_DIMS + 1))
 
 
-def view(
-    x: Tensor, shape: Sequence[int], strides: Sequence[int], shift: int, vjp: Rearrangement
-) -> Tensor:
-    """`vjp` turns the view's gradient into that of `x`. It must not keep a tensor alive."""
-    result = x._view(shape, strides, shift)
-    if link_view(result, x):
-        record_view(result, x, vjp)
-    return result
+def _among_zeros(select: Callable[..., Any]) -> Callable[..., Tensor]:
+    """The backward of a view that `select` takes of some of the elements."""
 
-
-def among_zeros(shape: Shape, select: Rearrangement) -> Rearrangement:
-    """The `vjp` of a view that `select` takes of some of the elements."""
-
-    def vjp(dy: Tensor) -> Tensor:
+    def backward(dy: Tensor, shape: Shape, *settings: Any) -> Tensor:
         dx = empty(shape, dy.dtype, dy.device)
         launch("copy", (dx,), (0,))
-        launch("copy", (select(dx),), (dy,))
+        launch("copy", (select(dx, *settings),), (dy,))
         return dx
 
-    return vjp
+    return backward
 
 
-def _as_reshape_of(x: Tensor, result: Tensor) -> Tensor:
-    if link_view(result, x):
-        original = x.shape
-        record_view(result, x, lambda dy: reshape(dy, original))
-    return result
+def _reshape_backward(dy: Tensor, shape: Shape, _: Shape) -> Tensor:
+    return reshape(dy, shape)
 
 
-def without_axes(x: Tensor, axes: Shape) -> Tensor:
-    """Drop axes that the caller knows to have length 1."""
-    return _as_reshape_of(x, windows.without_axes(x, axes))
+def _permute_backward(dy: Tensor, _: Shape, order: Shape) -> Tensor:
+    return windows.permuted(dy, tuple(sorted(range(len(order)), key=order.__getitem__)))
+
+
+def _broadcast(x: Tensor, shape: Shape) -> Tensor:
+    strides = [0 if n == 1 else stride for n, stride in zip(x.shape, x._strides, strict=True)]
+    return x._view(shape, [0] * (len(shape) - x.ndim) + strides)
+
+
+def _diagonal(x: Tensor, offset: int, down: int, across: int) -> Tensor:
+    shape, strides, row, column = x.shape, x._strides, max(-offset, 0), max(offset, 0)
+    others = [axis for axis in range(x.ndim) if axis not in (down, across)]
+    length = max(0, min(shape[down] - row, shape[across] - column))
+    return x._view(
+        [*(shape[axis] for axis in others), length],
+        [*(strides[axis] for axis in others), strides[down] + strides[across]],
+        row * strides[down] + column * strides[across] if length else 0,
+    )
+
+
+def _flip(x: Tensor, axes: Shape) -> Tensor:
+    key = tuple([slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim)])
+    flipped: Tensor = windows.sliced(x, key)
+    return flipped
+
+
+# RESHAPE gives None if no strides will do, and SLICE for a key that is not plain.
+RESHAPE = Op("reshape", windows.reshaped, _reshape_backward, kind="view")
+SLICE = Op("slice", windows.sliced, _among_zeros(windows.sliced), kind="view")
+SQUEEZE = Op("squeeze", windows.without_axes, _reshape_backward, kind="view")
+PERMUTE = Op("permute", windows.permuted, _permute_backward, kind="view")
+BROADCAST = Op("broadcast", _broadcast, lambda dy, *_: dy, kind="view")
+FLIP = Op("flip", _flip, lambda dy, _, axes: _flip(dy, axes), kind="view")
+DIAGONAL = Op("diagonal", _diagonal, _among_zeros(_diagonal), kind="view")
 
 
 @method
@@ -68,8 +83,8 @@ def reshape(x: Tensor, *shape: ShapeLike) -> Tensor:
     """
     require_tensor("reshape", x)
     asked = whole_numbers("reshape", "each length", shape[0] if len(shape) == 1 else shape)
-    result = windows.reshaped(x, asked)
-    return reshape(contiguous(x), asked) if result is None else _as_reshape_of(x, result)
+    result = RESHAPE(x, asked)
+    return reshape(contiguous(x), asked) if result is None else result
 
 
 @method
@@ -91,15 +106,7 @@ def transpose(x: Tensor, *axes: Axes) -> Tensor:
     order = some_axes("transpose", asked, x.ndim)[:: -1 if asked is None else 1]
     if len(order) != x.ndim:
         raise ValueError(f"transpose: {asked} is not an order of all the axes of shape {x.shape}")
-    return _permuted(x, order)
-
-
-def _permuted(x: Tensor, order: Shape) -> Tensor:
-    result = windows.permuted(x, order)
-    if link_view(result, x):
-        back = tuple(sorted(range(len(order)), key=order.__getitem__))
-        record_view(result, x, lambda dy: windows.permuted(dy, back))
-    return result
+    return PERMUTE(x, order)
 
 
 @method
@@ -109,7 +116,7 @@ def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     order = list(range(x.ndim))
     first, second = one_axis("swapaxes", axis1, x.ndim), one_axis("swapaxes", axis2, x.ndim)
     order[first], order[second] = second, first
-    return _permuted(x, tuple(order))
+    return PERMUTE(x, tuple(order))
 
 
 def moveaxis(x: Tensor, source: ShapeLike, destination: ShapeLike) -> Tensor:
@@ -134,7 +141,7 @@ def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
     axes, shape = some_axes("squeeze", axis, x.ndim), x.shape
     if axis is not None and any(shape[dropped] != 1 for dropped in axes):
         raise ValueError(f"squeeze: axis {axis} of shape {shape} does not have length 1")
-    return without_axes(x, tuple([dropped for dropped in axes if shape[dropped] == 1]))
+    return SQUEEZE(x, tuple([dropped for dropped in axes if shape[dropped] == 1]))
 
 
 @method
@@ -155,21 +162,14 @@ def broadcast_to(x: Tensor, shape: ShapeLike) -> Tensor:
     shape = whole_numbers("broadcast_to", "each length", shape)
     if not broadcasts_to(x.shape, shape):
         raise ValueError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}")
-    strides = [
-        0 if length == 1 else stride for length, stride in zip(x.shape, x._strides, strict=True)
-    ]
-    return view(x, shape, [0] * (len(shape) - x.ndim) + strides, 0, lambda dy: dy)
+    return BROADCAST(x, shape)
 
 
 @method
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     """Reverse the order along some axes, or all."""
     require_tensor("flip", x)
-    axes, strides, shift = some_axes("flip", axis, x.ndim), list(x._strides), 0
-    for flipped in axes:
-        shift += (x.shape[flipped] - 1) * strides[flipped]
-        strides[flipped] = -strides[flipped]
-    return view(x, x.shape, strides, shift, lambda dy: flip(dy, axes))
+    return FLIP(x, some_axes("flip", axis, x.ndim))
 
 
 @method
@@ -177,23 +177,13 @@ def diagonal(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tens
     """The elements ``[i, i + offset]`` of two axes, along a new last axis."""
     require_tensor("diagonal", x)
     offset = whole_number("diagonal", "offset", offset)
-    down, across = some_axes("diagonal", (axis1, axis2), x.ndim)
-    shape, strides, row, column = x.shape, x._strides, max(-offset, 0), max(offset, 0)
-    others = [axis for axis in range(x.ndim) if axis not in (down, across)]
-    length = max(0, min(shape[down] - row, shape[across] - column))
-    return view(
-        x,
-        [*(shape[axis] for axis in others), length],
-        [*(strides[axis] for axis in others), strides[down] + strides[across]],
-        row * strides[down] + column * strides[across] if length else 0,
-        among_zeros(shape, lambda dx: diagonal(dx, offset, down, across)),
-    )
+    return DIAGONAL(x, offset, *some_axes("diagonal", (axis1, axis2), x.ndim))
 
 
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     """A range along one axis, which the caller has checked."""
-    vjp = among_zeros(x.shape, lambda dx: narrow(dx, axis, start, length))
-    return view(x, replaced(x.shape, axis, length), x._strides, start * x._strides[axis], vjp)
+    result: Tensor = SLICE(x, (slice(None),) * axis + (slice(start, start + length),))
+    return result
 
 
 def along_one_axis(name: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
@@ -210,6 +200,6 @@ def around(x: Tensor, axis: int) -> Shape:
 
 bind(
     "T",
-    property(lambda x: _permuted(x, _REVERSED[x.ndim]), doc="The axes reversed."),
+    property(lambda x: PERMUTE(x, _REVERSED[x.ndim]), doc="The axes reversed."),
 )
 bind("mT", property(lambda x: swapaxes(x, -1, -2), doc="The last two axes exchanged."))

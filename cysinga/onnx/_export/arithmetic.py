@@ -208,7 +208,7 @@ ROWS: dict[str, Formula] = {name: _op(op) for name, op in _SAME_MEANING.items()}
     "multiply_add": lambda a, b, c: a * b + c,
     "huber": lambda a, b: where(abs(a) < b, a * a / 2, b * (abs(a) - b / 2)),
     "logistic_loss": _logistic_loss,
-    "drop": lambda a, chance, p: where(chance < p, 0, a / (1 - p)),
+    "drop": lambda a, noise, p: where(noise < p, 0, a / (1 - p)),
     "equal": equal,
     "not_equal": lambda a, b: ~equal(a, b),
     "less": lambda a, b: a < b,

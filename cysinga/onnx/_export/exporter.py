@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from cysinga._core import Tensor, empty
+from cysinga._core import Tensor, empty, is_float
 from cysinga._engine.function import no_grad
 from cysinga._engine.observer import unobserved
 from cysinga._engine.pytree import tree_leaves, tree_map
@@ -41,12 +41,12 @@ class _Subject:
 
     def __init__(self, model: Layer, example: Any) -> None:
         self.model, self.device = model, model._input_device()
-        self._nest = tree_map(_host_array, example, data=True)
-        if isinstance(model, ImportedModel) and not isinstance(self._nest, dict):
-            given = self._nest if isinstance(self._nest, tuple) else (self._nest,)
+        self._tree = tree_map(_host_array, example, data=True)
+        if isinstance(model, ImportedModel) and not isinstance(self._tree, dict):
+            given = self._tree if isinstance(self._tree, tuple) else (self._tree,)
             if len(given) == len(model.input_names):  # else calling it will say what is wrong
-                self._nest = dict(zip(model.input_names, given, strict=True))
-        self.example: dict[str, NDArray[Any]] = dict(_named("input", self._nest))
+                self._tree = dict(zip(model.input_names, given, strict=True))
+        self.example: dict[str, NDArray[Any]] = dict(_named("input", self._tree))
         if not self.example:
             raise ValueError("export: the example has no inputs")
 
@@ -58,11 +58,11 @@ class _Subject:
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         given = iter(inputs.values())
-        nest = tree_map(lambda _: next(given), self._nest, data=True)
-        if isinstance(nest, dict):
-            result = self.model(**nest)
+        tree = tree_map(lambda _: next(given), self._tree, data=True)
+        if isinstance(tree, dict):
+            result = self.model(**tree)
         else:
-            result = self.model(*nest) if isinstance(nest, tuple) else self.model(nest)
+            result = self.model(*tree) if isinstance(tree, tuple) else self.model(tree)
         if isinstance(self.model, ImportedModel):
             result = dict(zip(self.model.output_names, tree_leaves(result), strict=True))
         taken = {*inputs, *self.state()}
@@ -105,8 +105,8 @@ def serialized(model: Layer, example: Any, fixed_batch: bool) -> bytes:
     with lock, model._mode(training=False), no_grad(), unobserved():
         writer = _for_one_size(subject) if fixed_batch else _for_any_size(subject)
         content = _file_content(model, subject.state(), writer.graph(type(model).__name__))
-        if obstacle := _verify(subject, content, (None,) if fixed_batch else _VERIFIED):
-            message = f"export: the graph has not been checked against the model, as {obstacle}"
+        if reason := _verify(subject, content, (None,) if fixed_batch else _VERIFIED):
+            message = f"export: the graph has not been checked against the model, as {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
     return content
 
@@ -162,7 +162,7 @@ def _for_any_size(subject: _Subject) -> Writer:
         except ExportError:
             raise
         except Exception:
-            continue  # the model takes no such batch, or there is no room for it
+            continue  # the model takes no such batch, or there is no memory for it
         finally:
             subject.device.empty_cache()
     return Writer(traces)
@@ -191,19 +191,19 @@ def _file_content(model: Layer, state: Mapping[str, Tensor], graph: onnx.GraphPr
 
 def _host_array(value: Any) -> NDArray[Any]:
     array = to_numpy(as_batch(_as_array("export", value), get_default_device()))
-    if array.dtype.kind == "f" and array.size > 1 and (array == array.flat[0]).all():
+    if is_float(array.dtype) and array.size > 1 and (array == array.flat[0]).all():
         # A blank example would hide most differences from the verification.
         array[...] = np.random.default_rng(0).random(array.shape)
     return array
 
 
-def _named(default: str, nest: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def _named(default: str, tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves, named by their keys, and by their places in tuples."""
-    if isinstance(nest, Mapping):
-        for key, part in nest.items():
+    if isinstance(tree, Mapping):
+        for key, part in tree.items():
             yield from _named(default, part, f"{path}.{key}" if path else str(key))
-    elif isinstance(nest, tuple | list):
-        for place, part in enumerate(nest):
+    elif isinstance(tree, tuple | list):
+        for place, part in enumerate(tree):
             yield from _named(default, part, f"{path or default}_{place}")
     else:
-        yield path or default, nest
+        yield path or default, tree

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from cysinga._core import Tensor
-from cysinga._ops import backward, indexing, joining, selection, views
-from cysinga._ops.arguments import Shape, bool_, float16, float32, int64, one_axis, some_axes
-from cysinga._ops.selection import Selection
-from cysinga.onnx._export.rules import Launch, Lens, kernel, rule
+from cysinga._ops import backward, indexing, joining, views
+from cysinga._ops.arguments import Shape, bool_, int64
+from cysinga._ops.selection import GATHER, SCATTER_ADD, TAKE, Selection, adding_dtype, put_in_place
+from cysinga.onnx._export.rules import Launch, ViewRule, kernel, rule
 from cysinga.onnx._export.values import (
     Value,
     apply,
@@ -29,7 +29,7 @@ from cysinga.onnx._export.values import (
 )
 from cysinga.onnx._operators import shapes
 
-_SAME = Lens(lambda x: x, lambda _, new: new)
+_SAME = ViewRule(lambda x: x, lambda _, new: new)
 
 
 @kernel("copy")
@@ -49,24 +49,24 @@ def _iota(launch: Launch) -> Value:
 # Views.
 
 
-@rule(backward.detach, "view")
-def _detach(*_: object) -> Lens:
+@rule(backward.DETACH)
+def _detach(*_: object) -> ViewRule:
     return _SAME
 
 
-@rule(views._as_reshape_of, "view")
-def _reshape(y: Tensor, *_: object) -> Lens:
+@rule(views.RESHAPE, views.SQUEEZE)
+def _reshape(y: Tensor, *_: object) -> ViewRule:
     shape = y.shape
-    return Lens(lambda x: reshape(x, shape), lambda old, new: reshape(new, old.shape))
+    return ViewRule(lambda x: reshape(x, shape), lambda old, new: reshape(new, old.shape))
 
 
-@rule(views._permuted, "view")
-def _transpose(_: Tensor, x: Value, order: Shape) -> Lens:
-    return Lens(lambda x: transpose(x, order), lambda _, new: transpose(new, inverse(order)))
+@rule(views.PERMUTE)
+def _transpose(_: Tensor, x: Value, order: Shape) -> ViewRule:
+    return ViewRule(lambda x: transpose(x, order), lambda _, new: transpose(new, inverse(order)))
 
 
-@rule(views.broadcast_to, "view")
-def _broadcast(y: Tensor, x: Value, _: object) -> Lens:
+@rule(views.BROADCAST)
+def _broadcast(y: Tensor, x: Value, _: object) -> ViewRule:
     shape = y.shape
 
     def write(old: Value, new: Value) -> Value:
@@ -74,22 +74,17 @@ def _broadcast(y: Tensor, x: Value, _: object) -> Lens:
             return reshape(new, old.shape)
         return refused("writes to part of a broadcast view", old.dtype, old, new)
 
-    return Lens(lambda x: expand(x, shape), write)
+    return ViewRule(lambda x: expand(x, shape), write)
 
 
-@rule(views.flip, "view")
-def _flip(_: Tensor, x: Value, axis: Any) -> Lens:
-    ranges = dict.fromkeys(some_axes("flip", axis, x.ndim), slice(None, None, -1))
-    return Lens(lambda x: sliced(x, ranges), lambda _, new: sliced(new, ranges))
+@rule(views.FLIP)
+def _flip(_: Tensor, x: Value, axes: Shape) -> ViewRule:
+    ranges = dict.fromkeys(axes, slice(None, None, -1))
+    return ViewRule(lambda x: sliced(x, ranges), lambda _, new: sliced(new, ranges))
 
 
-@rule(views.narrow, "view")
-def _narrow(y: Tensor, x: Value, axis: int, start: int, length: int) -> Lens:
-    return _slice(y, x, (slice(None),) * axis + (slice(start, start + length),))
-
-
-@rule(indexing._sliced, "view")
-def _slice(y: Tensor, x: Value, key: Any) -> Lens:
+@rule(views.SLICE)
+def _slice(y: Tensor, x: Value, key: Any) -> ViewRule:
     entries = [e for e in (key if isinstance(key, tuple) else (key,)) if e is not None]
     if Ellipsis in entries:
         place = entries.index(Ellipsis)
@@ -119,21 +114,21 @@ def _slice(y: Tensor, x: Value, key: Any) -> Lens:
         return new
 
     if not y.size:  # ONNX clips the bounds of a backward slice otherwise
-        return Lens(lambda x: expand(literal(0, x.dtype), shape), lambda old, _: old)
-    return Lens(read, write if all(e.step in (None, 1) for e in ranges.values()) else None)
+        return ViewRule(lambda x: expand(literal(0, x.dtype), shape), lambda old, _: old)
+    return ViewRule(read, write if all(e.step in (None, 1) for e in ranges.values()) else None)
 
 
 # Joining.
 
 
-@rule(joining.Concatenate.forward)
-def _concatenate(y: Tensor, _: object, axis: int, *parts: Value) -> Value:
+@rule(joining.CONCATENATE)
+def _concatenate(y: Tensor, axis: int, *parts: Value) -> Value:
     return concatenate([cast(part, y.dtype) for part in parts], axis)
 
 
-@rule(joining.pad)
+@rule(joining.padded)
 def _pad(y: Tensor, x: Value, width: Any, mode: str, filling: Any) -> Value | None:
-    pairs = np.broadcast_to(np.asarray(width), (x.ndim, 2))
+    pairs = np.reshape(width, (x.ndim, 2))
     mirrors = mode == "reflect" and (pairs.max(1, initial=0) < x.shape).all()
     if not (mode in ("constant", "edge") or mirrors) or not pairs.any() or 0 in x.shape:
         return None
@@ -143,7 +138,7 @@ def _pad(y: Tensor, x: Value, width: Any, mode: str, filling: Any) -> Value | No
 
 
 @rule(shapes.padded)
-def _pad_as_imported(y: Tensor, x: Value, widths: list[Any], filling: Any) -> Value | None:
+def _pad_as_imported(y: Tensor, x: Value, widths: list[Any], filling: Any = 0) -> Value | None:
     widths = [(0, 0)] * (x.ndim - len(widths)) + widths
     return _pad(y, x, widths, "constant", filling) if np.min(widths) >= 0 else None
 
@@ -158,66 +153,63 @@ def _offsets(launch: Launch) -> Value:
     return where(index < 0, index + length, index) * step
 
 
-def _coordinates(picking: Selection, shape: Shape, indices: tuple[Value, ...]) -> Value:
+def _coordinates(selection: Selection, shape: Shape, indices: tuple[Value, ...]) -> Value:
     """For each selected element, where it is in a tensor of `shape`, along a last axis."""
     found = dict.fromkeys(range(len(shape)), ints(0))
-    for place, axis in enumerate(picking.carried):
+    for place, axis in enumerate(selection.carried):
         if axis is not None:
-            trailing = (1,) * (len(picking.shape) - place - 1)
+            trailing = (1,) * (len(selection.shape) - place - 1)
             found[axis] = reshape(count_up(shape[axis]), (shape[axis], *trailing))
-    for index, axes in zip(indices, picking.indexed, strict=True):
+    for index, axes in zip(indices, selection.indexed, strict=True):
         index = cast(index, int64)
         for axis in reversed(axes[1:]):  # positions in a mask
             found[axis], index = apply("Mod", index, shape[axis]), index / shape[axis]
         found[axes[0]] = index
-    columns = [apply("Unsqueeze", expand(x, picking.shape), ints([-1])) for x in found.values()]
+    columns = [apply("Unsqueeze", expand(x, selection.shape), ints([-1])) for x in found.values()]
     return concatenate(columns, -1)
 
 
-@rule(Selection.take)
-def _take(y: Tensor, picking: Selection, x: Value, indices: tuple[Value, ...]) -> Value:
+@rule(TAKE)
+def _take(y: Tensor, x: Value, selection: Selection, *indices: Value) -> Value:
     if not y.size:
         return expand(literal(0, y.dtype), y.shape)
-    (axis, *more), index = picking.indexed[0], indices[0]
+    (axis, *more), index = selection.indexed[0], indices[0]
     after = x.ndim - axis - 1
     rank = y.ndim - axis - after
     plain = (*range(axis), *[None] * rank, *range(axis + 1, x.ndim))
-    is_plain = picking.carried == plain and index.shape[rank:] == (1,) * after
+    is_plain = selection.carried == plain and index.shape[rank:] == (1,) * after
     if len(indices) == 1 and not more and is_plain and index.ndim == rank + after:
         return apply("Gather", x, cast(reshape(index, index.shape[:rank]), int64), axis=axis)
-    return apply("GatherND", x, _coordinates(picking, x.shape, indices))
+    return apply("GatherND", x, _coordinates(selection, x.shape, indices))
 
 
-@rule(selection.gather)
-def _gather(y: Tensor, x: Value, index: Any, axis: int) -> Value | None:
-    axis = one_axis("gather", axis, x.ndim)
-    if not isinstance(index, Value) or not y.size:
-        return None
+@rule(GATHER)
+def _gather(y: Tensor, x: Value, selection: Selection, index: Value) -> Value:
+    if not y.size:
+        return expand(literal(0, y.dtype), y.shape)
+    (axis,) = selection.named
     x = expand(x, [x.shape[a] if a == axis else n for a, n in enumerate(y.shape)])
     return apply("GatherElements", x, expand(cast(index, int64), y.shape), axis=axis)
 
 
-@rule(Selection.put, "write", target=2)
+@rule(put_in_place)
 def _put(
-    _: object, picking: Selection, kernel: str, x: Value, values: Value, indices: tuple[Value, ...]
+    _: object, x: Value, values: Value, selection: Selection, *indices: Value, **options: str
 ) -> Value:
-    if 0 in picking.shape:
+    if 0 in selection.shape:
         return x
-    places, values = _coordinates(picking, x.shape, indices), expand(values, picking.shape)
-    options = {"reduction": "add"} if kernel == "put_add" else {}
-    return apply("ScatterND", x, places, values, **options)
+    places = _coordinates(selection, x.shape, indices)
+    return apply("ScatterND", x, places, expand(values, selection.shape), **options)
 
 
-@rule(selection.PutAdd.forward)
-def _add_at(
-    y: Tensor, _: object, x: Value, values: Value, picking: Selection, index: Value
-) -> Value:
+@rule(SCATTER_ADD)
+def _scatter_add(y: Tensor, x: Value, values: Value, selection: Selection, index: Value) -> Value:
     """The dtype in which it adds goes by the number of terms, so it is not traced."""
-    dtype = {float16: float32, bool_: int64}.get(x.dtype, x.dtype)
-    return _put(y, picking, "put_add", cast(x, dtype), cast(values, dtype), (index,))
+    dtype = adding_dtype(x.dtype)
+    return _put(y, cast(x, dtype), cast(values, dtype), selection, index, reduction="add")
 
 
-@rule(indexing._set_item, "write")
+@rule(indexing.set_item)
 def _fill_by_mask(_: object, x: Value, mask: Any, filling: Any) -> Value | None:
     """``x[mask] = filling``, where that is the same for each place, needs no count of them."""
     if not isinstance(mask, Value) or mask.dtype != bool_:

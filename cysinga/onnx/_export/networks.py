@@ -1,16 +1,13 @@
 """Rules for the operations of neural networks, each of which becomes the node of its name."""
 
-import functools
 import math
-import operator
 from typing import Any
 
 import numpy as np
 
 from cysinga._core import Tensor
 from cysinga._ops import attention, classification, embedding, layer_norm, normalization, recurrence
-from cysinga._ops.arguments import Shape, float32, int32, one_axis
-from cysinga._utils.validate import whole_numbers
+from cysinga._ops.arguments import Shape, float32, int32
 from cysinga.onnx._export.rules import rule
 from cysinga.onnx._export.values import (
     Value,
@@ -27,24 +24,23 @@ from cysinga.onnx._export.values import (
     reshape,
     sliced,
     transpose,
+    upcast,
     where,
 )
 
 
-@rule(classification._softmax)
-def _softmax(y: Tensor, name: str, x: Value, axis: int, logarithm: bool) -> Value:
-    op = "LogSoftmax" if logarithm else "Softmax"
-    return apply(op, cast(x, y.dtype), axis=one_axis(name, axis, x.ndim))
+@rule(classification.SOFTMAX)
+def _softmax(_: Tensor, x: Value, axis: int, logarithm: bool) -> Value:
+    return apply("LogSoftmax" if logarithm else "Softmax", x, axis=axis)
 
 
-@rule(classification.SoftmaxCrossEntropy.forward)
-def _cross_entropy(y: Tensor, _: object, logits: Value, labels: Value) -> Value:
+@rule(classification.CROSS_ENTROPY)
+def _cross_entropy(_: Tensor, logits: Value, labels: Value) -> Value:
     return apply("SoftmaxCrossEntropyLoss", logits, labels, reduction="none")
 
 
-@rule(embedding.embedding)
-def _embedding(y: Tensor, ids: Any, weight: Value, _: object) -> Value:
-    ids = ids if isinstance(ids, Value) else ints(ids)
+@rule(embedding.EMBEDDING)
+def _embedding(y: Tensor, weight: Value, ids: Value, _: object) -> Value:
     return apply("Gather", weight, computable(ids))
 
 
@@ -52,37 +48,23 @@ def _or_filled(vector: Value | None, shape: Shape, value: float, like: Value) ->
     return vector or literal(np.full(shape, value, like.dtype))
 
 
-@rule(normalization.batch_norm)
+@rule(normalization.batch_norm_inference)
 def _batch_norm(
-    y: Tensor,
-    x: Value,
-    mean: Value,
-    variance: Value,
-    weight: Value | None,
-    bias: Value | None,
-    training: bool,
-    _: float,
-    eps: float,
+    _: Tensor, x: Value, weight: Any, bias: Any, mean: Value, variance: Value, eps: float
 ) -> Value:
-    channels = x.shape[1:2]
-    weight, bias = _or_filled(weight, channels, 1, x), _or_filled(bias, channels, 0, x)
-    if not training:
-        return apply("BatchNormalization", x, weight, bias, mean, variance, epsilon=float(eps))
-    others, upright = ints([0, *range(2, x.ndim)]), channels + (1,) * (x.ndim - 2)
-    centred = x - apply("ReduceMean", x, others)
-    spread = apply("Sqrt", apply("ReduceMean", centred * centred, others) + eps)
-    return centred / spread * reshape(weight, upright) + reshape(bias, upright)
+    weight, bias = _or_filled(weight, mean.shape, 1, x), _or_filled(bias, mean.shape, 0, x)
+    return apply("BatchNormalization", x, weight, bias, mean, variance, epsilon=eps)
 
 
-@rule(normalization._group_norm)
+@rule(normalization.normalize_groups)
 def _group_norm(
-    y: Tensor, _: str, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float
+    _: Tensor, x: Value, weight: Value | None, bias: Value | None, groups: int, eps: float
 ) -> Value:
     """Few runtimes have GroupNormalization, whose meaning has changed between opsets."""
 
     def normalized(x: Value, weight: Value | None, bias: Value | None) -> Value:
         weight, bias = _or_filled(weight, (groups,), 1, x), _or_filled(bias, (groups,), 0, x)
-        return apply("InstanceNormalization", x, weight, bias, epsilon=float(eps))
+        return apply("InstanceNormalization", x, weight, bias, epsilon=eps)
 
     if groups == x.shape[1] and x.ndim > 2:
         return normalized(x, weight, bias)
@@ -93,68 +75,50 @@ def _group_norm(
     return result if bias is None else result + reshape(bias, upright)
 
 
-@rule(layer_norm.layer_norm)
-def _layer_norm(
-    y: Tensor, x: Value, normalized: Any, weight: Value | None, bias: Value | None, eps: float
-) -> Value:
-    shape = whole_numbers("layer_norm", "normalized_shape", normalized)
+@rule(layer_norm.LAYER_NORM)
+def _layer_norm(_: Tensor, x: Value, weight: Any, bias: Any, shape: Shape, eps: float) -> Value:
     weight = _or_filled(weight, shape, 1, x)
-    return apply("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=float(eps))
+    return apply("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=eps)
 
 
-@rule(normalization.LRN.forward)
-def _lrn(y: Tensor, _: object, x: Value, size: int, constants: tuple[float, ...]) -> Value:
-    alpha, beta, k = constants
+@rule(normalization.LRN)
+def _lrn(_: Tensor, x: Value, size: int, constants: tuple[float, ...]) -> Value | None:
+    """ONNX centres an even window the other way, and runtimes take only the usual settings."""
+    x, (alpha, beta, k) = upcast(x), constants
     if size % 2 and x.ndim == 4 and x.dtype == float32 and min(alpha, beta) > 0:
         return apply("LRN", x, size=size, alpha=alpha, beta=beta, bias=k)
-    # ONNX centres an even window the other way, and runtimes take only the usual settings.
-    squares = apply("Pad", x * x, ints([size // 2, (size - 1) // 2]), None, ints([1]))
-    shifted = (sliced(squares, {1: slice(i, i + x.shape[1])}) for i in range(size))
-    return x / apply("Pow", k + functools.reduce(operator.add, shifted) * (alpha / size), beta)
+    return None
 
 
-@rule(attention.Attention.forward)
+@rule(attention.ATTENTION)
 def _attention(
-    y: Tensor,
-    _: object,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None,
-    causal: bool,
-    scale: float,
-    p: float,
-) -> Value:
+    y: Tensor, query: Value, key: Value, value: Value, mask: Any, _: object, settings: Any
+) -> Value | None:
+    if 0 in query.shape + key.shape + value.shape:
+        return None
+    (query, key, value), (causal, scale, _) = map(upcast, (query, key, value)), settings
     last = key.ndim - 1
     scores = apply("MatMul", query, transpose(key, [*range(last - 1), last, last - 1])) * scale
-    pairs, blind = (query.shape[-2], key.shape[-2]), None
+    pairs, fully_masked = (query.shape[-2], key.shape[-2]), None
     if mask is not None:
         mask = expand(mask, (*mask.shape[:-1], pairs[1]))
     if causal:  # alone, it leaves every query a key
-        future = apply("Trilu", expand(literal(-math.inf, y.dtype), pairs), ints(1))
+        future = apply("Trilu", expand(literal(-math.inf, query.dtype), pairs), ints(1))
         scores, mask = (scores + future, None) if mask is None else (scores, mask + future)
     if mask is not None:
-        blind = equal(reduce("ReduceMax", mask, [-1]), -math.inf)
-        scores = scores + where(blind, 0, mask)
+        fully_masked = equal(reduce("ReduceMax", mask, [-1]), -math.inf)
+        scores = scores + where(fully_masked, 0, mask)
     result = apply("MatMul", apply("Softmax", scores, axis=-1), value)
-    return result if blind is None else where(blind, 0, result)
+    return result if fully_masked is None else where(fully_masked, 0, result)
 
 
 # Where PyTorch's layout has the gates that ONNX wants, in turn.
 _GATES = {"rnn": (0,), "gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}
 
 
-@rule(recurrence._run)
-def _recurrence(
-    results: tuple[Tensor, ...],
-    cell: Any,
-    x: Value,
-    operands: tuple[Any, ...],
-    lengths: Any,
-    reverse: bool,
-    compute: object,
-) -> list[Value]:
-    weight_ih, weight_hh, bias_ih, bias_hh, *initial = operands
+@rule(recurrence.RECURRENCE)
+def _recurrence(results: tuple[Tensor, ...], x: Value, *arguments: Any) -> list[Value]:
+    weight_ih, weight_hh, bias_ih, bias_hh, *initial, lengths, cell, reverse = arguments
     width, hidden = weight_hh.shape
     initial = initial[: len(results) - 1]
 
@@ -166,12 +130,11 @@ def _recurrence(
     bias = None
     if bias_ih or bias_hh:
         bias = reordered(*(_or_filled(b, (width,), 0, x) for b in (bias_ih, bias_hh)))
-    if lengths is not None:
-        lengths = cast(lengths if isinstance(lengths, Value) else literal(lengths), int32)
+    lengths = lengths and cast(lengths, int32)
     options: dict[str, Any] = {"direction": "reverse"} if reverse else {}
     if cell.name == "gru":
-        options["linear_before_reset"] = int(compute is not recurrence._reset_first)
-    if cell == recurrence._RNNS["relu"]:
+        options["linear_before_reset"] = int(cell != recurrence.RESET_FIRST)
+    if cell == recurrence.RNNS["relu"]:
         options["activations"] = ["Relu"]
     inputs = x, reordered(weight_ih), reordered(weight_hh), bias, lengths
     states = [state and _with_direction(state) for state in initial]

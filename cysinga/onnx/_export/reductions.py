@@ -2,11 +2,10 @@
 
 import math
 import string
-from typing import Any
 
-from cysinga._core import Tensor, promote_types
+from cysinga._core import Tensor
 from cysinga._ops import einsum, products, reductions, scans, sorting
-from cysinga._ops.arguments import DType, Shape, float16, float32, int64, some_axes
+from cysinga._ops.arguments import DType, Shape, float32, int64
 from cysinga.onnx._export.rules import Launch, kernel, rule
 from cysinga.onnx._export.values import (
     Value,
@@ -21,11 +20,12 @@ from cysinga.onnx._export.values import (
     reshape,
     sliced,
     transpose,
+    upcast,
 )
 
 
 def _working(x: Value, dtype: DType) -> Value:
-    return computable(cast(cast(x, dtype), float32) if dtype == float16 else cast(x, dtype))
+    return computable(upcast(cast(x, dtype)))
 
 
 def _total(x: Value, count: int, axes: Shape, divisor: float, keepdims: bool = True) -> Value:
@@ -35,7 +35,7 @@ def _total(x: Value, count: int, axes: Shape, divisor: float, keepdims: bool = T
     return total if divisor == 1 else total / divisor
 
 
-@rule(reductions._sum)
+@rule(reductions.SUM)
 def _sum(y: Tensor, x: Value, axes: Shape, dtype: DType, divisor: float, keepdims: bool) -> Value:
     count = math.prod(x.shape[axis] for axis in axes)
     if dtype == x.dtype == float32 and x.ndim == 4 and axes == (2, 3) and divisor == count > 0:
@@ -57,42 +57,31 @@ def _plain_sum(launch: Launch) -> Value:
     return _total(x, math.prod(x.shape[axis] for axis in axes), axes, launch.reals[0])
 
 
-@kernel("sum_squares")
-def _sum_of_squares(launch: Launch) -> Value:
-    (x, axes), centre = _reduced(launch), launch.inputs[1]
-    distance = x if centre is None else x - centre
-    count = math.prod(x.shape[axis] for axis in axes)
-    return _total(distance * distance, count, axes, launch.reals[0])
-
-
-@kernel("sum_abs")
-def _sum_of_magnitudes(launch: Launch) -> Value:
-    x, axes = _reduced(launch)
-    return reduce("ReduceSum", abs(x), axes)
-
-
 kernel("prod")(lambda launch: reduce("ReduceProd", *_reduced(launch)))
 kernel("max")(lambda launch: reduce("ReduceMax", *_reduced(launch)))
 kernel("min")(lambda launch: reduce("ReduceMin", *_reduced(launch)))
 
 
-@rule(reductions._position_of)
-def _position(y: Tensor, extreme: str, x: Value, axis: Any, keepdims: bool) -> Value:
-    op, axes = f"Arg{extreme.title()}", sorted(some_axes(extreme, axis, x.ndim))
+@rule(reductions.arg_extreme)
+def _position(y: Tensor, x: Value, extreme: str, axes: Shape, keepdims: bool) -> Value:
+    op = f"Arg{extreme.title()}"
     if not y.size:
         return expand(ints(0), y.shape)
     if len(axes) == 1:
         return Value(op, (computable(x),), int64, axis=axes[0], keepdims=int(keepdims))
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    rows = reshape(transpose(x, kept + axes), (y.size, math.prod(x.shape) // y.size))
+    rows = reshape(transpose(x, kept + sorted(axes)), (y.size, math.prod(x.shape) // y.size))
     return reshape(Value(op, (computable(rows),), int64, axis=1), y.shape)
 
 
-@rule(scans._scan)
-def _scan(y: Tensor, x: Value, axis: int, product: bool) -> Value:
+@rule(scans.CUMSUM)
+def _cumsum(y: Tensor, x: Value, axis: int) -> Value:
+    return apply("CumSum", _working(x, y.dtype), ints(axis))
+
+
+@rule(scans.CUMPROD)
+def _cumprod(y: Tensor, x: Value, axis: int) -> Value:
     result = _working(x, y.dtype)
-    if not product:
-        return apply("CumSum", result, ints(axis))
     for doubling in range(max(x.shape[axis] - 1, 0).bit_length() if y.size else 0):
         reach = 2**doubling  # each element is the product of this many so far
         earlier = sliced(result, {axis: slice(-reach)})
@@ -100,7 +89,7 @@ def _scan(y: Tensor, x: Value, axis: int, product: bool) -> Value:
     return result
 
 
-@rule(sorting._first_indices)
+@rule(sorting.first_indices)
 def _first_indices(y: Tensor, x: Value, axis: int, count: int, descending: bool) -> Value:
     if not y.size:
         return expand(ints(0), y.shape)
@@ -115,16 +104,14 @@ def _product(launch: Launch) -> Value:
     return apply("MatMul", a, b) if bias is None else apply("MatMul", a, b) + bias
 
 
-@rule(products.matmul)
-def _matmul(y: Tensor, a: Any, b: Any) -> Value | None:
-    if not (isinstance(a, Value) and isinstance(b, Value)):
-        return None
+@rule(products.MATMUL)
+def _matmul(y: Tensor, a: Value, b: Value) -> Value:
     if 0 in a.shape + b.shape:
         return expand(literal(0, y.dtype), y.shape)
     return apply("MatMul", _working(a, y.dtype), _working(b, y.dtype))
 
 
-@rule(products.linear)
+@rule(products.LINEAR)
 def _linear(_: Tensor, x: Value, weight: Value, bias: Value | None) -> Value:
     if x.ndim == 2:
         return apply("Gemm", x, weight, bias, transB=1)
@@ -132,10 +119,9 @@ def _linear(_: Tensor, x: Value, weight: Value, bias: Value | None) -> Value:
     return product if bias is None else product + bias
 
 
-@rule(einsum.einsum)
-def _einsum(y: Tensor, subscripts: str, *operands: Any) -> Value | None:
+@rule(einsum.contraction)
+def _einsum(y: Tensor, terms: list[str], output: str, *operands: Value) -> Value | None:
     """The order in which three operands are contracted goes by their sizes, so it is not traced."""
-    terms, output = einsum._parse(subscripts, operands)
     pairs = {
         pair for t, x in zip(terms, operands, strict=True) for pair in zip(t, x.shape, strict=True)
     }
@@ -145,6 +131,5 @@ def _einsum(y: Tensor, subscripts: str, *operands: Any) -> Value | None:
     if broadcasts or is_empty or repeats or not all(terms) or len(labels) > 26:
         return None
     letters = str.maketrans("".join(labels), string.ascii_lowercase[: len(labels)])
-    dtype = promote_types(*(x.dtype for x in operands))
     equation = f"{','.join(terms)}->{output}".translate(letters)
-    return apply("Einsum", *(_working(x, dtype) for x in operands), equation=equation)
+    return apply("Einsum", *(_working(x, y.dtype) for x in operands), equation=equation)

@@ -1,14 +1,15 @@
 """Where the ONNX form of an operation is declared.
 
-A kernel's rule gives the value of what one launch wrote. A function's rule replaces all that was
-traced within one call of it, so a function that is made of others needs none.
+An Op's rule replaces all that was traced within one call of it. An Op with no rule is traced
+through its composite, and down to its launches. A kernel's rule gives what one launch wrote.
 """
 
-import inspect
-from collections.abc import Callable
-from types import CodeType
-from typing import Any, Literal, NamedTuple
+from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cysinga._engine.op import Op
 from cysinga._ops.arguments import AnyFunction
 from cysinga.onnx._export.values import Value
 
@@ -22,7 +23,7 @@ class Launch(NamedTuple):
     reals: tuple[float, ...]
 
 
-class Lens(NamedTuple):
+class ViewRule(NamedTuple):
     """How a view's value follows from its source's, and back again after a write to the view."""
 
     read: Callable[[Value], Value]
@@ -30,14 +31,8 @@ class Lens(NamedTuple):
     write: Callable[[Value, Value], Value] | None = None
 
 
-class Rule(NamedTuple):
-    kind: Literal["result", "view", "write"]
-    translate: Callable[..., Any]
-    target: int = 0  # the argument that is viewed or written
-
-
 KERNELS: dict[str, Callable[[Launch], Value]] = {}
-FUNCTIONS: dict[CodeType, Rule] = {}
+RULES: dict[Op[..., Any], Callable[..., Any]] = {}
 
 
 def kernel(*names: str) -> Callable[[AnyFunction], AnyFunction]:
@@ -48,21 +43,17 @@ def kernel(*names: str) -> Callable[[AnyFunction], AnyFunction]:
     return register
 
 
-def rule(
-    function: Callable[..., Any],
-    kind: Literal["result", "view", "write"] = "result",
-    target: int = 0,
-) -> Callable[[AnyFunction], AnyFunction]:
-    """The rule is called with what `function` returned, and then all its arguments in order, with
-    a Value for each tensor. It returns None to keep what was traced, or else by its `kind`:
+def rule(*ops: Op[..., Any]) -> Callable[[AnyFunction], AnyFunction]:
+    """The rule is called with what the op returned, and then its arguments, with a Value for each
+    tensor. It returns None to have the op traced instead, or else by the op's kind:
 
     - a Value for each tensor in the result;
-    - the Lens from the `target` argument to the result;
-    - the new Value of the `target` argument.
+    - the ViewRule from the first argument to the result;
+    - the new Value of the first argument.
     """
 
     def register(translate: AnyFunction) -> AnyFunction:
-        FUNCTIONS[inspect.unwrap(function).__code__] = Rule(kind, translate, target)
+        RULES.update(dict.fromkeys(ops, translate))
         return translate
 
     return register

@@ -1,8 +1,7 @@
 """Running a model once, and noting how each output follows from the inputs.
 
-Two things report to the tracer, both for this thread only and at no cost to other calls. The
-core's observer shows every allocation and launch, so nothing is computed unseen. Python's profile
-hook shows the calls of those functions that have a rule, so the operations need no hooks.
+Dispatch shows the tracer each call of an Op, and the core's observer each allocation and launch, so
+nothing is computed unseen. Both are for this thread only.
 """
 
 from __future__ import annotations
@@ -10,20 +9,20 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
+
+import numpy as np
 
 from cysinga._core import Block, Tensor, launch, observer
 from cysinga._engine.observer import Observer, observed_by, unobserved
+from cysinga._engine.op import Op, set_tracer
 from cysinga._engine.pytree import tree_leaves, tree_map
-from cysinga._ops.exchange import from_numpy, to_numpy
-from cysinga.onnx._export.hook import with_calls_reported
-from cysinga.onnx._export.memory import Holder, Memory
-from cysinga.onnx._export.rules import FUNCTIONS, KERNELS, Launch, Rule
+from cysinga._ops.exchange import from_host, read_on_host, to_numpy
+from cysinga.onnx._export.memory import Alias, Memory
+from cysinga.onnx._export.rules import KERNELS, RULES, Launch
 from cysinga.onnx._export.values import ExportError, Value, cast, literal, refused
 
 _LARGEST_FOLDED = 2**20  # elements; a larger constant is left for the runtime to compute
-_FROM_NUMPY, _TO_NUMPY = from_numpy.__code__, to_numpy.__code__
 
 
 @dataclass
@@ -33,18 +32,6 @@ class Trace:
     outputs: dict[str, Value]
     names: set[str]  # of those, and of the model's parameters and buffers
     found: set[tuple[Block, int]]  # the memory that was there before, at the version that was read
-
-
-@dataclass
-class _Call:
-    """One that has a rule and has yet to return."""
-
-    frame: FrameType
-    rule: Rule
-    arguments: list[Any]
-    values: list[Any]
-    objections: int  # how many there were before it
-    before: Value | None  # the whole of what it is about to write to
 
 
 class Tracer(Observer):
@@ -58,9 +45,9 @@ class Tracer(Observer):
         self._memories: dict[Block, Memory] = {}
         self._temporary: list[Block] = []
         self._found: set[tuple[Block, int]] = set()
-        self._calls: list[_Call] = []
-        self._objections: list[str] = []
-        self._batch, self._copying_out = 0, False
+        self._errors: list[str] = []
+        self._batch = 0
+        self._writing = False  # within a write that has a rule
         for name, tensor in state.items():
             memory = self._memories.setdefault(tensor._memory, Memory(tensor._memory, lasting=True))
             if memory.known(tensor) is None:
@@ -75,41 +62,44 @@ class Tracer(Observer):
             self.allocated(tensor._memory)
             value = Value("input", (), tensor.dtype, name=name)
             given[name] = self._memories[tensor._memory].define(tensor, value).read()
+        previous = set_tracer(self._call)
         try:
             with observed_by(self):
-                outputs = with_calls_reported(run, self._on_event)
+                outputs = run()
         except Exception:
-            if not self._objections:
+            if not self._errors:
                 raise
-        if self._objections:  # whether the model caught the error, reworded it or let it go
-            raise ExportError(self._objections[0])
+        finally:
+            set_tracer(previous)
+        if self._errors:  # whether the model caught the error, reworded it or let it go
+            raise ExportError(self._errors[0])
         results = {name: self._read(tensor) for name, tensor in outputs.items()}
         return Trace(batch, given, results, {*given, *results, *self._state}, self._found)
 
     # Tensors and their values.
 
-    def _holder(self, tensor: Tensor) -> Holder:
+    def _alias(self, tensor: Tensor) -> Alias:
         block = tensor._memory
         memory = self._memories.get(block) or Memory(block, lasting=True)
         self._memories[block] = memory
         if block._version != memory.version:
-            raise self._object("has a tensor changed by another thread")
-        holder = memory.known(tensor)
-        if holder is None and memory.lasting and not memory.is_state:
+            raise self._error("has a tensor changed by another thread")
+        alias = memory.known(tensor)
+        if alias is None and memory.lasting and not memory.is_state:
             with unobserved():
-                holder = memory.define(tensor, literal(to_numpy(tensor)))
+                alias = memory.define(tensor, literal(to_numpy(tensor)))
             if block._is_borrowed:  # an array, whose contents may be other ones next time
                 del self._memories[block]
         if memory.lasting and not block._is_borrowed:
             self._found.add((block, block._version))
-        return holder or memory.deduce(tensor)
+        return alias or memory.deduce(tensor)
 
     def _read(self, tensor: Any) -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
-        holder = self._holder(tensor)
-        value = holder.read()
-        is_constant = not (value.varies or value.learnt) and holder.root.value is not None
+        alias = self._alias(tensor)
+        value = alias.read()
+        is_constant = not (value.varies or value.learnt) and alias.root.value is not None
         if is_constant and value.array is None and tensor.size <= _LARGEST_FOLDED:
             with unobserved():
                 value.array = to_numpy(tensor)
@@ -121,18 +111,18 @@ class Tracer(Observer):
         return value
 
     def _write(self, tensor: Tensor, value: Value) -> None:
-        holder, memory = self._holder(tensor), self._memories.get(tensor._memory)
+        alias, memory = self._alias(tensor), self._memories.get(tensor._memory)
         if memory is None or memory.lasting:
-            raise self._object(
+            raise self._error(
                 "draws random numbers in evaluation mode"
                 if tensor is tensor.device._random_state
                 else "changes a tensor that outlives the call, and an ONNX graph keeps no state"
             )
-        memory.write(holder, self._placed(value, tensor))
+        memory.write(alias, self._placed(value, tensor))
 
-    def _object(self, reason: str) -> ExportError:
-        self._objections.append(f"{self._culprit()} {reason}")
-        return ExportError(self._objections[-1])
+    def _error(self, reason: str) -> ExportError:
+        self._errors.append(f"{self._culprit()} {reason}")
+        return ExportError(self._errors[-1])
 
     def _culprit(self) -> str:
         """The line of the user's code that is running, or else the library's layer."""
@@ -154,8 +144,7 @@ class Tracer(Observer):
         self._memories[block] = Memory(block, lasting=False)
 
     def host_read(self) -> None:
-        if not self._copying_out:
-            raise self._object("shares a tensor's memory with NumPy or another library")
+        raise self._error("shares a tensor's memory with NumPy or another library")
 
     def launch(self, kernel: str, outputs: Any, inputs: Any, *arguments: Any) -> None:
         with unobserved():
@@ -163,11 +152,8 @@ class Tracer(Observer):
             values = [x for x in operands if isinstance(x, Value)]
             written = [tensor for tensor in outputs if tensor is not None]
             if kernel not in KERNELS:  # it may read what it writes
-                values += [self._holder(tensor).read() for tensor in written]
+                values += [self._alias(tensor).read() for tensor in written]
             skipped = self._dry and any(x.varies for x in values)
-            if self._copying_out:
-                launch(kernel, outputs, (0,) if skipped else inputs, *arguments)
-                return
             for tensor in written:
                 if kernel in KERNELS:
                     value = KERNELS[kernel](Launch(tensor, operands, *arguments[:2]))
@@ -182,79 +168,72 @@ class Tracer(Observer):
             for tensor in written:
                 self._memories[tensor._memory].version = tensor._memory._version
 
-    # What Python reports.
+    # What dispatch reports.
 
-    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
-        if event not in ("call", "return"):
-            return
-        code = frame.f_code
+    def _call(self, op: Op[..., Any], arguments: tuple[Any, ...]) -> Any:
         if observer() is not self:
-            if code is _FROM_NUMPY and event == "return" and result is not None:
-                self._adopt(result)  # a constant that the library keeps out of recordings
-        elif code is _TO_NUMPY:
-            self._copying_out = event == "call"
-            if self._copying_out:
-                self._before_copying_out(*_arguments_of(frame))
-        elif event == "return":
-            if self._calls and self._calls[-1].frame is frame:
-                self._finish(self._calls.pop(), result)
-        elif code in FUNCTIONS:
-            self._start(frame, FUNCTIONS[code])
+            result = op.redispatch(arguments)
+            if op is from_host:  # a constant that the library keeps out of recordings
+                self.allocated(result._memory)
+                self._memories[result._memory].define(result, literal(to_numpy(result)))
+            return result
+        if op is read_on_host:
+            return self._read_on_host(*arguments)
+        if op not in RULES:
+            return op.redispatch(arguments, decompose=True)
+        by_kind = {"result": self._result, "view": self._view, "write": self._in_place}
+        return by_kind[op.kind](op, arguments)
 
-    def _adopt(self, constant: Tensor) -> None:
-        self.allocated(constant._memory)
-        self._memories[constant._memory].define(constant, literal(to_numpy(constant)))
-
-    def _before_copying_out(self, tensor: object) -> None:
-        if isinstance(tensor, Tensor) and self._read(tensor).varies:
-            error = self._object(
+    def _read_on_host(self, tensor: Tensor) -> Any:
+        if self._read(tensor).varies:
+            error = self._error(
                 "reads values that depend on the input (as item, if, print and indexing by a mask "
                 "do), which would be frozen in the graph; tensor.where can often stand in"
             )
             # Writing through a mask counts its places, which the rule for that may yet do without.
-            if not any(call.rule.kind == "write" for call in self._calls):
+            if not self._writing:
                 raise error
+            if self._dry:
+                return np.zeros(tensor.shape, tensor.dtype)
+        with unobserved():
+            return to_numpy(tensor)
 
-    def _start(self, frame: FrameType, rule: Rule) -> None:
-        arguments = _arguments_of(frame)
-        target = arguments[rule.target]
-        if rule.kind != "result" and not isinstance(target, Tensor):
-            return  # the call is about to fail
-        if rule.kind == "view":
-            values = [self._read(x) if x is target else x for x in arguments]
-        else:
-            values = tree_map(self._read, arguments)
-        before = self._holder(target).root.value if rule.kind == "write" else None
-        self._calls.append(_Call(frame, rule, arguments, values, len(self._objections), before))
-
-    def _finish(self, call: _Call, result: Any) -> None:
-        rule, target = call.rule, call.arguments[call.rule.target]
+    def _result(self, op: Op[..., Any], arguments: tuple[Any, ...]) -> Any:
+        values, result = tree_map(self._read, arguments), op.redispatch(arguments)
         tensors = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        given = {x._memory for x in tree_leaves(call.arguments) if isinstance(x, Tensor)}
-        shared = any(tensor._memory in given for tensor in tensors)
-        if rule.kind != "write" and (not tensors or shared != (rule.kind == "view")):
-            return  # it raised, or returned a view in place of a copy or the reverse
-        translation = rule.translate(result, *call.values)
+        given = {x._memory for x in tree_leaves(arguments) if isinstance(x, Tensor)}
+        if any(tensor._memory in given for tensor in tensors):  # a view, which has been traced
+            return result
+        translation = RULES[op](result, *values)
         if translation is None:
-            return
-        if rule.kind == "view":
-            view = self._holder(target), translation
-            if result._memory in self._memories and result is not target:
-                self._memories[result._memory].assign(result, Holder(result, view=view))
-        elif rule.kind == "write":
-            del self._objections[call.objections :]
-            self._holder(target).root.value = call.before
+            return result if op.forward is None else op.redispatch(arguments, decompose=True)
+        for tensor, value in zip(tensors, tree_leaves(translation), strict=True):
+            self._memories[tensor._memory].define(tensor, self._placed(value, tensor))
+        return result
+
+    def _view(self, op: Op[..., Any], arguments: tuple[Any, ...]) -> Any:
+        source, *settings = arguments
+        value, result = self._read(source), op.redispatch(arguments)
+        if result is not None:
+            view = self._alias(source), RULES[op](result, value, *settings)
+            if result._memory in self._memories:
+                self._memories[result._memory].assign(result, Alias(result, view=view))
+        return result
+
+    def _in_place(self, op: Op[..., Any], arguments: tuple[Any, ...]) -> Any:
+        values, target = tree_map(self._read, arguments), arguments[0]
+        errors, before = len(self._errors), self._alias(target).root.value
+        was_writing, self._writing = self._writing, True
+        try:
+            result = op.redispatch(arguments)
+        finally:
+            self._writing = was_writing
+        if (translation := RULES[op](result, *values)) is not None:
+            del self._errors[errors:]
+            self._alias(target).root.value = before
             self._write(target, translation)
-        else:
-            values = [x for x in tree_leaves(translation) if x is not None]
-            for tensor, value in zip(tensors, values, strict=True):
-                self._memories[tensor._memory].define(tensor, self._placed(value, tensor))
+        return result
 
 
 def is_tracing() -> bool:
     return isinstance(observer(), Tracer)
-
-
-def _arguments_of(frame: FrameType) -> list[Any]:
-    names, rest, _, given = inspect.getargvalues(frame)
-    return [given[name] for name in names] + (list(given[rest]) if rest else [])

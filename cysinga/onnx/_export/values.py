@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from cysinga._core import compute_dtype, is_float
 from cysinga._ops.arguments import Shape, bool_, int32, int64
 
 OPSET = 18
@@ -56,7 +57,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return is_float(self.dtype)
 
     # fmt: off
     def __add__(self, other: Operand) -> Value: return apply("Add", self, other)
@@ -147,6 +148,10 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
 def computable(x: Value) -> Value:
     """Runtimes do little arithmetic on bools and bytes."""
     return cast(x, int32) if x.dtype.itemsize == 1 else x
+
+
+def upcast(x: Value) -> Value:
+    return cast(x, compute_dtype(x.dtype))
 
 
 def _shaped(result: Value, shape: Sequence[int]) -> Value:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from cysinga._backends.settings import get_num_threads
+from cysinga._core import compute_dtype, is_float
 from cysinga.onnx import backend
 from cysinga.onnx._export.values import ExportError
 from cysinga.onnx._export.writer import HINT
@@ -72,9 +73,9 @@ def _difference(found: NDArray[Any], wanted: NDArray[Any]) -> str:
     if found.squeeze().shape != wanted.squeeze().shape:  # squeeze() takes a batch axis of 1 too
         return f"has shape {found.shape}, and the model's {wanted.shape}"
     found, wanted = found.ravel(), wanted.ravel()
-    if wanted.dtype.kind == "f":
+    if is_float(wanted.dtype):
         # It is looking for other work, not for rounding, which deep models pile up.
-        share = 0.05 if wanted.dtype == np.float16 else 0.002
+        share = 0.002 if wanted.dtype == compute_dtype(wanted.dtype) else 0.05
         largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0.01))
         wrong = ~np.isclose(found, wanted, rtol=0, atol=share * largest, equal_nan=True)
     else:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
+from cysinga._core import is_float
 from cysinga._ops.arguments import float64, int64
 from cysinga._ops.exchange import to_numpy
 from cysinga.onnx._export.tracer import Trace
@@ -25,7 +26,7 @@ from cysinga.onnx._export.values import (
     reshape,
 )
 
-Twins = tuple[Value, ...]  # the same value in each trace
+Versions = tuple[Value, ...]  # the same value in each trace
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 HINT = "fixed_batch=True exports it for the example's batch size alone"
 
@@ -35,7 +36,7 @@ class Writer:
         self._traces, self._sizes = traces, [trace.batch for trace in traces]
         self._nodes: list[NodeProto] = []
         self._initializers: dict[str, Any] = {}  # arrays, and the model's own tensors
-        self._names: dict[Twins, str] = {}
+        self._names: dict[Versions, str] = {}
         self._repeats: dict[object, str] = {}  # so that equal work is done once
         self._outputs_of: dict[str, Sequence[str]] = {}
         self._scope = ""
@@ -81,19 +82,19 @@ class Writer:
             graph.initializer.append(numpy_helper.from_array(array, name))
         return graph
 
-    def _signature(self, name: str, twins: list[Value]) -> ValueInfoProto:
-        if len({value.ndim for value in twins}) > 1:
+    def _signature(self, name: str, versions: list[Value]) -> ValueInfoProto:
+        if len({value.ndim for value in versions}) > 1:
             raise ExportError(f"the rank of {name} depends on the batch size; {HINT}")
         shape = [
             lengths[0] if len(set(lengths)) == 1 else "batch" if lengths == self._sizes else None
-            for lengths in map(list, zip(*(value.shape for value in twins), strict=True))
+            for lengths in map(list, zip(*(value.shape for value in versions), strict=True))
         ]
-        element = helper.np_dtype_to_tensor_dtype(twins[0].dtype)
+        element = helper.np_dtype_to_tensor_dtype(versions[0].dtype)
         return helper.make_tensor_value_info(name, element, shape)
 
-    def _name(self, twins: Twins) -> str:
+    def _name(self, versions: Versions) -> str:
         """Runs `_emit` on a stack of its own, since a graph may be deeper than Python's."""
-        stack = [(twins, self._emit(twins), twins[0].scope)]
+        stack = [(versions, self._emit(versions), versions[0].scope)]
         name: Any = None
         while stack:
             waiting, emitter, self._scope = stack[-1]
@@ -107,13 +108,13 @@ class Writer:
                 stack.append((needed, self._emit(needed), needed[0].scope or self._scope))
         return str(name)
 
-    def _emit(self, twins: Twins) -> Generator[Twins, str, str]:
+    def _emit(self, versions: Versions) -> Generator[Versions, str, str]:
         """Adds what computes a value and returns its name. It yields to ask for another's."""
-        first = twins[0]
-        arrays = [value.array for value in twins if value.array is not None]
-        if len(arrays) == len(twins) and first.op != "Expand" and _all_equal(arrays):
+        first = versions[0]
+        arrays = [value.array for value in versions if value.array is not None]
+        if len(arrays) == len(versions) and first.op != "Expand" and _all_equal(arrays):
             return self._constant(arrays[0])
-        self._require_alike(twins)
+        self._require_alike(versions)
         if first.op == "refused":
             raise ExportError(f"{self._scope or 'the model'} {first.attributes['reason']}")
         if first.op == "literal":
@@ -122,9 +123,11 @@ class Writer:
             if first.op == "state":
                 self._initializers[first.attributes["name"]] = first.attributes["tensor"]
             return str(first.attributes["name"])
-        columns: list[Any] = list(zip(*(value.inputs for value in twins), strict=True))
+        columns: list[Any] = list(zip(*(value.inputs for value in versions), strict=True))
         if first.op in ("Reshape", "Expand"):
-            if all(x.known_shape == y.known_shape for x, y in zip(columns[0], twins, strict=True)):
+            if all(
+                x.known_shape == y.known_shape for x, y in zip(columns[0], versions, strict=True)
+            ):
                 return (yield columns[0])
             if first.op == "Reshape" and not first.attributes:
                 columns[1] = _with_one_length_left_out(columns[1])
@@ -135,15 +138,15 @@ class Writer:
             return str(self._outputs_of[inputs[0]][first.attributes["place"]])
         return self._node(first, inputs)
 
-    def _require_alike(self, twins: Twins) -> None:
+    def _require_alike(self, versions: Versions) -> None:
         def outline(value: Value) -> object:
             return value.op, value.dtype, [x is None for x in value.inputs], _settings(value)
 
-        for size, value in zip(self._sizes, twins, strict=True):
-            if outline(value) != outline(twins[0]):
+        for size, value in zip(self._sizes, versions, strict=True):
+            if outline(value) != outline(versions[0]):
                 one, other = (
                     x.op if x.op != y.op else f"{x.op} of {len(x.inputs)} inputs {_settings(x)}"
-                    for x, y in ((twins[0], value), (value, twins[0]))
+                    for x, y in ((versions[0], value), (value, versions[0]))
                 )
                 raise ExportError(
                     f"{self._scope or 'the model'} branches or loops on the batch size: it has "
@@ -180,12 +183,12 @@ class Writer:
             self._nodes.append(helper.make_node(value.op, inputs, outputs, name, **attributes))
         return self._repeats[key]
 
-    def _fitted(self, arrays: list[NDArray[Any]]) -> Twins:
+    def _fitted(self, arrays: list[NDArray[Any]]) -> Versions:
         """Constants that differ among the traces, as something computed from the batch size."""
         if len({array.ndim for array in arrays}) == 1 and len(set(self._sizes)) > 2:
             if len({array.shape for array in arrays}) > 1:
-                if twins := _stretched(arrays):
-                    return twins
+                if versions := _stretched(arrays):
+                    return versions
             elif formula := self._formula(arrays):
                 return (formula,) * len(arrays)
         shown = "an array"
@@ -200,7 +203,7 @@ class Writer:
     def _formula(self, arrays: list[NDArray[Any]]) -> Value | None:
         """``slope * batch ** power + base``, if that gives them all."""
         dtype = arrays[0].dtype
-        exact = dtype.kind != "f"
+        exact = not is_float(dtype)
         wide = int64 if exact else float64
         found = np.stack(arrays, -1).astype(wide)
         steady = (found == found[..., :1]).all(-1)
@@ -232,7 +235,7 @@ def _all_equal(arrays: Sequence[NDArray[Any]]) -> bool:
     return len({(array.dtype, array.shape, array.tobytes()) for array in arrays}) == 1
 
 
-def _with_one_length_left_out(shapes: Twins) -> Twins:
+def _with_one_length_left_out(shapes: Versions) -> Versions:
     """A shape in which one length varies needs no arithmetic: that length can be -1."""
     if len({shape.shape for shape in shapes}) > 1:
         return shapes
@@ -243,17 +246,17 @@ def _with_one_length_left_out(shapes: Twins) -> Twins:
     )
 
 
-def _stretched(arrays: list[NDArray[Any]]) -> Twins:
+def _stretched(arrays: list[NDArray[Any]]) -> Versions:
     """Arrays whose shapes differ, if they only repeat or count along those axes."""
     lengths = np.array([array.shape for array in arrays])
     axes = np.flatnonzero((lengths != lengths[0]).any(0))
     corner = tuple(slice(1 if axis in axes else None) for axis in range(lengths.shape[1]))
     if all((array == array[corner]).all() for array in arrays):
         return tuple(expand(literal(x[corner]), x.shape) for x in arrays) if lengths.all() else ()
-    twins = []
+    versions = []
     for array in arrays:
         count = reshape(count_up(array.shape[axes[0]]), (-1, *[1] * (array.ndim - axes[0] - 1)))
         if (array != array[corner] + np.indices(array.shape, sparse=True)[axes[0]]).any():
             return ()
-        twins.append(expand(cast(count, array.dtype) + literal(array[corner]), array.shape))
-    return tuple(twins)
+        versions.append(expand(cast(count, array.dtype) + literal(array[corner]), array.shape))
+    return tuple(versions)

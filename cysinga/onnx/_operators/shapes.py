@@ -8,6 +8,7 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._core import empty
+from cysinga._engine.op import composite
 from cysinga._ops.arguments import broadcast_shapes, one_axis, some_axes
 from cysinga._ops.views import narrow
 from cysinga.onnx._operators.table import (
@@ -119,6 +120,7 @@ def slice_of(
     return x[tuple(key)]
 
 
+@composite("pad_or_cut")
 def padded(x: Tensor, widths: list[tuple[int, int]], value: Any = 0) -> Tensor:
     """The last axes extended with `value`, or cut where a width is negative."""
     widths = [(0, 0)] * (x.ndim - len(widths)) + widths

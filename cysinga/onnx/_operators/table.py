@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._engine.observer import unobserved
-from cysinga._ops.copies import widened
+from cysinga._engine.op import upcast
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
@@ -44,7 +44,7 @@ def as_stored(value: Value, device: Device) -> Tensor:
 
 def on_device(value: Value, device: Device) -> Tensor:
     """float16 is computed in float32, and rounded only by a Cast or at an output."""
-    result: Tensor = widened(as_stored(value, device))
+    result: Tensor = upcast(as_stored(value, device))
     return result
 
 

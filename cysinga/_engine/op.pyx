@@ -1,0 +1,137 @@
+"""The record of an operation, and the one dispatch that its calls go through."""
+
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+
+from cysinga._core cimport Tensor, allocate
+from cysinga._engine.autograd cimport call_and_record, copy_into, record_view
+from cysinga._launch cimport cs_compute_dtype, cs_is_float, cs_promote
+
+
+cdef extern from *:
+    "static _Thread_local PyObject *cs_tracer;"
+    PyObject* tracer "cs_tracer"
+
+OPS = {}
+ALL = range(2**31)  # for `upcast`
+
+
+def set_tracer(new):
+    """Hand this thread's calls to ``new(op, arguments)``. Returns the previous tracer."""
+    global tracer
+    previous = None if tracer == NULL else <object>tracer
+    if new is not None:
+        Py_INCREF(new)
+    Py_XDECREF(tracer)
+    tracer = NULL if new is None else <PyObject*>new
+    return previous
+
+
+cdef class Op:
+    """An operation of the size of an ATen or ONNX operator. Calling it is dispatch.
+
+    Its arguments are positional, and its public function has checked them and drawn any noise.
+
+    Args:
+        name: The key in `OPS`. An op with both `forward` and `composite` runs `forward` on the
+            devices that have a kernel of this name.
+        forward: Launches the kernels. With a `backward`, both take a context, as those of
+            `autograd.Function` do. Without one, it takes the arguments alone.
+        composite: The same function in simpler ops, which record their own gradients.
+        kind: "result" gives new tensors, and "write" changes its first argument. "view" gives
+            another tensor on the memory of its first argument, or None if it cannot. Its
+            functions are ``forward(x, *settings)`` and ``backward(dy, x.shape, *settings)``.
+        upcast: The places of the float operands that are cast to their compute dtype first. The
+            results are cast back.
+        supports: Whether `forward` takes these arguments. If not, `composite` does.
+    """
+
+    def __init__(
+        self, str name, forward=None, backward=None, *,
+        composite=None, str kind="result", upcast=None, supports=None,
+    ):
+        if OPS.setdefault(name, self) is not self:
+            raise ValueError(f"Op: there is already one named {name!r}")
+        self.__name__, self.kind, self.upcast, self.supports = name, kind, upcast, supports
+        self.forward, self.backward, self.composite = forward, backward, composite
+
+    def __call__(self, *arguments):
+        return self.dispatch(arguments)
+
+    def redispatch(self, tuple arguments, *, bint decompose=False):
+        """Go on past the tracer. With `decompose`, a composite goes before the kernels."""
+        return self.run_upcast(arguments, decompose)
+
+    cdef object dispatch(self, tuple arguments):
+        if tracer != NULL:
+            return (<object>tracer)(self, arguments)
+        return self.run_upcast(arguments, False)
+
+    cdef object run_upcast(self, tuple arguments, bint decompose):
+        if self.upcast is None or not needs_upcast(arguments):
+            return self.run(arguments, decompose)
+        cdef list values = list(arguments)
+        cdef int dtype = -1, own
+        for place, x in enumerate(arguments):
+            if isinstance(x, Tensor) and place in self.upcast and x._is_float:
+                own, values[place] = (<Tensor>x).view.dtype, upcast(x)
+                dtype = own if dtype < 0 else cs_promote(dtype, own)
+        result = self.run(tuple(values), decompose)
+        if dtype < 0:
+            return result
+        if isinstance(result, tuple):
+            return tuple([cast_back(y, dtype) for y in result])
+        return cast_back(result, dtype)
+
+    cdef object run(self, tuple arguments, bint decompose):
+        # This is settled before any launch, since a recorder cannot take one back.
+        if self.composite is not None and (decompose or not self.has_kernel_for(arguments)):
+            return self.composite(*arguments)
+        if self.backward is None:
+            return self.forward(*arguments)
+        if self.kind != "view":
+            return call_and_record(self, arguments)
+        view = self.forward(*arguments)
+        if view is not None:
+            record_view(<Tensor?>view, arguments, self.backward)
+        return view
+
+    cdef bint has_kernel_for(self, tuple arguments) except -1:
+        return (
+            self.forward is not None
+            and self.__name__ in (<Tensor?>arguments[0]).memory.device._kernels
+            and (self.supports is None or self.supports(*arguments))
+        )
+
+
+def primitive(name, **options):
+    """A decorator for the `forward` of an Op that has no `backward`."""
+    return lambda forward: Op(name, forward, **options)
+
+
+def composite(name, **options):
+    """A decorator for the `composite` of an Op that has no kernel."""
+    return lambda function: Op(name, composite=function, **options)
+
+
+cdef bint needs_upcast(tuple arguments) noexcept:
+    for x in arguments:
+        if isinstance(x, Tensor):
+            if cs_compute_dtype((<Tensor>x).view.dtype) != (<Tensor>x).view.dtype:
+                return True
+    return False
+
+
+cdef Tensor cast(Tensor x, int dtype):
+    if x.view.dtype == dtype:
+        return x
+    return copy_into(allocate(x.memory.device, &x.view, dtype, True), x)
+
+
+cdef Tensor cast_back(Tensor y, int dtype):
+    return cast(y, dtype) if cs_is_float(y.view.dtype) else y
+
+
+def upcast(Tensor x not None):
+    """`x` in the dtype that kernels compute it in."""
+    return cast(x, cs_compute_dtype(x.view.dtype))
