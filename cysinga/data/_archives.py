@@ -7,8 +7,6 @@ from typing import Any
 
 from cysinga.data._array_files import naming
 
-__all__ = ["files_in"]
-
 _CHUNK = 1 << 24
 _LONGEST_HEADER = 1 << 20
 

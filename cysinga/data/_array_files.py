@@ -16,8 +16,6 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-__all__ = ["naming", "npz_members", "open_member", "read_idx", "read_npy", "read_npz"]
-
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields after it
 _CHUNK = 1 << 24

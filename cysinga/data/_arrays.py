@@ -13,8 +13,6 @@ from cysinga.data._dataset import Dataset
 from cysinga.data._paths import PathLike, entries, existing, listed, part_named
 from cysinga.data._targets import dataset_of
 
-__all__ = ["idx_files", "load_idx", "load_numpy", "numpy_files"]
-
 _INPUTS = {"x", "xs", "images", "image", "imgs", "inputs", "input", "features", "data", "samples"}
 _TARGETS = {"y", "ys", "labels", "label", "targets", "target"}
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}

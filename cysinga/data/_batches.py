@@ -16,8 +16,6 @@ from cysinga._utils.prefetch import prefetched
 from cysinga.data._rows import Rows
 from cysinga.data._samples import fingerprint
 
-__all__ = ["Batches"]
-
 _Array = NDArray[Any]
 # Each sample gets this many random numbers, whichever of them it uses.
 _DRAWS = 9

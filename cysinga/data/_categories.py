@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from cysinga.data._paths import listed, plain, warn
 from cysinga.data._table_file import Table
 
-__all__ = ["category", "codes_of", "respelt", "warn_of_measures"]
-
 # Fewer than for numbers: a class may well be named "none" or "-".
 _NO_CATEGORY = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 _ANSWERS = dict.fromkeys(("yes", "y", "true", "t", "1"), "1")

@@ -14,8 +14,6 @@ from cysinga.data._array_files import naming
 from cysinga.data._dataset import Dataset
 from cysinga.data._paths import PathLike, existing
 
-__all__ = ["load_any_cifar", "load_cifar10", "load_cifar100", "holds_cifar"]
-
 _URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 _SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 _CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"

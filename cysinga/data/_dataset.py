@@ -13,8 +13,6 @@ from cysinga._utils import validate
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows, subset
 
-__all__ = ["Dataset", "Part", "mean_and_scale", "target_scaling"]
-
 Part = tuple[Rows, NDArray[Any]]
 
 _MEASURED_VALUES = 4_000_000

@@ -4,8 +4,6 @@ import numpy as np
 
 from cysinga.data._dataset import Dataset
 
-__all__ = ["load_digits"]
-
 
 def load_digits() -> Dataset:
     """1,797 handwritten digits of shape (1, 8, 8), with values from 0 to 16. It needs no network.

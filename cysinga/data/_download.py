@@ -16,8 +16,6 @@ import platformdirs
 
 from cysinga._utils.progress import progress_bar
 
-__all__ = ["cached_folder"]
-
 _CHUNK = 1_000_000
 _TIMEOUT_SECONDS = 30
 

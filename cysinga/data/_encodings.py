@@ -12,8 +12,6 @@ from cysinga._io.config import saveable
 from cysinga.data._preprocessing import Preprocessing, _as_floats, _constants
 from cysinga.tensor import Tensor
 
-__all__ = ["Columns", "Vocabulary"]
-
 _WORD = re.compile(r"\w+(?:['\u2019]\w+)*|\S|\n")
 
 

@@ -20,8 +20,6 @@ from cysinga.data._rows import Rows, fits_in_memory
 if TYPE_CHECKING:
     from cysinga._model import Model
 
-__all__ = ["has_image_name", "holds_images", "image_files", "load_images", "read_images"]
-
 _ENDINGS = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
     ".ppm", ".pgm", ".pbm", ".pnm",

@@ -20,8 +20,6 @@ from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._table import load_csv
 from cysinga.data._text import load_text
 
-__all__ = ["load"]
-
 _Reader = Callable[..., Dataset]
 
 _TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".psv", ".data", ".dat")

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["NumberColumn", "is_missing", "is_number", "mostly_numbers"]
-
 _MISSING = {
     "", "?", ".", "-", "--", "\u2013", "\u2014", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null",
     "none", "\\n",

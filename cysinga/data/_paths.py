@@ -11,19 +11,6 @@ import warnings
 from collections.abc import Collection
 from pathlib import Path
 
-__all__ = [
-    "DataWarning",
-    "PathLike",
-    "entries",
-    "existing",
-    "listed",
-    "part_named",
-    "plain",
-    "read_text",
-    "spelt_like",
-    "warn",
-]
-
 PathLike = str | os.PathLike[str]
 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["unpickle_arrays"]
-
 
 def unpickle_arrays(content: bytes) -> dict[str, Any]:
     """A pickled dict, from Python 2 or 3, with text keys."""

@@ -19,8 +19,6 @@ from cysinga.data._paths import warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import LazyRows
 
-__all__ = ["Pictures", "is_grey", "size_of", "surveyed"]
-
 _T = TypeVar("_T")
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")

@@ -11,8 +11,6 @@ from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
-__all__ = ["Preprocessing"]
-
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
 
 

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-__all__ = ["LazyRows", "Rows", "fits_in_memory", "subset"]
-
 # An array, or any object with its `shape`, `dtype`, `len`, and indexing by a slice or by indices.
 Rows = Any
 

@@ -24,8 +24,6 @@ from cysinga.data._targets import check_task, dataset_of
 if TYPE_CHECKING:
     from cysinga._model import Model
 
-__all__ = ["load_csv", "read_rows"]
-
 _Categories = Mapping[str, Sequence[str] | None]  # None for a column of numbers
 
 _MOST_CATEGORIES = 256

@@ -18,8 +18,6 @@ from numpy.typing import NDArray
 from cysinga.data._numbers import is_missing, is_number, mostly_numbers
 from cysinga.data._paths import plain, read_text, spelt_like, warn
 
-__all__ = ["Table", "numbered_name", "read_table"]
-
 _SEPARATORS = "\t;|,"  # the comma comes last, as it may be the decimal mark
 _SAMPLED_ROWS = 200
 _LONGEST_FOOTER = 10

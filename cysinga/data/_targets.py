@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from cysinga.data._dataset import Dataset, Part
 from cysinga.data._paths import warn
 
-__all__ = ["check_task", "dataset_of", "likely_task"]
-
 _MOST_NUMBERED_CLASSES = 20
 _NAMED_AS_CLASSES = re.compile(r"(?i)(?<![a-z])(labels?|class(es)?|category)(?![a-z])")
 

@@ -16,8 +16,6 @@ from cysinga.data._encodings import Vocabulary, tokens_of
 from cysinga.data._paths import PathLike, entries, existing, part_named, read_text
 from cysinga.data._preprocessing import Preprocessing
 
-__all__ = ["load_text"]
-
 
 def load_text(
     path: PathLike,

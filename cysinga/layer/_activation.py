@@ -13,31 +13,6 @@ from cysinga.layer._parameter import Spec
 from cysinga.layer._sized import SizedLayer, length_among
 from cysinga.tensor import Tensor
 
-__all__ = [
-    "ELU",
-    "GELU",
-    "SELU",
-    "Dropout",
-    "Dropout1d",
-    "Dropout2d",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "LeakyReLU",
-    "LogSigmoid",
-    "LogSoftmax",
-    "Mish",
-    "PReLU",
-    "ReLU",
-    "ReLU6",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Softsign",
-    "Tanh",
-]
-
 
 @saveable
 class ReLU(Layer):

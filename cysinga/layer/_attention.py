@@ -18,8 +18,6 @@ from cysinga.layer._sequence import SequenceLayer
 from cysinga.layer._sized import SizedLayer, assign_sizes
 from cysinga.tensor import Tensor
 
-__all__ = ["MultiheadAttention", "TransformerEncoderLayer"]
-
 
 @saveable
 class MultiheadAttention(SizedLayer, SequenceLayer):

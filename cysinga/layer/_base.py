@@ -19,9 +19,6 @@ from cysinga.layer._parameter import Parameter
 from cysinga.layer._tree import Node, TreeCache, members, walk
 from cysinga.tensor import Tensor
 
-__all__ = ["Layer", "from_config"]
-
-
 # Assigning these does something in other libraries. In a class of the user's, they are the user's.
 _SWITCHES = {
     **dict.fromkeys(("frozen", "trainable", "requires_grad"), "call freeze() or unfreeze()"),

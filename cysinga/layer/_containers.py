@@ -10,8 +10,6 @@ from cysinga.layer._base import Layer
 from cysinga.layer._tree import members
 from cysinga.tensor import Tensor
 
-__all__ = ["Chain", "Concatenate", "Residual"]
-
 Branch = Layer | Sequence[Layer]
 
 

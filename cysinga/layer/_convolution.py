@@ -14,8 +14,6 @@ from cysinga.layer._parameter import Spec
 from cysinga.layer._sized import SizedLayer, assign_sizes
 from cysinga.tensor import Tensor
 
-__all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
-
 Lengths = int | Sequence[int]
 
 

@@ -11,8 +11,6 @@ from cysinga.layer._parameter import Parameter, Spec
 from cysinga.layer._sized import SizedLayer
 from cysinga.tensor import Tensor
 
-__all__ = ["LayerNorm"]
-
 
 @saveable
 class LayerNorm(SizedLayer):

@@ -12,8 +12,6 @@ from cysinga.layer._parameter import Spec
 from cysinga.layer._sized import SizedLayer, assign_sizes
 from cysinga.tensor import Tensor
 
-__all__ = ["Embedding", "Linear"]
-
 
 @saveable
 class Linear(SizedLayer):

@@ -9,8 +9,6 @@ from cysinga import tensor
 from cysinga._io.state import checked_state, shape_of
 from cysinga.tensor import Tensor
 
-__all__ = ["checked_layer_state", "shape_of"]
-
 
 def checked_layer_state(
     state: Mapping[str, Any], targets: Mapping[str, Tensor]

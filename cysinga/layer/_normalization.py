@@ -16,15 +16,6 @@ from cysinga.layer._parameter import Buffer, Parameter, Spec
 from cysinga.layer._sized import SizedLayer, length_among
 from cysinga.tensor import Tensor
 
-__all__ = [
-    "LRN",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "GroupNorm",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-]
-
 
 class _ChannelNorm(SizedLayer):
     """A normalization with a `weight` and a `bias` for each channel, if it is `affine`."""

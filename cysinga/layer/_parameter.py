@@ -9,8 +9,6 @@ from cysinga._utils import validate
 from cysinga.opt import L2
 from cysinga.tensor import Tensor
 
-__all__ = ["Buffer", "Parameter", "Spec", "checked_spec"]
-
 
 class Spec(TypedDict, total=False):
     """The keyword arguments of Parameter."""

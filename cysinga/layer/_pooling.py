@@ -13,22 +13,6 @@ from cysinga._utils.validate import per_axis, whole_numbers
 from cysinga.layer._base import Layer
 from cysinga.tensor import Tensor
 
-__all__ = [
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "GlobalAvgPool1d",
-    "GlobalAvgPool2d",
-    "GlobalMaxPool1d",
-    "GlobalMaxPool2d",
-    "MaxPool1d",
-    "MaxPool2d",
-    "Upsample",
-]
-
 Lengths = int | Sequence[int]
 
 

@@ -16,8 +16,6 @@ from cysinga.layer._sequence import SequenceLayer
 from cysinga.layer._sized import SizedLayer, assign_sizes
 from cysinga.tensor import Tensor
 
-__all__ = ["GRU", "LSTM", "RNN"]
-
 _ROLES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 

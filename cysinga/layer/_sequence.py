@@ -5,8 +5,6 @@ from typing import Any
 from cysinga._utils import validate
 from cysinga.layer._base import Layer
 
-__all__ = ["SequenceLayer"]
-
 
 class SequenceLayer(Layer):
     """A layer whose input has an axis for the steps and one for the batch, in either order.

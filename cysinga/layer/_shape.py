@@ -10,8 +10,6 @@ from cysinga._utils.validate import whole_numbers
 from cysinga.layer._base import Layer
 from cysinga.tensor import Tensor
 
-__all__ = ["Flatten", "Identity", "Reshape", "Transpose"]
-
 
 @saveable
 class Identity(Layer):

@@ -12,15 +12,13 @@ from cysinga._core import observer
 from cysinga._engine import parallel
 from cysinga._engine.observer import unobserved
 from cysinga._io.config import is_saveable
+from cysinga._io.state import shape_of
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
-from cysinga.layer._loading import shape_of
 from cysinga.layer._parameter import Parameter, Spec, checked_spec
 from cysinga.layer._tree import members
 from cysinga.tensor import Tensor
-
-__all__ = ["SizedLayer", "assign_sizes", "length_among"]
 
 
 def assign_sizes(owner: str, positional: tuple[Any, ...], **named: Any) -> list[Any]:

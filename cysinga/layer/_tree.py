@@ -10,8 +10,6 @@ from typing import Any, ClassVar
 from cysinga.layer._parameter import Buffer, Parameter
 from cysinga.tensor import Tensor
 
-__all__ = ["TreeCache", "Node", "members", "walk"]
-
 
 class Node:
     """An object whose attributes are searched. Any change to them makes every TreeCache stale."""

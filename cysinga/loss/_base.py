@@ -7,8 +7,6 @@ from cysinga._io.config import Configurable
 from cysinga._utils import validate
 from cysinga.tensor import Tensor
 
-__all__ = ["BuiltInCriterion", "Sums", "class_settings", "count_of"]
-
 Sums: TypeAlias = tuple[Tensor, ...]
 
 

@@ -9,8 +9,6 @@ from cysinga.opt._gradients import Constraint
 from cysinga.opt._optimizer import HostValue, MomentumOptimizer, Optimizer, Rate
 from cysinga.tensor import Tensor
 
-__all__ = ["AdaGrad", "Adam", "AdamW", "RMSProp"]
-
 
 class _Adaptive(Optimizer):
     eps: float

@@ -9,8 +9,6 @@ from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
-__all__ = ["L2", "ClipGlobalNorm", "ClipNorm", "ClipValue", "Constraint"]
-
 
 @saveable
 class L2(Configurable):

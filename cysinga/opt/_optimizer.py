@@ -16,8 +16,6 @@ from cysinga.opt._gradients import ClipGlobalNorm, Constraint
 from cysinga.opt._schedules import Schedule
 from cysinga.tensor import Tensor
 
-__all__ = ["HostValue", "MomentumOptimizer", "Optimizer", "Rate"]
-
 Rate = float | Callable[[int], float]
 _T = TypeVar("_T")
 

@@ -8,8 +8,6 @@ from typing import Literal, TypeVar
 from cysinga._io.config import Configurable, saveable
 from cysinga._utils import validate
 
-__all__ = ["Cosine", "Exponential", "OneCycle", "Piecewise", "Schedule", "Step"]
-
 _T = TypeVar("_T")
 
 

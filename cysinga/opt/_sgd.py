@@ -9,8 +9,6 @@ from cysinga.opt._gradients import Constraint
 from cysinga.opt._optimizer import MomentumOptimizer, Rate
 from cysinga.tensor import Tensor
 
-__all__ = ["SGD"]
-
 
 @init_with_hints
 class SGD(MomentumOptimizer):
