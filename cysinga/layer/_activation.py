@@ -1,7 +1,6 @@
 """Activations and dropout. Each keeps the shape of its input."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from cysinga import functional, initializer, tensor
@@ -10,7 +9,7 @@ from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
 from cysinga.layer._parameter import Spec
-from cysinga.layer._sized import SizedLayer, length_among
+from cysinga.layer._sized import SizedLayer
 from cysinga.tensor import Tensor
 
 
@@ -75,9 +74,6 @@ class PReLU(SizedLayer):
 
     def _create(self, size: int, device: Device | None) -> None:
         self.weight = self._parameter("weight", (size,), device, initializer.Constant(self.init))
-
-    def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
-        return length_among(shapes, "weight")
 
 
 @saveable

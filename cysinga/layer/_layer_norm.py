@@ -1,6 +1,6 @@
 """Layer normalization."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from cysinga import functional, initializer, tensor
@@ -69,10 +69,6 @@ class LayerNorm(SizedLayer):
             self.weight = self._parameter("weight", shape, device, initializer.Constant(1))
             if self._wants_bias:
                 self.bias = self._parameter("bias", shape, device, initializer.Constant(0))
-
-    def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
-        shape = shapes.get("weight", ())
-        return shape[0] if len(shape) == 1 else None
 
     def _arguments(self) -> dict[str, Any]:
         return {**super()._arguments(), "bias": self._wants_bias}

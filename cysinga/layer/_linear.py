@@ -1,6 +1,5 @@
 """The layers that are one matrix: the dense layer, and the table of embeddings."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from cysinga import functional, initializer, tensor
@@ -23,6 +22,7 @@ class Linear(SizedLayer):
     """
 
     _size_name = "in_features"
+    _size_entries = (("weight", 2),)
     in_features: int | None
 
     def __init__(
@@ -51,10 +51,6 @@ class Linear(SizedLayer):
     def _create(self, size: int, device: Device | None) -> None:
         shape = (self.out_features, size)
         self.weight, self.bias = self._weight_and_bias(shape, device, bias=self._wants_bias)
-
-    def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
-        shape = shapes.get("weight", ())
-        return shape[1] if len(shape) == 2 else None
 
     def _arguments(self) -> dict[str, Any]:
         bias = self.bias is not None if self._built else self._wants_bias

@@ -13,13 +13,14 @@ from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
 from cysinga.layer._parameter import Buffer, Parameter, Spec
-from cysinga.layer._sized import SizedLayer, length_among
+from cysinga.layer._sized import SizedLayer
 from cysinga.tensor import Tensor
 
 
 class _ChannelNorm(SizedLayer):
     """A normalization with a `weight` and a `bias` for each channel, if it is `affine`."""
 
+    _size_entries = (("running_mean", 1), ("running_var", 1), ("weight", 1))
     _layout: ClassVar[str] = "(batch, channels, ...)"
     _ndims: ClassVar[Sequence[int]] = range(2, MAX_DIMS + 1)
     weight: Parameter | None
@@ -48,9 +49,6 @@ class _ChannelNorm(SizedLayer):
         if self.affine:
             self.weight = self._parameter("weight", (size,), device, initializer.Constant(1))
             self.bias = self._parameter("bias", (size,), device, initializer.Constant(0))
-
-    def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
-        return length_among(shapes, "running_mean", "running_var", "weight")
 
 
 class _BatchNorm(_ChannelNorm):

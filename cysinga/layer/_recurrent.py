@@ -3,7 +3,6 @@
 import inspect
 import math
 import warnings
-from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from cysinga import functional, initializer, tensor
@@ -23,6 +22,7 @@ class Recurrent(SizedLayer, SequenceLayer):
     """The stacking, directions and layouts that all cells have in common."""
 
     _size_name = "input_size"
+    _size_entries = (("weight_ih_l0", 2),)
     _gates: ClassVar[int]
     _state_names: ClassVar[tuple[str, ...]] = ("h_0",)
     input_size: int | None
@@ -139,10 +139,6 @@ class Recurrent(SizedLayer, SequenceLayer):
                     kind = role.partition("_")[0]
                     setattr(self, role + suffix, self._parameter(kind, shape, device, default))
             size = self.hidden_size * (1 + self.bidirectional)
-
-    def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
-        shape = shapes.get("weight_ih_l0", ())
-        return shape[1] if len(shape) == 2 else None
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:

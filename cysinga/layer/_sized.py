@@ -36,15 +36,12 @@ def assign_sizes(owner: str, positional: tuple[Any, ...], **named: Any) -> list[
     return list(named.values())
 
 
-def length_among(shapes: Mapping[str, tuple[int, ...]], *names: str) -> int | None:
-    """The length of the first of these entries that is a vector."""
-    return next((shape[0] for name in names if len(shape := shapes.get(name, ())) == 1), None)
-
-
 class SizedLayer(Layer):
     """A layer that makes its parameters once it knows one size: given, seen or loaded."""
 
     _size_name: ClassVar[str]  # the attribute that holds the size
+    # The entries of a state dict whose last axis has that size, and the number of their axes.
+    _size_entries: ClassVar[tuple[tuple[str, int], ...]] = (("weight", 1),)
     _has_bias: ClassVar[bool] = True  # whether it takes a `bias_spec`
     _built = False
     _unwatched = ("_specs",)
@@ -75,7 +72,8 @@ class SizedLayer(Layer):
 
     def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
         """The size that saved entries of these shapes were made for, if they tell."""
-        raise NotImplementedError
+        fitting = (name for name, ndim in self._size_entries if len(shapes.get(name, ())) == ndim)
+        return next((shapes[name][-1] for name in fitting), None)
 
     def _settle(self, size: int | None, device: Device | None = None) -> None:
         if size is not None:
