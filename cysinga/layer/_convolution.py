@@ -11,13 +11,13 @@ from cysinga._utils import validate
 from cysinga._utils.validate import per_axis
 from cysinga.device import Device
 from cysinga.layer._parameter import Spec
-from cysinga.layer._sized import SizedLayer, assign_sizes
+from cysinga.layer._sized import AffineLayer, assign_sizes
 from cysinga.tensor import Tensor
 
 Lengths = int | Sequence[int]
 
 
-class _Convolution(SizedLayer):
+class _Convolution(AffineLayer):
     _axes: ClassVar[int]  # the spatial ones
     _size_name = "in_channels"
     in_channels: int | None
@@ -77,12 +77,8 @@ class _Convolution(SizedLayer):
 
     def _create(self, size: int, device: Device | None) -> None:
         self._check_groups("in_channels", size)
-        self.weight, self.bias = self._weight_and_bias(
-            (*self._weight_channels(size), *self.kernel_size),
-            device,
-            bias=self._wants_bias,
-            outputs=self.out_channels,
-        )
+        shape = (*self._weight_channels(size), *self.kernel_size)
+        self._create_affine(shape, self.out_channels, device)
 
     def _weight_channels(self, in_channels: int) -> tuple[int, int]:
         return self.out_channels, in_channels // self.groups
@@ -90,10 +86,6 @@ class _Convolution(SizedLayer):
     def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
         shape = shapes.get("weight", ())
         return self.groups * max(shape[1] if len(shape) == 2 + self._axes else 1, 1)
-
-    def _arguments(self) -> dict[str, Any]:
-        bias = self.bias is not None if self._built else self._wants_bias
-        return {**super()._arguments(), "bias": bias}
 
 
 @saveable

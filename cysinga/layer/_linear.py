@@ -8,12 +8,12 @@ from cysinga._ops.embedding import padding_row
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._parameter import Spec
-from cysinga.layer._sized import SizedLayer, assign_sizes
+from cysinga.layer._sized import AffineLayer, SizedLayer, assign_sizes
 from cysinga.tensor import Tensor
 
 
 @saveable
-class Linear(SizedLayer):
+class Linear(AffineLayer):
     """``y = x @ weight.T + bias``, from (..., in_features) to (..., out_features).
 
     Write ``Linear(784, 10)``, or ``Linear(10)`` to take `in_features` from the first input.
@@ -49,12 +49,7 @@ class Linear(SizedLayer):
         return functional.linear(x, self.weight, self.bias)
 
     def _create(self, size: int, device: Device | None) -> None:
-        shape = (self.out_features, size)
-        self.weight, self.bias = self._weight_and_bias(shape, device, bias=self._wants_bias)
-
-    def _arguments(self) -> dict[str, Any]:
-        bias = self.bias is not None if self._built else self._wants_bias
-        return {**super()._arguments(), "bias": bias}
+        self._create_affine((self.out_features, size), self.out_features, device)
 
 
 @saveable

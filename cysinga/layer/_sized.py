@@ -127,20 +127,6 @@ class SizedLayer(Layer):
         parameter.requires_grad = not self._frozen
         return parameter
 
-    def _weight_and_bias(
-        self, shape: tuple[int, ...], device: Device | None, *, bias: bool, outputs: int = 0
-    ) -> tuple[Parameter, Parameter | None]:
-        """For a weight of shape (out, in, ...). Both start uniform within 1 / sqrt(fan_in).
-
-        `outputs` is the length of the bias, where that is not the weight's.
-        """
-        bound = 1 / math.sqrt(math.prod(shape[1:]))
-        default = initializer.Uniform(-bound, bound)
-        weight = self._parameter("weight", shape, device, default)
-        if not bias:
-            return weight, None
-        return weight, self._parameter("bias", (outputs or shape[0],), device, default)
-
     def _arguments(self) -> dict[str, Any]:
         arguments = super()._arguments()
         arguments["dtype"] = self.dtype.name
@@ -152,3 +138,20 @@ class SizedLayer(Layer):
             if role == "weight" or self._has_bias:
                 arguments[f"{role}_spec"] = spec or None
         return arguments
+
+
+class AffineLayer(SizedLayer):
+    """A dense or convolution layer: a weight of shape (out, in, ...), and perhaps a bias."""
+
+    _wants_bias: bool
+
+    def _create_affine(self, shape: tuple[int, ...], outputs: int, device: Device | None) -> None:
+        """Both start uniform within 1 / sqrt(fan_in). `outputs` is the length of the bias."""
+        bound = 1 / math.sqrt(math.prod(shape[1:]))
+        init = initializer.Uniform(-bound, bound)
+        self.weight = self._parameter("weight", shape, device, init)
+        self.bias = self._parameter("bias", (outputs,), device, init) if self._wants_bias else None
+
+    def _arguments(self) -> dict[str, Any]:
+        bias = self.bias is not None if self._built else self._wants_bias
+        return {**super()._arguments(), "bias": bias}
