@@ -46,6 +46,12 @@ class _WindowPool(_Pool):
         self.ceil_mode = validate.flag(title, "ceil_mode", ceil_mode)
 
 
+class _MaxPool(_WindowPool):
+    def forward(self, x: Tensor) -> Tensor:
+        pool = functional.max_pool2d if self._axes == 2 else functional.max_pool1d
+        return pool(self._floats(x), self.kernel_size, self.stride, self.padding, self.ceil_mode)
+
+
 class _AvgPool(_WindowPool):
     def __init__(
         self,
@@ -60,6 +66,11 @@ class _AvgPool(_WindowPool):
         super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode, name=name)
         self.count_include_pad = validate.flag(self._title, "count_include_pad", count_include_pad)
 
+    def forward(self, x: Tensor) -> Tensor:
+        pool = functional.avg_pool2d if self._axes == 2 else functional.avg_pool1d
+        window = self.kernel_size, self.stride, self.padding
+        return pool(self._floats(x), *window, self.ceil_mode, self.count_include_pad)
+
 
 class _AdaptivePool(_Pool):
     def __init__(self, output_size: OutputSize, *, name: str | None = None) -> None:
@@ -68,7 +79,7 @@ class _AdaptivePool(_Pool):
 
 
 @saveable
-class MaxPool2d(_WindowPool):
+class MaxPool2d(_MaxPool):
     """The maximum of each window, from (N, C, H, W) to (N, C, H', W').
 
     ``H' = (H + 2 * padding - kernel_size) / stride + 1``, rounded down unless `ceil_mode` is set.
@@ -77,22 +88,12 @@ class MaxPool2d(_WindowPool):
 
     _axes = 2
 
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.max_pool2d(
-            self._floats(x), self.kernel_size, self.stride, self.padding, self.ceil_mode
-        )
-
 
 @saveable
-class MaxPool1d(_WindowPool):
+class MaxPool1d(_MaxPool):
     """MaxPool2d for signals, from (N, C, L) to (N, C, L')."""
 
     _axes = 1
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.max_pool1d(
-            self._floats(x), self.kernel_size, self.stride, self.padding, self.ceil_mode
-        )
 
 
 @saveable
@@ -104,32 +105,12 @@ class AvgPool2d(_AvgPool):
 
     _axes = 2
 
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.avg_pool2d(
-            self._floats(x),
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.ceil_mode,
-            self.count_include_pad,
-        )
-
 
 @saveable
 class AvgPool1d(_AvgPool):
     """AvgPool2d for signals, from (N, C, L) to (N, C, L')."""
 
     _axes = 1
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.avg_pool1d(
-            self._floats(x),
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.ceil_mode,
-            self.count_include_pad,
-        )
 
 
 @saveable
