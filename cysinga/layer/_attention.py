@@ -115,11 +115,8 @@ class MultiheadAttention(SizedLayer, SequenceLayer):
         y = y.transpose((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
         return self.out_proj(y.reshape(query.shape)), weights
 
-    def _checked(self, *inputs: Tensor) -> list[Tensor]:
-        for x in inputs:
-            if not isinstance(x, Tensor):
-                raise self._not_a_tensor(x)
-        query, key, value = inputs
+    def _checked(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        self._require_tensors(query, key, value)
         shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
         if not 2 <= query.ndim == key.ndim == value.ndim <= 3:
             raise ValueError(f"{self._title}: {shapes} must all be {self._layout()}")

@@ -209,6 +209,11 @@ class Layer(Node, Configurable):
             raise self._not_a_tensor(x)
         return x if x._is_float else x.as_type(tensor.float32)
 
+    def _require_tensors(self, *inputs: object) -> None:
+        for x in inputs:
+            if not isinstance(x, Tensor):
+                raise self._not_a_tensor(x)
+
     def _not_a_tensor(self, x: object) -> TypeError:
         if isinstance(x, tuple) and x and isinstance(x[0], Tensor):
             return TypeError(

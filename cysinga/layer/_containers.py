@@ -124,9 +124,7 @@ class Residual(Chain):
     def forward(self, x: Tensor) -> Any:
         y = super().forward(x)
         passed = getattr(self, self._shortcut_key)(x) if self._shortcut_key else x
-        for term in (y, passed):
-            if not isinstance(term, Tensor):
-                raise self._not_a_tensor(term)
+        self._require_tensors(y, passed)
         if y.shape != passed.shape:
             raise ValueError(
                 f"{self._title}: the layers give shape {y.shape}, but the shortcut gives "

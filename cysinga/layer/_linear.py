@@ -81,8 +81,7 @@ class Embedding(SizedLayer):
         self._settle(count)
 
     def forward(self, ids: Tensor) -> Tensor:
-        if not isinstance(ids, Tensor):
-            raise self._not_a_tensor(ids)
+        self._require_tensors(ids)
         if ids._is_float:
             raise TypeError(
                 f"{self._title}: ids must be integers, not {ids.dtype}; convert them, or give "

@@ -120,8 +120,7 @@ class Recurrent(SizedLayer, SequenceLayer):
             raise TypeError(f"{self._title}: hx must be the pair ({', '.join(names)})")
         shape = (self.num_layers * (1 + self.bidirectional), *batch, self.hidden_size)
         for name, state in zip(names, states, strict=True):
-            if not isinstance(state, Tensor):
-                raise self._not_a_tensor(state)
+            self._require_tensors(state)
             if state.shape != shape:
                 raise ValueError(f"{self._title}: {name} must be {shape}, not {state.shape}")
         return [(state if batch else state[:, None]).as_type(self.dtype) for state in states]

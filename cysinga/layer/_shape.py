@@ -20,8 +20,7 @@ class Identity(Layer):
 
 
 def _sample_size(layer: Layer, x: Tensor) -> int:
-    if not isinstance(x, Tensor):
-        raise layer._not_a_tensor(x)
+    layer._require_tensors(x)
     if x.ndim == 0:
         raise ValueError(f"{layer._title}: expected an input of shape (batch, ...), not ()")
     return math.prod(x.shape[1:])
@@ -67,6 +66,5 @@ class Transpose(Layer):
             raise ValueError(f"{self._title}: axes must name each axis once, from 0 up: {axes}")
 
     def forward(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Tensor):
-            raise self._not_a_tensor(x)
+        self._require_tensors(x)
         return tensor.transpose(x, self.axes)
