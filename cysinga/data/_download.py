@@ -3,10 +3,7 @@
 import hashlib
 import http.client
 import math
-import os
-import shutil
 import sys
-import tarfile
 import tempfile
 import urllib.request
 from collections.abc import Collection
@@ -14,7 +11,9 @@ from pathlib import Path
 
 import platformdirs
 
+from cysinga._utils.files import write_atomically
 from cysinga._utils.progress import progress_bar
+from cysinga.data._archives import files_in
 
 _CHUNK = 1_000_000
 _TIMEOUT_SECONDS = 30
@@ -33,9 +32,8 @@ def cached_folder(url: str, sha256: str, folder: str, files: Collection[str]) ->
         archive = Path(scratch, "archive")
         if (found := _download(url, archive)) != sha256:
             raise OSError(f"{url}: the download is damaged: its SHA-256 is {found}, not {sha256}")
-        _unpack(archive, {f"{folder}/{name}": Path(scratch, name) for name in files})
-        for name in files:
-            os.replace(Path(scratch, name), target / name)
+        for name, content in files_in(archive, files):
+            write_atomically(target / name, content)
     return target
 
 
@@ -58,14 +56,3 @@ def _download(url: str, path: Path) -> str:
     except (OSError, http.client.HTTPException) as error:
         raise OSError(f"{url}: the download failed: {getattr(error, 'reason', error)}") from None
     return digest.hexdigest()
-
-
-def _unpack(archive: Path, destinations: dict[str, Path]) -> None:
-    """Copy out the named members. No path in the archive decides where anything is written."""
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            if member.name in destinations and (source := tar.extractfile(member)):
-                with source, open(destinations[member.name], "wb") as file:
-                    shutil.copyfileobj(source, file)
-                    file.flush()
-                    os.fsync(file.fileno())
