@@ -64,11 +64,7 @@ class MSRA(Configurable):
 
 
 _BY_NAME: dict[str, Callable[[], Callable[[Tensor], Tensor]]] = {
-    "constant": Constant,
-    "uniform": Uniform,
-    "gaussian": Gaussian,
-    "xavier": Xavier,
-    "msra": MSRA,
+    cls.__name__.lower(): cls for cls in (Constant, Uniform, Gaussian, Xavier, MSRA)
 }
 
 
