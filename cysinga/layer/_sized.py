@@ -9,6 +9,7 @@ import numpy as np
 
 from cysinga import initializer, tensor
 from cysinga._core import observer
+from cysinga._dtypes import TABLE
 from cysinga._engine import parallel
 from cysinga._engine.observer import unobserved
 from cysinga._io.config import is_saveable
@@ -19,6 +20,8 @@ from cysinga.layer._base import Layer
 from cysinga.layer._parameter import Parameter, Spec, checked_spec
 from cysinga.layer._tree import members
 from cysinga.tensor import Tensor
+
+_FLOATS = [np.dtype(row.name) for row in TABLE if row.kind == "f"]
 
 
 def assign_sizes(owner: str, positional: tuple[Any, ...], **named: Any) -> list[Any]:
@@ -55,8 +58,9 @@ class SizedLayer(Layer):
             weight=checked_spec(self._title, weight_spec), bias=checked_spec(self._title, bias_spec)
         )
         self.dtype = np.dtype(dtype)
-        if dtype is None or self.dtype not in (tensor.float16, tensor.float32, tensor.float64):
-            raise TypeError(f"{self._title}: dtype must be float16, float32 or float64: {dtype!r}")
+        if dtype is None or self.dtype not in _FLOATS:
+            names = f"{', '.join(map(str, _FLOATS[:-1]))} or {_FLOATS[-1]}"
+            raise TypeError(f"{self._title}: dtype must be {names}: {dtype!r}")
 
     if not TYPE_CHECKING:  # a type checker would take this to mean that any attribute exists
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from cysinga import tensor
-from cysinga._core import observer
+from cysinga._core import compute_dtype, observer
 from cysinga._engine import parallel
 from cysinga._engine.observer import graph_break, on_host, running_as, unobserved
 from cysinga._io.state import checked_state
@@ -188,8 +188,7 @@ class Optimizer:
         if name == "step":
             return tensor.zeros((), tensor.int64, device=parameter.device)
         # Squares of gradients underflow in float16.
-        wide = tensor.float32 if parameter.dtype == tensor.float16 else parameter.dtype
-        return tensor.zeros_like(parameter, wide)
+        return tensor.zeros_like(parameter, compute_dtype(parameter.dtype))
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         """What is remembered about `parameter` between steps, made on first use."""
