@@ -93,18 +93,18 @@ class Batches:
         return math.ceil(len(self._x) / self._size)
 
     def __iter__(self) -> Iterator[tuple[_Array, _Array]]:
-        return prefetched((batch for _, batch in self._shares(0, 1)), self._prefetch)
+        return prefetched((batch for _, batch in self._shards(0, 1)), self._prefetch)
 
     def _of_rank(self, rank: int, size: int) -> Iterator[tuple[int, tuple[_Array, _Array]]]:
-        return prefetched(self._shares(rank, size), self._prefetch)
+        return prefetched(self._shards(rank, size), self._prefetch)
 
     def _fingerprint(self) -> list[Any]:
         """What a resumed run must find unchanged."""
         augmentation = [self._least_area, self._padding, self._flip, self._cutout]
         return [fingerprint(self._x), fingerprint(self._y), self._size, self._shuffle, augmentation]
 
-    def _shares(self, index: int, count: int) -> Iterator[tuple[int, tuple[_Array, _Array]]]:
-        """An epoch's batches: the size of each, and this one of its `count` consecutive shares.
+    def _shards(self, index: int, count: int) -> Iterator[tuple[int, tuple[_Array, _Array]]]:
+        """An epoch's batches: the size of each, and this one of its `count` consecutive shards.
 
         The seed is drawn now, and the batches are made when they are asked for, on any thread.
         """
@@ -118,10 +118,10 @@ class Batches:
         order = rng.permutation(total) if self._shuffle else np.arange(total)
         for start in range(0, total, self._size):
             rows = order[start : start + self._size]
-            share = rows_of(len(rows), index, count)
-            x, y = np.asarray(self._x[rows[share]]), np.asarray(self._y[rows[share]])
+            shard = rows_of(len(rows), index, count)
+            x, y = np.asarray(self._x[rows[shard]]), np.asarray(self._y[rows[shard]])
             if self._augments:
-                draws = rng.random((len(rows), _DRAWS))[share]
+                draws = rng.random((len(rows), _DRAWS))[shard]
                 x = self._augmented(x if isinstance(self._x, np.ndarray) else x.copy(), draws)
             yield len(rows), (x, y)
 

@@ -65,7 +65,7 @@ def codes_of(table: Table, name: str, known: Sequence[str]) -> NDArray[np.float6
     return np.array([codes[cell] for cell in cells], np.float64)
 
 
-def warn_of_measures(table: Table, name: str, found: Collection[str]) -> None:
+def warn_of_numeric_text(table: Table, name: str, found: Collection[str]) -> None:
     """Many categories that start with a digit are more likely dates, or numbers with a unit."""
     numeric = [each for each in found if re.match(r"\W{0,2}\d", each)]
     if len(numeric) > max(10, len(found) // 2):

@@ -15,7 +15,7 @@ from cysinga.data._rows import Rows, subset
 
 Part = tuple[Rows, NDArray[Any]]
 
-_MEASURED_VALUES = 4_000_000
+_SAMPLED_VALUES = 4_000_000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -77,13 +77,13 @@ class Dataset:
         order = np.random.RandomState(np.random.MT19937(seed)).permutation(len(labels))
         order = order[np.argsort(labels[order], kind="stable")]
         _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
-        shares = np.minimum(np.floor(sizes * fraction).astype(np.int64), sizes - 1)
+        quotas = np.minimum(np.floor(sizes * fraction).astype(np.int64), sizes - 1)
         # What rounding down left over goes to the classes that it cost the most.
-        spare = np.flatnonzero(shares < sizes - 1)
-        spare = spare[np.argsort((shares - sizes * fraction)[spare], kind="stable")]
-        shares[spare[: round(fraction * len(labels)) - shares.sum()]] += 1
+        spare = np.flatnonzero(quotas < sizes - 1)
+        spare = spare[np.argsort((quotas - sizes * fraction)[spare], kind="stable")]
+        quotas[spare[: round(fraction * len(labels)) - quotas.sum()]] += 1
         held = np.zeros(len(labels), bool)
-        held[order] = np.arange(len(labels)) < np.repeat(starts + shares, sizes)
+        held[order] = np.arange(len(labels)) < np.repeat(starts + quotas, sizes)
         return held | (fraction == 1)
 
     def _divided(self, held: NDArray[np.bool_]) -> Self:
@@ -97,7 +97,7 @@ class Dataset:
         x, y = self.train
         sample_shape = x.shape[1:]
         # Evenly spaced samples tell the mean well enough, and spare reading all of a large set.
-        count = min(len(x), max(_MEASURED_VALUES // max(math.prod(sample_shape), 1), 100))
+        count = min(len(x), max(_SAMPLED_VALUES // max(math.prod(sample_shape), 1), 100))
         values = np.asarray(x[np.arange(count) * len(x) // count])
         settings = {} if self.class_names else target_scaling(y)
         if len(sample_shape) == 3:

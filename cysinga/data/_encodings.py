@@ -84,7 +84,7 @@ class Columns(Preprocessing):
         filled = tensor.where(tensor.isnan(x), self._aligned("fill", x), x)
         if "source" not in self._constants:
             return super().__call__(filled)
-        source, code = self._beside("source", x), self._beside("code", x).as_type(x.dtype)
+        source, code = self._constant("source", x), self._constant("code", x).as_type(x.dtype)
         one_hot = (tensor.take(x, source, axis=1) == code).as_type(x.dtype)
         numbers = tensor.take(super().__call__(filled), source, axis=1)
         return tensor.where(code >= 0, one_hot, numbers)

@@ -26,7 +26,7 @@ _ENDINGS = (
 )  # fmt: skip
 _UNREADABLE_ENDINGS = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm")
 _LARGEST_SIDE = 224
-_SURVEYED = 200
+_SAMPLED_FILES = 200
 _UNSORTED = re.compile(r"(?i)images?|imgs?|all|unknown|unlabell?ed|(test|val).*")
 
 _Classes = dict[str, list[str]]
@@ -259,16 +259,16 @@ def _implied(framing: Preprocessing) -> Preprocessing:
 
 def _completed(framing: Preprocessing, files: Sequence[str], source: PathLike) -> Preprocessing:
     """With a size and channels, from the files where it has none."""
-    from cysinga.data._pictures import is_grey, size_of, surveyed
+    from cysinga.data._pictures import is_grey, probed, size_of
 
     if type(framing) is not Preprocessing:
         raise ValueError(f"{source}: it holds images, which do not suit {framing!r}")
     framing = _implied(framing)
     if framing.channels is None:
-        framing = framing.replace(channels=1 if all(surveyed(is_grey, files)) else 3)
+        framing = framing.replace(channels=1 if all(probed(is_grey, files)) else 3)
     if framing.crop or framing.resize:
         return framing
-    sizes = list(surveyed(size_of, files[:: len(files) // _SURVEYED + 1])) or [size_of(files[0])]
+    sizes = list(probed(size_of, files[:: len(files) // _SAMPLED_FILES + 1])) or [size_of(files[0])]
     if len(set(sizes)) == 1:
         shrink = min(_LARGEST_SIDE / math.sqrt(math.prod(sizes[0])), 1)
         size = tuple(max(round(side * shrink), 1) for side in sizes[0])

@@ -14,7 +14,7 @@ _MISSING = {
 }  # fmt: skip
 _NOT_PLAIN = re.compile(r"[^-+.0-9eE]")
 _SIGN, _MONEY, _GAP = "[-+\u2212\u2013]", "[$€£¥₹₩₽]", "'\u2019 \u00a0\u2009\u202f"
-_DRESSED = re.compile(
+_FORMATTED = re.compile(
     rf"'?(?P<open>\()?(?P<sign>{_SIGN})?\s*(?P<before>{_MONEY})?\s*(?P<inner>{_SIGN})?"
     rf"(?P<digits>[.,]?[0-9](?:[0-9.,{_GAP}]*[0-9.,])?)(?P<power>[eE][-+]?[0-9]+)?"
     rf"\s*(?P<after>{_MONEY}|%)?(?P<minus>-)?(?(open)\))"
@@ -50,7 +50,7 @@ def mostly_numbers(cells: Sequence[str]) -> bool:
 
 def _readings(cell: str) -> tuple[dict[str, float], str]:
     """The value under each decimal mark that makes sense of the cell, and its unit."""
-    parts = _DRESSED.fullmatch(cell)
+    parts = _FORMATTED.fullmatch(cell)
     if parts is None:
         return {}, ""
     signs = [sign for sign in parts.group("open", "sign", "inner", "minus") if sign]
@@ -80,7 +80,7 @@ class NumberColumn:
         self._values: dict[str, dict[str, float]] = {".": {}, ",": {}}
         self._plain = self._read_plain()
         if self._plain is None:
-            self._survey()
+            self._read_formatted()
 
     def values(self, mark: str | None, forced: bool) -> NDArray[np.float64]:
         """NaN where missing. `mark` is the file's, if known; the column's own outranks it."""
@@ -101,10 +101,10 @@ class NumberColumn:
         if self._plain is not None and (mark != "," or not self._doubtful):
             return self._plain
         if self._plain is not None:
-            self._survey()
+            self._read_formatted()
         known = self._values[mark or "."]
         if self.marks and not forced:
-            self._refuse_slips(known)
+            self._refuse_typos(known)
         return np.array([known.get(cell, math.nan) for cell in self._cells])
 
     def _read_plain(self) -> NDArray[np.float64] | None:
@@ -123,7 +123,7 @@ class NumberColumn:
                 self._doubtful.append(cell)
         return None if np.isinf(values).any() else values
 
-    def _survey(self) -> None:
+    def _read_formatted(self) -> None:
         units: dict[str, str] = {}
         self._doubtful = []
         for cell in dict.fromkeys(self._cells):
@@ -147,7 +147,7 @@ class NumberColumn:
             elif readings["."] != readings[","]:
                 self._doubtful.append(cell)
 
-    def _refuse_slips(self, known: dict[str, float]) -> None:
+    def _refuse_typos(self, known: dict[str, float]) -> None:
         """Among 1,5 and 2,25, a 1.234 is more likely typed with the wrong mark than a thousand."""
         (mark,), doubtful = self.marks, set(self._doubtful)
         grouped = [cell for cell in self._doubtful if mark not in cell]

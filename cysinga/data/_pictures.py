@@ -88,11 +88,11 @@ class Pictures(LazyRows):
         return images
 
 
-def surveyed(measure: Callable[[str], _T], files: Sequence[str]) -> Iterator[_T]:
+def probed(read: Callable[[str], _T], files: Sequence[str]) -> Iterator[_T]:
     """Of those that can be opened. Decoding reports the others."""
     for file in files:
         with suppress(ValueError):
-            yield measure(file)
+            yield read(file)
 
 
 def size_of(file: str) -> tuple[int, int]:

@@ -179,9 +179,10 @@ class Preprocessing(Configurable):
                 f"shape {x.shape}"
             )
         padding = (1,) * (len(sample) - constant.ndim)
-        return tensor.reshape(self._beside(name, x).as_type(x.dtype), constant.shape + padding)
+        return tensor.reshape(self._constant(name, x).as_type(x.dtype), constant.shape + padding)
 
-    def _beside(self, name: str, x: Tensor) -> Tensor:
+    def _constant(self, name: str, x: Tensor) -> Tensor:
+        """The constant, on the device of `x`."""
         constant = self._constants[name]
         return constant if constant.device is x.device else constant.clone(x.device)
 
@@ -220,10 +221,10 @@ def _as_floats(x: Tensor) -> Tensor:
 
 
 def _constants(**values: ArrayLike | None) -> dict[str, Tensor]:
-    return {name: _constant(name, value) for name, value in values.items() if value is not None}
+    return {name: _checked(name, value) for name, value in values.items() if value is not None}
 
 
-def _constant(name: str, value: ArrayLike) -> Tensor:
+def _checked(name: str, value: ArrayLike) -> Tensor:
     array = tensor.to_numpy(value) if isinstance(value, Tensor) else np.asarray(value)
     if array.dtype.kind not in "iuf":
         raise TypeError(f"Preprocessing: {name} must be numbers, not {array.dtype}")

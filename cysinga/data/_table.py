@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga._utils import validate
-from cysinga.data._categories import category, codes_of, respelt, warn_of_measures
+from cysinga.data._categories import category, codes_of, respelt, warn_of_numeric_text
 from cysinga.data._dataset import Dataset, mean_and_scale, target_scaling
 from cysinga.data._encodings import Columns
 from cysinga.data._numbers import NumberColumn, is_missing, is_number, mostly_numbers
@@ -33,7 +33,7 @@ _IDENTIFIER = re.compile(
     r"|column 1)|.*[a-z]I[Dd]"
 )
 _POSTCODE = re.compile(r"(?i)(.*[ _.-])?(zip([ _-]?code)?|post(al)?[ _-]?code|plz)")
-_SURVEYED = 300
+_SAMPLED = 300
 _FAR_OUT = 50  # standard deviations
 
 
@@ -116,7 +116,7 @@ def load_csv(
             name = found.class_names[label]
             warn(f"{tables['test'].path}: its class {name!r} has no training samples")
     sheet = _Sheet(**vars(found), _categories=categories, _target=target, _given=preprocessing)
-    return sheet._knowing_only_training()
+    return sheet._with_training_categories()
 
 
 def read_rows(
@@ -193,9 +193,9 @@ class _Sheet(Dataset):
         )
 
     def _divided(self, held: NDArray[np.bool_]) -> Self:
-        return super()._divided(held)._knowing_only_training()
+        return super()._divided(held)._with_training_categories()
 
-    def _knowing_only_training(self) -> Self:
+    def _with_training_categories(self) -> Self:
         """Renumber, in place, so that the categories are the training part's commonest."""
         categories = dict(self._categories)
         for place, (name, known) in enumerate(self._categories.items()):
@@ -288,7 +288,7 @@ def _has_numeric_target(table: Table, target: str, task: str | None) -> bool:
             f"{table.where(target, cells[0])}: the target is text such as {cells[0]!r}, and "
             "different in most rows; choose another target, or give the task as classification"
         )
-    warn_of_measures(table, target, sorted(distinct))
+    warn_of_numeric_text(table, target, sorted(distinct))
     return False
 
 
@@ -307,7 +307,7 @@ def _inputs_of(
         else:
             categories[name] = known = sorted(set(respelt(table, name).values()))
             if name not in categorical and not _POSTCODE.fullmatch(name):
-                warn_of_measures(table, name, known)
+                warn_of_numeric_text(table, name, known)
     if not categories:
         raise ValueError(
             f"{table.path}: besides the target {target!r} it has no column to learn from, with "
@@ -340,14 +340,14 @@ def _holds_numbers(table: Table, name: str) -> bool:
 def _why_useless(table: Table, name: str, numeric: bool) -> str | None:
     cells = table.columns[name]
     if numeric and name in table.numbers:
-        values = table.numbers[name][:_SURVEYED]
+        values = table.numbers[name][:_SAMPLED]
         if len(np.unique(values)) < len(values) or (values % 1).any():
             return None
     if all(map(is_missing, cells)):
         return "which is empty"
     if not numeric and _mostly_unique(cells):
         return f"whose text, such as {next(filter(category, cells))!r}, is different in most rows"
-    if len(cells) < 3 or any(len(set(some)) < len(some) for some in (cells[:_SURVEYED], cells)):
+    if len(cells) < 3 or any(len(set(some)) < len(some) for some in (cells[:_SAMPLED], cells)):
         return None
     whole = [int(m[1]) for cell in cells if (m := re.fullmatch(r"(\d{1,30})([.,]0+)?", cell))]
     if numeric and len(whole) < len(cells):

@@ -8,8 +8,8 @@ from cysinga._io.config import saveable
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
+from cysinga.layer._lazy import LazyLayer
 from cysinga.layer._parameter import Spec
-from cysinga.layer._sized import SizedLayer
 from cysinga.tensor import Tensor
 
 
@@ -44,7 +44,7 @@ class LeakyReLU(Layer):
 
 
 @saveable
-class PReLU(SizedLayer):
+class PReLU(LazyLayer):
     """LeakyReLU whose slopes are the parameter `weight`, and start at `init`.
 
     `num_parameters` is 1, or the number of channels; None takes that from the first input.
@@ -65,7 +65,7 @@ class PReLU(SizedLayer):
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=None, dtype=dtype, name=name)
         self.init = validate.real(self._title, "init", init, low=-math.inf)
-        self._settle(num_parameters)
+        self._materialize(num_parameters)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.num_parameters == 1:

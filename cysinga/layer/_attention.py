@@ -12,15 +12,15 @@ from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._activation import Dropout
 from cysinga.layer._layer_norm import LayerNorm
+from cysinga.layer._lazy import LazyLayer, bind_sizes
 from cysinga.layer._linear import Linear
 from cysinga.layer._parameter import Parameter, Spec
 from cysinga.layer._sequence import SequenceLayer
-from cysinga.layer._sized import SizedLayer, assign_sizes
 from cysinga.tensor import Tensor
 
 
 @saveable
-class MultiheadAttention(SizedLayer, SequenceLayer):
+class MultiheadAttention(LazyLayer, SequenceLayer):
     """Scaled dot-product attention in `num_heads` heads, between projections in and out.
 
     Write ``MultiheadAttention(256, 8)``, or ``MultiheadAttention(8)`` to take `embed_dim` from the
@@ -61,7 +61,7 @@ class MultiheadAttention(SizedLayer, SequenceLayer):
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
         title = self._title
-        embed_dim, num_heads = assign_sizes(title, sizes, embed_dim=embed_dim, num_heads=num_heads)
+        embed_dim, num_heads = bind_sizes(title, sizes, embed_dim=embed_dim, num_heads=num_heads)
         self.num_heads = validate.integer(title, "num_heads", num_heads)
         self.dropout = validate.real(title, "dropout", dropout, high=1)
         self.bias = validate.flag(title, "bias", bias)
@@ -70,7 +70,7 @@ class MultiheadAttention(SizedLayer, SequenceLayer):
         self.kdim = None if kdim is None else validate.integer(title, "kdim", kdim)
         self.vdim = None if vdim is None else validate.integer(title, "vdim", vdim)
         self._set_batch_first(batch_first)
-        self._settle(embed_dim)
+        self._materialize(embed_dim)
 
     def forward(
         self,
@@ -210,8 +210,8 @@ class MultiheadAttention(SizedLayer, SequenceLayer):
             self._parameter("bias", (3 * size,), device, zero) if self.bias else None
         )
         for role in ("bias_k", "bias_v") if self.add_bias_kv else ():
-            spread = initializer.Gaussian(0, 1 / math.sqrt(size))
-            setattr(self, role, self._parameter("bias", (1, 1, size), device, spread))
+            normal = initializer.Gaussian(0, 1 / math.sqrt(size))
+            setattr(self, role, self._parameter("bias", (1, 1, size), device, normal))
         weight_spec, bias_spec = self._specs.weight, self._specs.bias
         if bias_spec.get("initializer") is None:
             bias_spec = bias_spec | {"initializer": zero}
@@ -219,7 +219,7 @@ class MultiheadAttention(SizedLayer, SequenceLayer):
             size, bias=self.bias, weight_spec=weight_spec, bias_spec=bias_spec, dtype=self.dtype
         )
         self.out_proj._frozen = self._frozen
-        self.out_proj._settle(size, device)
+        self.out_proj._materialize(size, device)
 
     def _size_from(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
         size, *_ = shapes.get("out_proj.weight") or (0,)

@@ -74,10 +74,10 @@ class Layer(Node, Configurable):
         super().__setattr__(name, value)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        watching = observer()
-        if watching is None:
+        active = observer()
+        if active is None:
             return self.forward(*inputs, **named)
-        with watching.inside(self, lambda: walk(self)):
+        with active.inside(self, lambda: walk(self)):
             return self.forward(*inputs, **named)
 
     # Any, so that a subclass is free to choose its own signature.
@@ -86,7 +86,7 @@ class Layer(Node, Configurable):
         raise NotImplementedError(f"{type(self).__name__}: a layer must define forward")
 
     def build(self, input_shape: Sequence[int | None], dtype: Any = tensor.float32) -> Self:
-        """Settle the sizes that were left out, by running on zeros in evaluation mode.
+        """Infer the sizes that were left out, by running on zeros in evaluation mode.
 
         `input_shape` is that of a batch, such as ``(1, 3, 32, 32)``; its first entry may be None.
         """
@@ -165,7 +165,7 @@ class Layer(Node, Configurable):
             elif not member._built:
                 prefix = name and f"{name}."
                 if id(member) not in trials:
-                    trials[id(member)] = member, copy.copy(member)._built_to_hold(state, prefix)
+                    trials[id(member)] = member, copy.copy(member)._materialize_from(state, prefix)
                 made = walk(trials[id(member)][1], prefix=prefix)
                 targets.update((key, t) for key, t in made if isinstance(t, Tensor))
         values = checked_layer_state(state, targets)
@@ -245,7 +245,7 @@ class Layer(Node, Configurable):
         """Move whatever is not a parameter or buffer."""
         self._device = device
 
-    def _built_to_hold(self, state: Mapping[str, Any], prefix: str) -> Self:
+    def _materialize_from(self, state: Mapping[str, Any], prefix: str) -> Self:
         """Take the missing size from saved weights. Layers that set `_built` override this."""
         raise NotImplementedError
 

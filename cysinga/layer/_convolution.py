@@ -10,8 +10,8 @@ from cysinga._ops.spatial import LAYOUTS
 from cysinga._utils import validate
 from cysinga._utils.validate import per_axis
 from cysinga.device import Device
+from cysinga.layer._lazy import AffineLayer, bind_sizes
 from cysinga.layer._parameter import Spec
-from cysinga.layer._sized import AffineLayer, assign_sizes
 from cysinga.tensor import Tensor
 
 Lengths = int | Sequence[int]
@@ -41,7 +41,7 @@ class _Convolution(AffineLayer):
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
         title = self._title
-        in_channels, out_channels, kernel_size = assign_sizes(
+        in_channels, out_channels, kernel_size = bind_sizes(
             title,
             sizes,
             in_channels=in_channels,
@@ -60,7 +60,7 @@ class _Convolution(AffineLayer):
         self.groups = validate.integer(title, "groups", groups)
         self._wants_bias = validate.flag(title, "bias", bias)
         self._check_groups("out_channels", self.out_channels)
-        self._settle(in_channels)
+        self._materialize(in_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._input(x, 1, LAYOUTS[self._axes], ndim=2 + self._axes)
@@ -149,9 +149,9 @@ class _TransposedConvolution(_Convolution):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._input(x, 1, LAYOUTS[self._axes], ndim=2 + self._axes)
-        spread = functional.conv_transpose2d if self._axes == 2 else functional.conv_transpose1d
+        convolve = functional.conv_transpose2d if self._axes == 2 else functional.conv_transpose1d
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return spread(x, self.weight, self.bias, *settings)
+        return convolve(x, self.weight, self.bias, *settings)
 
     def _weight_channels(self, in_channels: int) -> tuple[int, int]:
         return in_channels, self.out_channels // self.groups

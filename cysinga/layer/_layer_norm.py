@@ -7,13 +7,13 @@ from cysinga import functional, initializer, tensor
 from cysinga._io.config import saveable
 from cysinga._utils import validate
 from cysinga.device import Device
+from cysinga.layer._lazy import LazyLayer
 from cysinga.layer._parameter import Parameter, Spec
-from cysinga.layer._sized import SizedLayer
 from cysinga.tensor import Tensor
 
 
 @saveable
-class LayerNorm(SizedLayer):
+class LayerNorm(LazyLayer):
     """``y = (x - mean) / sqrt(var + eps) * weight + bias``, over the last axes of each sample.
 
     `normalized_shape` is the length of the last axis, or the shape of the last few. Left out, it is
@@ -55,7 +55,7 @@ class LayerNorm(SizedLayer):
         self.normalized_shape = tuple(
             validate.integer(self._title, "normalized_shape", length) for length in listed
         )
-        self._settle(self.normalized_shape[-1])
+        self._materialize(self.normalized_shape[-1])
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._floats(x) if self._built else self._input(x, -1, "(..., features)")

@@ -7,8 +7,8 @@ from cysinga._io.config import saveable
 from cysinga._ops.embedding import padding_row
 from cysinga._utils import validate
 from cysinga.device import Device
+from cysinga.layer._lazy import AffineLayer, LazyLayer, bind_sizes
 from cysinga.layer._parameter import Spec
-from cysinga.layer._sized import AffineLayer, SizedLayer, assign_sizes
 from cysinga.tensor import Tensor
 
 
@@ -37,12 +37,12 @@ class Linear(AffineLayer):
         name: str | None = None,
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
-        in_features, out_features = assign_sizes(
+        in_features, out_features = bind_sizes(
             self._title, sizes, in_features=in_features, out_features=out_features
         )
         self.out_features = validate.integer(self._title, "out_features", out_features)
         self._wants_bias = validate.flag(self._title, "bias", bias)
-        self._settle(in_features)
+        self._materialize(in_features)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._input(x, -1, "(..., features)")
@@ -53,7 +53,7 @@ class Linear(AffineLayer):
 
 
 @saveable
-class Embedding(SizedLayer):
+class Embedding(LazyLayer):
     """A table of vectors, from integer ids of any shape to (..., embedding_dim).
 
     `weight` is (num_embeddings, embedding_dim), and starts standard normal. Its row `padding_idx`
@@ -78,7 +78,7 @@ class Embedding(SizedLayer):
         count = validate.integer(self._title, "num_embeddings", num_embeddings)
         self.embedding_dim = validate.integer(self._title, "embedding_dim", embedding_dim)
         self.padding_idx = padding_row(self._title, padding_idx, count)
-        self._settle(count)
+        self._materialize(count)
 
     def forward(self, ids: Tensor) -> Tensor:
         self._require_tensors(ids)

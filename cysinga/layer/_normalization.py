@@ -12,12 +12,12 @@ from cysinga._ops.spatial import LAYOUTS
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
+from cysinga.layer._lazy import LazyLayer
 from cysinga.layer._parameter import Buffer, Parameter, Spec
-from cysinga.layer._sized import SizedLayer
 from cysinga.tensor import Tensor
 
 
-class _ChannelNorm(SizedLayer):
+class _ChannelNorm(LazyLayer):
     """A normalization with a `weight` and a `bias` for each channel, if it is `affine`."""
 
     _size_entries = (("running_mean", 1), ("running_var", 1), ("weight", 1))
@@ -30,9 +30,9 @@ class _ChannelNorm(SizedLayer):
         self.eps = validate.real(self._title, "eps", eps)
         self.affine = validate.flag(self._title, "affine", affine)
 
-    def _settle_if_needed(self, size: int | None) -> None:
+    def _materialize_if_affine(self, size: int | None) -> None:
         """For a layer with no buffers: without parameters too, it has no size to wait for."""
-        self._settle(size)
+        self._materialize(size)
         if not self.affine:
             self.weight = self.bias = None
             self._built = True
@@ -70,7 +70,7 @@ class _BatchNorm(_ChannelNorm):
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
         self._configure(eps, affine)
         self.momentum = validate.real(self._title, "momentum", momentum, high=1)
-        self._settle(num_features)
+        self._materialize(num_features)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._channels(x)
@@ -159,7 +159,7 @@ class GroupNorm(_ChannelNorm):
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
         self.num_groups = validate.integer(self._title, "num_groups", num_groups)
         self._configure(eps, affine)
-        self._settle_if_needed(num_channels)
+        self._materialize_if_affine(num_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._channels(x)
@@ -194,7 +194,7 @@ class _InstanceNorm(_ChannelNorm):
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
         self._configure(eps, affine)
-        self._settle_if_needed(num_features)
+        self._materialize_if_affine(num_features)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._channels(x)

@@ -10,15 +10,15 @@ from cysinga._io.config import saveable
 from cysinga._ops import recurrence
 from cysinga._utils import validate
 from cysinga.device import Device
+from cysinga.layer._lazy import LazyLayer, bind_sizes
 from cysinga.layer._parameter import Spec
 from cysinga.layer._sequence import SequenceLayer
-from cysinga.layer._sized import SizedLayer, assign_sizes
 from cysinga.tensor import Tensor
 
 _ROLES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
-class Recurrent(SizedLayer, SequenceLayer):
+class Recurrent(LazyLayer, SequenceLayer):
     """The stacking, directions and layouts that all cells have in common."""
 
     _size_name = "input_size"
@@ -45,7 +45,7 @@ class Recurrent(SizedLayer, SequenceLayer):
     ) -> None:
         super().__init__(weight_spec=weight_spec, bias_spec=bias_spec, dtype=dtype, name=name)
         title = self._title
-        input_size, hidden_size = assign_sizes(
+        input_size, hidden_size = bind_sizes(
             title, sizes, input_size=input_size, hidden_size=hidden_size
         )
         self.hidden_size = validate.integer(title, "hidden_size", hidden_size)
@@ -62,7 +62,7 @@ class Recurrent(SizedLayer, SequenceLayer):
         if returns not in (None, "sequence", "last"):
             raise ValueError(f"{title}: returns must be 'sequence', 'last' or None: {returns!r}")
         self.returns = returns
-        self._settle(input_size)
+        self._materialize(input_size)
 
     def forward(self, x: Tensor, hx: Any = None, *, lengths: Any = None) -> Any:
         """The top layer's output at every step, and the final state of every layer.
@@ -95,10 +95,10 @@ class Recurrent(SizedLayer, SequenceLayer):
                 )
                 outputs.append(y)
                 finals.append(final)
-            x = _side_by_side(outputs)
+            x = _concatenated(outputs)
 
         if self.returns == "last":
-            last = _side_by_side([final[0] for final in finals[-len(outputs) :]])
+            last = _concatenated([final[0] for final in finals[-len(outputs) :]])
             return last if batched else last[0]
         x = x[:, 0] if not batched else x.swapaxes(0, 1) if self.batch_first else x
         if self.returns == "sequence":
@@ -140,7 +140,7 @@ class Recurrent(SizedLayer, SequenceLayer):
             size = self.hidden_size * (1 + self.bidirectional)
 
 
-def _side_by_side(parts: list[Tensor]) -> Tensor:
+def _concatenated(parts: list[Tensor]) -> Tensor:
     return tensor.concatenate(parts, -1) if len(parts) > 1 else parts[0]
 
 

@@ -12,6 +12,7 @@ from cysinga._ops import losses, table
 from cysinga._ops.classification import as_rows
 from cysinga._utils import validate
 from cysinga._utils.hints import module_getattr
+from cysinga.device import Device
 from cysinga.loss._base import BuiltInCriterion, Sums, class_settings, count_of
 from cysinga.tensor import Tensor
 
@@ -56,7 +57,7 @@ class _WeightedLoss(_Loss):
     _unwatched = ("_copy",)
     _copy: tuple[Any, Tensor] | None = None
 
-    def _plain(self, role: str, weights: ArrayLike | Tensor | None) -> Any:
+    def _as_numbers(self, role: str, weights: ArrayLike | Tensor | None) -> Any:
         if weights is None:
             return None
         array = tensor.to_numpy(weights) if isinstance(weights, Tensor) else np.asarray(weights)
@@ -66,17 +67,17 @@ class _WeightedLoss(_Loss):
             raise ValueError(f"{self._title}: {role} must be finite and not negative: {array}")
         return array.astype(float).tolist()
 
-    def _beside(self, x: Tensor, role: str) -> Tensor | None:
-        """The weights in the attribute `role`, on the device of `x`."""
+    def _weights_on(self, device: Device, role: str) -> Tensor | None:
+        """The weights in the attribute `role`, as a tensor on `device`."""
         if getattr(self, role) is None:
             return None
         with unobserved():
             weights, copy = getattr(self, role), self._copy
             if not isinstance(weights, list | float):  # it was assigned later
-                weights = self._plain(role, weights)
-            if copy is None or copy[0] != weights or copy[1].device is not x.device:
-                plain = self._plain(role, weights)
-                copy = self._copy = plain, tensor.from_numpy(np.array(plain), device=x.device)
+                weights = self._as_numbers(role, weights)
+            if copy is None or copy[0] != weights or copy[1].device is not device:
+                plain = self._as_numbers(role, weights)
+                copy = self._copy = plain, tensor.from_numpy(np.array(plain), device=device)
         return copy[1]
 
 
@@ -92,7 +93,7 @@ class _CrossEntropy(_WeightedLoss):
     ) -> None:
         super().__init__(reduction=reduction)
         title = self._title
-        self.weight = self._plain("weight", weight)
+        self.weight = self._as_numbers("weight", weight)
         self.ignore_index, self.axis = class_settings(title, ignore_index=ignore_index, axis=axis)
         self.label_smoothing = validate.real(title, "label_smoothing", label_smoothing, high=1)
 
@@ -106,9 +107,9 @@ class _CrossEntropy(_WeightedLoss):
                 f"{self._title}: needs scores for two classes or more, not shape {outputs.shape}; "
                 "for a single score, use BinaryCrossEntropyWithLogits"
             )
-        weight, logarithms = self._beside(outputs, "weight"), self._logarithms(rows.scores)
+        weight = self._weights_on(outputs.device, "weight")
         each, divisor = losses.cross_entropies(
-            self._title, rows, weight, self.label_smoothing, logarithms
+            self._title, rows, weight, self.label_smoothing, self._logarithms(rows.scores)
         )
         if self.reduction == "none":
             return tensor.reshape(each, rows.shape), ()
@@ -163,10 +164,10 @@ class BinaryCrossEntropyWithLogits(_WeightedLoss):
         self, *, pos_weight: ArrayLike | Tensor | None = None, reduction: _Reduction = "mean"
     ) -> None:
         super().__init__(reduction=reduction)
-        self.pos_weight = self._plain("pos_weight", pos_weight)
+        self.pos_weight = self._as_numbers("pos_weight", pos_weight)
 
     def _compute(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:
-        pos_weight = self._beside(outputs, "pos_weight")
+        pos_weight = self._weights_on(outputs.device, "pos_weight")
         return self._mean_of(losses.logistic_losses(self._title, outputs, targets, pos_weight))
 
 

@@ -42,9 +42,9 @@ class BuiltInCriterion(Configurable):
         return type(self).__name__
 
 
-def count_of(count: int, beside: Tensor) -> Tensor:
+def count_of(count: int, like: Tensor) -> Tensor:
     """A count that can be one of the `Sums`."""
-    return tensor.full((), count, tensor.float64, device=beside.device)
+    return tensor.full((), count, tensor.float64, device=like.device)
 
 
 def class_settings(owner: str, **settings: int | None) -> list[int | None]:

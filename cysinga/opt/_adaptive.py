@@ -68,7 +68,7 @@ class AdaGrad(_Adaptive):
     def _current_rates(self) -> tuple[float, ...]:
         return self._value_of("lr", self._lr), 0.0, 1.0
 
-    def _remembered(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("squares",)
 
 
@@ -111,7 +111,7 @@ class RMSProp(MomentumOptimizer, _Adaptive):
         momentum = self._value_of("momentum", self._momentum)
         return self._value_of("lr", self._lr), momentum, _below_one(self, "alpha", self._alpha)
 
-    def _remembered(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("squares",) + ("velocity",) * self._has_velocity + ("mean",) * self.centered
 
 
@@ -159,7 +159,7 @@ class Adam(_Adaptive):
         lr = self._value_of("lr", self._lr)
         return lr, _below_one(self, "a beta", first), _below_one(self, "a beta", second)
 
-    def _remembered(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("squares", "velocity", "step") + ("peak",) * self.amsgrad
 
 

@@ -60,8 +60,8 @@ class ClipGlobalNorm(Configurable):
         first, *others = (part if part.device is device else part.clone(device) for part in squares)
         norm = tensor.sqrt(sum(others, first))
         factor = tensor.minimum(self.max_norm / (norm + 1e-6), 1)
-        places = dict.fromkeys(gradient.device for gradient in gradients)
-        return {place: factor if place is device else factor.clone(place) for place in places}
+        devices = dict.fromkeys(gradient.device for gradient in gradients)
+        return {each: factor if each is device else factor.clone(each) for each in devices}
 
 
 Constraint = Callable[[Tensor], Tensor] | ClipGlobalNorm

@@ -1,4 +1,4 @@
-"""What all optimizers share: their parameters, their clock, and rates that live in tensors."""
+"""What all optimizers share: their parameters, their counters, and rates that live in tensors."""
 
 import inspect
 import weakref
@@ -95,11 +95,11 @@ class Optimizer:
         self._step_around(self._launch)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Copies of `steps`, `epoch` and what is remembered about each parameter.
+        """Copies of `steps`, `epoch` and the state of each parameter.
 
         A parameter goes by its position, as in "0.velocity". Settings such as `lr` are left out.
         """
-        return {name: held.clone() for name, held in self._named_state().items()}
+        return {name: value.clone() for name, value in self._named_state().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from a `state_dict`, given as tensors or arrays.
@@ -110,15 +110,15 @@ class Optimizer:
         if not isinstance(state, Mapping):
             raise TypeError(f"load_state_dict: expected a mapping, not {type(state).__name__}")
         # A parameter that has only ever been frozen has no state.
-        places = {str(name).partition(".")[0] for name in state}
+        indices = {str(name).partition(".")[0] for name in state}
         fresh = {
-            place: (parameter, self._new_state(parameter))
-            for place, parameter in enumerate(self._parameters())
-            if parameter.requires_grad or str(place) in places
+            index: (parameter, self._new_state(parameter))
+            for index, parameter in enumerate(self._parameters())
+            if parameter.requires_grad or str(index) in indices
         }
-        targets = self._clock()
-        for place, (_, held) in fresh.items():
-            targets.update((f"{place}.{name}", target) for name, target in held.items())
+        targets = self._counters()
+        for index, (_, entries) in fresh.items():
+            targets.update((f"{index}.{name}", target) for name, target in entries.items())
         for name, value in checked_state(state, targets).items():
             targets[name].set_value(value)
         self._state = dict(fresh.values())
@@ -143,16 +143,16 @@ class Optimizer:
         names = inspect.signature(type(self)).parameters
         return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
-    def _clock(self) -> dict[str, Tensor]:
+    def _counters(self) -> dict[str, Tensor]:
         return {name: tensor.from_numpy(getattr(self, name)) for name in ("steps", "epoch")}
 
     def _named_state(self) -> dict[str, Tensor]:
         """The state dict, without copying."""
-        named = self._clock()
-        for place, parameter in enumerate(self._parameters()):
+        named = self._counters()
+        for index, parameter in enumerate(self._parameters()):
             if parameter.requires_grad or parameter in self._state:
-                held = self._state_of(parameter)
-                named.update((f"{place}.{name}", value) for name, value in held.items())
+                state = self._state_of(parameter)
+                named.update((f"{index}.{name}", value) for name, value in state.items())
         return named
 
     def _step_around(self, launch: Callable[..., _T], *arguments: Any) -> _T:
@@ -177,12 +177,12 @@ class Optimizer:
         """The settings that may follow a schedule, learning rate first."""
         raise NotImplementedError
 
-    def _remembered(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         """The names of what is kept for each parameter: "step", a count, or tensors like it."""
         raise NotImplementedError
 
     def _new_state(self, parameter: Tensor) -> dict[str, Tensor]:
-        return {name: self._initial(name, parameter) for name in self._remembered()}
+        return {name: self._initial(name, parameter) for name in self._state_names()}
 
     def _initial(self, name: str, parameter: Tensor) -> Tensor:
         if name == "step":
@@ -191,18 +191,18 @@ class Optimizer:
         return tensor.zeros_like(parameter, compute_dtype(parameter.dtype))
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
-        """What is remembered about `parameter` between steps, made on first use."""
-        names, state = self._remembered(), self._state.get(parameter, {})
+        """The state that `parameter` keeps between steps, made on first use."""
+        names, state = self._state_names(), self._state.get(parameter, {})
         if tuple(state) != names:  # momentum and the like can be switched on and off
             with unobserved():
                 state = self._state[parameter] = {
                     name: state[name] if name in state else self._initial(name, parameter)
                     for name in names
                 }
-        for held in state.values():
-            if held.device is not parameter.device:  # no model owns this optimizer to move it
+        for value in state.values():
+            if value.device is not parameter.device:  # no model owns this optimizer to move it
                 with unobserved():
-                    held.to_device(parameter.device)
+                    value.to_device(parameter.device)
         return state
 
     def _update(
@@ -286,16 +286,16 @@ class Optimizer:
     def _rates_on(self, device: Device) -> Tensor:
         if device not in self._rate_tensors:
             with unobserved():
-                held = tensor.from_numpy(self._rates, device=device)
-            self._rate_tensors[device] = held, list(held)
+                rates = tensor.from_numpy(self._rates, device=device)
+            self._rate_tensors[device] = rates, list(rates)
         return self._rate_tensors[device][0]
 
     def _follow_parameters(self) -> None:
         """Move the state to wherever its parameters now are."""
         self._prepared_for = ()
         for parameter, state in self._state.items():
-            for held in state.values():
-                held.to_device(parameter.device)
+            for value in state.values():
+                value.to_device(parameter.device)
 
     def _parameters(self) -> Sequence[Tensor]:
         if self._given is not None:

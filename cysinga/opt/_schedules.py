@@ -29,7 +29,7 @@ class Schedule(Configurable):
         raise TypeError(f"{type(self).__name__}: give either steps or epochs")
 
 
-class _Spanning(Schedule):
+class _WithLength(Schedule):
     """A schedule with one length, in steps or in epochs."""
 
     def __init__(self, steps: int | None, epochs: int | None) -> None:
@@ -43,7 +43,7 @@ class _Spanning(Schedule):
         return {**super()._arguments(), self.unit: self._length}
 
 
-class _Geometric(_Spanning):
+class _Geometric(_WithLength):
     def __init__(
         self,
         initial: float,
@@ -73,7 +73,7 @@ class Exponential(_Geometric):
 
 
 @saveable
-class Cosine(_Spanning):
+class Cosine(_WithLength):
     """Half a cosine wave over so many `steps` or `epochs`, from `initial` to `final` for good.
 
     The first `warmup` of them rise instead, in a line from ``initial / (warmup + 1)``.
@@ -100,15 +100,15 @@ class Cosine(_Spanning):
         if completed < self.warmup:
             return self.initial * (completed + 1) / (self.warmup + 1)
         progress = (completed - self.warmup) / (self._length - self.warmup)
-        return _between(self.initial, self.final, progress, "cos")
+        return _anneal(self.initial, self.final, progress, "cos")
 
 
 @saveable
-class OneCycle(_Spanning):
+class OneCycle(_WithLength):
     """Up to `max_lr` and down again, over so many `steps` or `epochs`.
 
     Args:
-        pct_start: The share of them that is spent rising.
+        pct_start: The fraction of them that is spent rising.
         anneal_strategy: "cos" or "linear", the shape of both slopes.
         div_factor: It starts at ``max_lr / div_factor``,
         final_div_factor: and ends, for good, this many times lower than that.
@@ -138,19 +138,19 @@ class OneCycle(_Spanning):
 
     def __call__(self, completed: int) -> float:
         start = self.max_lr / self.div_factor
-        return self._along(completed, start, self.max_lr, start / self.final_div_factor)
+        return self._value_at(completed, start, self.max_lr, start / self.final_div_factor)
 
     def momentum(self, base_momentum: float = 0.85, max_momentum: float = 0.95) -> Schedule:
         """The schedule for momentum, or Adam's first beta, that dips as this one peaks."""
         return _OneCycleMomentum(self, base_momentum, max_momentum)
 
-    def _along(self, completed: int, start: float, middle: float, end: float) -> float:
+    def _value_at(self, completed: int, start: float, middle: float, end: float) -> float:
         turn, last = self.pct_start * self._length - 1, self._length - 1
         if completed < turn:
-            return _between(start, middle, completed / turn, self.anneal_strategy)
+            return _anneal(start, middle, completed / turn, self.anneal_strategy)
         if last == turn:
             return middle
-        return _between(middle, end, (completed - turn) / (last - turn), self.anneal_strategy)
+        return _anneal(middle, end, (completed - turn) / (last - turn), self.anneal_strategy)
 
 
 @saveable
@@ -162,7 +162,7 @@ class _OneCycleMomentum(Schedule):
 
     def __call__(self, completed: int) -> float:
         high = self.max_momentum
-        return self.cycle._along(completed, high, self.base_momentum, high)
+        return self.cycle._value_at(completed, high, self.base_momentum, high)
 
 
 @saveable
@@ -197,7 +197,7 @@ class Piecewise(Schedule):
         return {**super()._arguments(), self.unit: self._changes}
 
 
-def _between(start: float, end: float, progress: float, shape: str) -> float:
+def _anneal(start: float, end: float, progress: float, shape: str) -> float:
     progress = min(progress, 1)
-    share = (1 + math.cos(math.pi * progress)) / 2 if shape == "cos" else 1 - progress
-    return share * start + (1 - share) * end
+    weight = (1 + math.cos(math.pi * progress)) / 2 if shape == "cos" else 1 - progress
+    return weight * start + (1 - weight) * end

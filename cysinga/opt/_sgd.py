@@ -48,7 +48,7 @@ class SGD(MomentumOptimizer):
             return self._rates
         return self._value_of("lr", self._lr), self._value_of("momentum", self._momentum)
 
-    def _remembered(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("velocity",) if self._has_velocity else ()
 
     def _update(

@@ -63,13 +63,13 @@ def test_a_resumed_run_gets_the_same_batches(images, tmp_path):
         weights(0, 4, "broken", flip=False)
 
 
-def test_shares_make_up_the_batches(images):
-    batches, shares = data.Batches(images[:21], np.arange(21), 10, **EVERYTHING), []
+def test_shards_make_up_the_batches(images):
+    batches, shards = data.Batches(images[:21], np.arange(21), 10, **EVERYTHING), []
     for index in range(3):
         cs.seed(1)
-        shares.append(list(batches._shares(index, 3)))
+        shards.append(list(batches._shards(index, 3)))
     cs.seed(1)
-    for (x, _), *parts in zip(batches, *shares, strict=True):
+    for (x, _), *parts in zip(batches, *shards, strict=True):
         for (size, (part, _)), expected in zip(parts, np.array_split(x, 3), strict=True):
             assert size == len(x)
             assert_array_equal(part, expected if len(expected) else x[:1])  # a stand-in

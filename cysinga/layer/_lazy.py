@@ -24,7 +24,7 @@ from cysinga.tensor import Tensor
 _FLOATS = [np.dtype(row.name) for row in TABLE if row.kind == "f"]
 
 
-def assign_sizes(owner: str, positional: tuple[Any, ...], **named: Any) -> list[Any]:
+def bind_sizes(owner: str, positional: tuple[Any, ...], **named: Any) -> list[Any]:
     """Give positional arguments to the sizes that were not named. The first may be left out."""
     unnamed = [name for name, value in named.items() if value is None]
     spare = len(unnamed) - len(positional)
@@ -39,7 +39,7 @@ def assign_sizes(owner: str, positional: tuple[Any, ...], **named: Any) -> list[
     return list(named.values())
 
 
-class SizedLayer(Layer):
+class LazyLayer(Layer):
     """A layer that makes its parameters once it knows one size: given, seen or loaded."""
 
     _size_name: ClassVar[str]  # the attribute that holds the size
@@ -79,7 +79,7 @@ class SizedLayer(Layer):
         fitting = (name for name, ndim in self._size_entries if len(shapes.get(name, ())) == ndim)
         return next((shapes[name][-1] for name in fitting), None)
 
-    def _settle(self, size: int | None, device: Device | None = None) -> None:
+    def _materialize(self, size: int | None, device: Device | None = None) -> None:
         if size is not None:
             size = validate.integer(self._title, self._size_name, size)
             if any(members(self)):
@@ -90,28 +90,28 @@ class SizedLayer(Layer):
             self._built = True
         setattr(self, self._size_name, size)
 
-    def _built_to_hold(self, state: Mapping[str, Any], prefix: str) -> Self:
+    def _materialize_from(self, state: Mapping[str, Any], prefix: str) -> Self:
         shapes = {
             name.removeprefix(prefix): shape_of(value)
             for name, value in state.items()
             if str(name).startswith(prefix)
         }
         # Where they do not tell, any size will do: the state is about to be refused.
-        self._settle(self._size_from(shapes) or 1)
+        self._materialize(self._size_from(shapes) or 1)
         return self
 
     def _input(self, x: Tensor, axis: int, layout: str, ndim: int | None = None) -> Tensor:
-        """`x` in this layer's dtype, once its length along `axis` is settled or checked."""
+        """`x` in this layer's dtype, once its length along `axis` is inferred or checked."""
         if not isinstance(x, Tensor):
             raise self._not_a_tensor(x)
         shape = x.shape
         if not -len(shape) <= axis < len(shape) or (ndim is not None and len(shape) != ndim):
             raise ValueError(f"{self._title}: expected an input of shape {layout}, not {shape}")
         if not self._built:
-            if (watching := observer()) is not None:
-                watching.before_drawing()
+            if (active := observer()) is not None:
+                active.before_drawing()
             with unobserved(), parallel.rng(per_rank=False):
-                self._settle(shape[axis], x.device)
+                self._materialize(shape[axis], x.device)
         elif (size := getattr(self, self._size_name)) not in (shape[axis], None):
             raise ValueError(
                 f"{self._title}: {self._size_name} is {size}, but the input of shape {shape} "
@@ -144,7 +144,7 @@ class SizedLayer(Layer):
         return arguments
 
 
-class AffineLayer(SizedLayer):
+class AffineLayer(LazyLayer):
     """A dense or convolution layer: a weight of shape (out, in, ...), and perhaps a bias."""
 
     _wants_bias: bool
