@@ -346,18 +346,11 @@ def _is_header(path: Path, rows: Sequence[_Row], expected: Collection[str]) -> b
                 return True
     if not over_numbers:
         return 2 * sum(recurring) <= len(recurring)
-    counting = (
-        [str(int(over_numbers[0]) + n) for n in range(len(over_numbers))]
-        if over_numbers[0].isdecimal()
-        else []
-    )
-    # As pandas names columns, or years.
-    if (
-        over_numbers == counting
-        and len(counting) > 1
-        and (counting[0] == "0" or len(counting[0]) == 4)
-    ):
-        if not any(recurring) and (recurring or len(counting) > 3):
+    first, count = over_numbers[0], len(over_numbers)
+    # Numbers that count up from 0, as pandas names columns, or from a year.
+    may_count = count > 1 and first.isdecimal() and (first == "0" or len(first) == 4)
+    if may_count and over_numbers == [str(int(first) + n) for n in range(count)]:
+        if not any(recurring) and (recurring or count > 3):
             return True
     elif any(recurring) or not recurring:
         return False
