@@ -256,13 +256,8 @@ class Optimizer:
             gradient, factor = self._constrained(constraint, gradient), None
         regularizer = spec.get("regularizer")
         decay = self.weight_decay if regularizer is None else regularizer.coefficient
-        self._update(
-            parameter,
-            gradient,
-            factor,
-            spec.get("lr_mult", 1.0),
-            decay * spec.get("decay_mult", 1.0),
-        )
+        decay *= spec.get("decay_mult", 1.0)
+        self._update(parameter, gradient, factor, spec.get("lr_mult", 1.0), decay)
 
     def _constrained(self, constraint: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
         result = constraint(gradient)
