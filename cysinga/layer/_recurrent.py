@@ -3,6 +3,7 @@
 import inspect
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 from cysinga import functional, initializer, tensor
@@ -25,6 +26,7 @@ class Recurrent(LazyLayer, SequenceLayer):
     _size_entries = (("weight_ih_l0", 2),)
     _gates: ClassVar[int]
     _state_names: ClassVar[tuple[str, ...]] = ("h_0",)
+    _run: Callable[..., tuple[Tensor, ...]]  # one direction of one layer
     input_size: int | None
 
     def __init__(
@@ -107,10 +109,6 @@ class Recurrent(LazyLayer, SequenceLayer):
         joined = tuple(join(parts) for parts in zip(*finals, strict=True))
         return x, joined if len(joined) > 1 else joined[0]
 
-    def _run(self, *operands: Any, **options: Any) -> tuple[Tensor, ...]:
-        """One direction of one layer."""
-        raise NotImplementedError
-
     def _initial_states(self, hx: Any, batch: tuple[int, ...]) -> list[Tensor]:
         if hx is None:
             return []
@@ -179,9 +177,7 @@ class GRU(Recurrent):
     """
 
     _gates = 3
-
-    def _run(self, *operands: Any, **options: Any) -> tuple[Tensor, ...]:
-        return recurrence.gru(*operands, **options)
+    _run = staticmethod(recurrence.gru)
 
 
 @saveable
@@ -205,6 +201,4 @@ class LSTM(Recurrent):
 
     _gates = 4
     _state_names = ("h_0", "c_0")
-
-    def _run(self, *operands: Any, **options: Any) -> tuple[Tensor, ...]:
-        return recurrence.lstm(*operands, **options)
+    _run = staticmethod(recurrence.lstm)
