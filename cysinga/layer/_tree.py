@@ -60,7 +60,7 @@ def _contents(container: Collection[Any]) -> Collection[Any]:
 
 
 def _is_plain_data(items: Collection[Any]) -> bool:
-    """A vocabulary or a shape, which is not worth active for new layers."""
+    """A vocabulary or a shape, which is not worth watching for new layers."""
     return len(items) > 0 and all(isinstance(item, str | int | float) for item in items)
 
 
