@@ -23,18 +23,31 @@ from cysinga.tensor import Tensor
 class MultiheadAttention(LazyLayer, SequenceLayer):
     """Scaled dot-product attention in `num_heads` heads, between projections in and out.
 
+    Each head computes ``softmax(q @ k.T / sqrt(embed_dim / num_heads) + mask) @ v`` from its part
+    of the projected query, key and value. The heads are concatenated and projected again.
+
     Write ``MultiheadAttention(256, 8)``, or ``MultiheadAttention(8)`` to take `embed_dim` from the
     first query. The parameters are `in_proj_weight` (3 * embed_dim, embed_dim), `in_proj_bias` and
     the Linear `out_proj`.
 
     Args:
-        dropout: In training, the chance of zeroing each attention weight.
+        dropout: In training, the probability of zeroing each attention weight.
         add_bias_kv: Attend to one more key and value, the parameters `bias_k` and `bias_v`.
         add_zero_attn: Attend to one more key and value, which are zeros.
         kdim: The features of the keys, if not `embed_dim`. With this or `vdim`, `q_proj_weight`,
             `k_proj_weight` and `v_proj_weight` take the place of `in_proj_weight`.
         vdim: The same for the values.
         batch_first: As for `LSTM`.
+
+    Example:
+        >>> attend = layer.MultiheadAttention(16, 4, batch_first=True)
+        >>> query, memory = tensor.randn((2, 5, 16)), tensor.randn((2, 7, 16))
+        >>> output, weights = attend(query, memory, memory)
+        >>> output.shape, weights.shape
+        ((2, 5, 16), (2, 5, 7))
+        >>> _, weights = attend(query, query, query, is_causal=True)
+        >>> (weights[0, 1] > 0).tolist()  # the second step sees the first two
+        [True, True, False, False, False]
     """
 
     _size_name = "embed_dim"
@@ -230,13 +243,28 @@ class MultiheadAttention(LazyLayer, SequenceLayer):
 class TransformerEncoderLayer(SequenceLayer):
     """Self-attention and then a two-layer perceptron, each with a residual sum and a LayerNorm.
 
-    The parts have PyTorch's names: `self_attn`, `linear1`, `linear2`, `norm1` and `norm2`.
+    It keeps the shape of its input. Dropout aside, it computes::
+
+        x = norm1(x + self_attn(x, x, x))
+        y = norm2(x + linear2(activation(linear1(x))))
+
+    The parts have those names, which are PyTorch's.
 
     Args:
+        d_model: The features of each step.
+        nhead: The number of attention heads, which must divide `d_model`.
+        dim_feedforward: The width of the perceptron's hidden layer.
         dropout: Of the attention weights, the hidden activations, and both branches' outputs.
         activation: "relu", "gelu", or a function or layer.
         batch_first: As for `LSTM`.
         norm_first: Normalize each branch's input, instead of the sum after it.
+
+    Example:
+        >>> block = layer.TransformerEncoderLayer(16, 4, dim_feedforward=32, batch_first=True)
+        >>> lengths = tensor.from_numpy([5, 3])
+        >>> padding = tensor.arange(5) >= lengths[:, None]  # True where attention is not allowed
+        >>> block(tensor.randn((2, 5, 16)), src_key_padding_mask=padding).shape
+        (2, 5, 16)
     """
 
     def __init__(

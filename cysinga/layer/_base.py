@@ -43,6 +43,21 @@ class Layer(Node, Configurable):
         name: What a FeedForwardNet calls this layer, in place of its position.
         training: The mode, as set by `train` and `eval`.
         frozen: Whether `freeze` is in force.
+
+    Example:
+        >>> class Gated(layer.Layer):
+        ...     def __init__(self, features):
+        ...         super().__init__()
+        ...         self.gate = layer.Linear(features, features)
+        ...         self.gain = layer.Parameter(tensor.ones((features,)))
+        ...
+        ...     def forward(self, x):
+        ...         return self.gain * x * functional.sigmoid(self.gate(x))
+        >>> gated = Gated(4)
+        >>> gated(tensor.ones((2, 4))).shape
+        (2, 4)
+        >>> list(gated.state_dict())
+        ['gate.weight', 'gate.bias', 'gain']
     """
 
     name: str | None = None
@@ -89,6 +104,11 @@ class Layer(Node, Configurable):
         """Infer the sizes that were left out, by running on zeros in evaluation mode.
 
         `input_shape` is that of a batch, such as ``(1, 3, 32, 32)``; its first entry may be None.
+
+        Example:
+            >>> net = cs.FeedForwardNet([layer.Conv2d(8, 3), layer.Flatten(), layer.Linear(10)])
+            >>> net.build((None, 1, 6, 6))[2].in_features
+            128
         """
         if not isinstance(input_shape, Sequence) or not input_shape:
             raise TypeError(f"build: expected the shape of a batch, not {input_shape!r}")
@@ -100,12 +120,22 @@ class Layer(Node, Configurable):
         return self
 
     def parameters(self) -> list[Parameter]:
-        """Every parameter, frozen or not. One that is shared comes once."""
+        """Every parameter, frozen or not. One that is shared comes once.
+
+        Example:
+            >>> sum(p.size for p in layer.Linear(784, 10).parameters())
+            7850
+        """
         self._require_built("parameters")
         return list(self._census().parameters)
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """The same parameters, each with its dotted name."""
+        """The same parameters, each with its dotted name.
+
+        Example:
+            >>> [(name, p.shape) for name, p in layer.Linear(3, 2).named_parameters()]
+            [('weight', (2, 3)), ('bias', (2,))]
+        """
         self._require_built("named_parameters")
         named: dict[int, tuple[str, Parameter]] = {}
         for name, member in walk(self):
@@ -125,7 +155,14 @@ class Layer(Node, Configurable):
         return self.train(False)
 
     def freeze(self) -> Self:
-        """Keep the parameters and running statistics as they are, even in training mode."""
+        """Keep the parameters and running statistics as they are, even in training mode.
+
+        Example:
+            >>> net = cs.FeedForwardNet([layer.Linear(4, 3), layer.Linear(3, 2)])
+            >>> _ = net[0].freeze()
+            >>> [name for name, p in net.named_parameters() if p.requires_grad]
+            ['1.weight', '1.bias']
+        """
         return self._set_frozen(True)
 
     def unfreeze(self) -> Self:
@@ -153,6 +190,11 @@ class Layer(Node, Configurable):
 
         Sizes that were left out are taken from them. If any entry is missing, unexpected or
         misshapen, the error names them all and nothing has changed.
+
+        Example:
+            >>> dense = layer.Linear(1).load_state_dict({"weight": [[2.0, 3.0]], "bias": [1.0]})
+            >>> dense.in_features, dense(tensor.ones((1, 2))).item()
+            (2, 6.0)
         """
         if not isinstance(state, Mapping):
             raise TypeError(f"load_state_dict: expected a mapping, not {type(state).__name__}")
@@ -179,7 +221,12 @@ class Layer(Node, Configurable):
         return self
 
     def to_config(self) -> dict[str, Any]:
-        """The architecture as plain data, without weights, for `from_config`."""
+        """The architecture as plain data, without weights, for `from_config`.
+
+        Example:
+            >>> layer.Dropout(0.2).to_config()
+            {'type': 'Dropout', 'p': 0.2, 'name': None}
+        """
         tensors = [id(member) for _, member in walk(self) if isinstance(member, Tensor)]
         if len(set(tensors)) < len(tensors):
             raise NotSaveableError("a configuration cannot describe shared parameters")
@@ -291,5 +338,14 @@ class _Mode:
 
 
 def from_config(config: Mapping[str, Any]) -> Layer:
-    """A new layer or net from plain data, such as ``{"type": "Linear", "out_features": 10}``."""
+    """A new layer or net, with fresh weights, from plain data such as `Layer.to_config` gives.
+
+    Args:
+        config: The name of one of the library's classes as "type", and its arguments by name.
+
+    Example:
+        >>> dense = layer.from_config({"type": "Linear", "in_features": 4, "out_features": 10})
+        >>> dense.weight.shape
+        (10, 4)
+    """
     return decode(config, Layer)

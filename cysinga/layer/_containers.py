@@ -98,12 +98,24 @@ def _as_layer(branch: Branch) -> Any:
 
 @saveable
 class Residual(Chain):
-    """``y = activation(layers(x) + shortcut(x))``, where `layers` are applied one after another.
+    """``y = activation(layers(x) + shortcut(x))``. The two terms must have the same shape.
 
-    They are named and indexed as in a FeedForwardNet. `shortcut` and `activation` are layers, and
-    by default change nothing; `shortcut` may also be a list of them. Each of the two is the
-    attribute of its own name, or else "shortcut" and "activation". The two terms of the sum must
-    have the same shape.
+    Args:
+        layers: A layer, or several that are applied one after another. They are named and indexed
+            as in a FeedForwardNet.
+        shortcut: A layer or a list of them. By default it is ``x`` itself. It is the attribute of
+            its own name, or else "shortcut".
+        activation: A layer, by default none. It is the attribute of its own name, or else
+            "activation".
+
+    Example:
+        >>> block = layer.Residual(
+        ...     [layer.Conv2d(16, 3, stride=2, padding=1), layer.BatchNorm2d()],
+        ...     shortcut=layer.Conv2d(16, 1, stride=2),
+        ...     activation=layer.ReLU(),
+        ... )
+        >>> block(tensor.randn((2, 8, 32, 32))).shape
+        (2, 16, 16, 16)
     """
 
     def __init__(
@@ -143,7 +155,15 @@ class Residual(Chain):
 class Concatenate(Chain):
     """Gives its input to each of `branches`, and joins their outputs along `axis`.
 
-    A branch is a layer or a list of them. They are named and indexed as in a FeedForwardNet.
+    Args:
+        branches: Each is a layer or a list of them. They are named and indexed as in a
+            FeedForwardNet.
+        axis: The one axis in which the outputs may differ. The default is that of the channels.
+
+    Example:
+        >>> narrow, wide = layer.Conv2d(4, 1), [layer.Conv2d(6, 3, padding=1), layer.ReLU()]
+        >>> layer.Concatenate([narrow, wide])(tensor.randn((2, 3, 8, 8))).shape
+        (2, 10, 8, 8)
     """
 
     def __init__(

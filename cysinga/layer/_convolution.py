@@ -94,9 +94,26 @@ class Conv2d(_Convolution):
     H', W'), where ``H' = (H + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1``.
 
     Write ``Conv2d(3, 32, 5)``, or ``Conv2d(32, 5)`` to take `in_channels` from the first input.
-    With a stride of 1, ``padding="same"`` keeps the size.
     `weight` is ``(out_channels, in_channels / groups, *kernel_size)``. It and `bias` start uniform
-    within ``1 / sqrt(fan_in)``; `weight_spec` and `bias_spec` are dicts of Parameter's arguments.
+    within ``1 / sqrt(fan_in)``.
+
+    Args:
+        kernel_size: One length, or (height, width). So are `stride`, `padding` and `dilation`.
+        stride: The distance between two windows.
+        padding: The zeros added on each side. "valid" is none, and with a stride of 1, "same"
+            keeps the size.
+        dilation: The distance between two elements of a window.
+        groups: The channels are split into this many groups, each convolved by itself.
+        bias: Whether there is a bias.
+        weight_spec: A dict of `Parameter`'s arguments. So is `bias_spec`.
+
+    Example:
+        >>> images = tensor.randn((2, 3, 32, 32))
+        >>> layer.Conv2d(3, 16, 5)(images).shape
+        (2, 16, 28, 28)
+        >>> conv = layer.Conv2d(16, 3, stride=2, padding=1)
+        >>> conv(images).shape, conv.weight.shape
+        ((2, 16, 16, 16), (16, 3, 3, 3))
     """
 
     _axes = 2
@@ -104,7 +121,13 @@ class Conv2d(_Convolution):
 
 @saveable
 class Conv1d(_Convolution):
-    """Conv2d for signals, from (N, in_channels, L) to (N, out_channels, L')."""
+    """Conv2d for signals, from (N, in_channels, L) to (N, out_channels, L'), with its arguments.
+
+    Example:
+        >>> slope = layer.Conv1d(1, 1, 2, bias=False).load_state_dict({"weight": [[[-1.0, 1.0]]]})
+        >>> slope(tensor.from_numpy([[[1.0, 4.0, 9.0, 16.0]]])).tolist()
+        [[[3.0, 5.0, 7.0]]]
+    """
 
     _axes = 1
 
@@ -167,6 +190,17 @@ class ConvTranspose2d(_TransposedConvolution):
 
     The sizes are given as for Conv2d. `weight` is ``(in_channels, out_channels / groups,
     *kernel_size)``.
+
+    Args:
+        stride: The factor by which the size grows.
+        padding: How much is cut from each side of the output.
+        output_padding: How much is added to its far side. Several sizes convolve to the same one,
+            and this chooses among them.
+
+    Example:
+        >>> double = layer.ConvTranspose2d(8, 4, 3, stride=2, padding=1, output_padding=1)
+        >>> double(tensor.randn((2, 8, 16, 16))).shape
+        (2, 4, 32, 32)
     """
 
     _axes = 2
@@ -174,6 +208,13 @@ class ConvTranspose2d(_TransposedConvolution):
 
 @saveable
 class ConvTranspose1d(_TransposedConvolution):
-    """ConvTranspose2d for signals, from (N, in_channels, L) to (N, out_channels, L')."""
+    """ConvTranspose2d for signals, from (N, in_channels, L) to (N, out_channels, L').
+
+    Example:
+        >>> up = layer.ConvTranspose1d(1, 1, 2, stride=2, bias=False)
+        >>> _ = up.load_state_dict({"weight": [[[1.0, 10.0]]]})
+        >>> up(tensor.from_numpy([[[1.0, 2.0]]])).tolist()  # each scales a copy of the kernel
+        [[[1.0, 10.0, 2.0, 20.0]]]
+    """
 
     _axes = 1

@@ -16,9 +16,19 @@ from cysinga.tensor import Tensor
 class LayerNorm(LazyLayer):
     """``y = (x - mean) / sqrt(var + eps) * weight + bias``, over the last axes of each sample.
 
-    `normalized_shape` is the length of the last axis, or the shape of the last few. Left out, it is
-    the last axis of the first input. `weight` and `bias` have that shape, and start at 1 and 0;
-    without `elementwise_affine` there are neither.
+    It keeps the shape of its input, and is the same in training and evaluation.
+
+    Args:
+        normalized_shape: The length of the last axis, or the shape of the last few. Left out, it
+            is the last axis of the first input.
+        elementwise_affine: Whether there are a `weight` and a `bias`. They have that shape, and
+            start at 1 and 0.
+        bias: False leaves out the bias alone.
+
+    Example:
+        >>> y = layer.LayerNorm()(tensor.from_numpy([[1.0, 3.0], [500.0, 100.0]]))
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
     """
 
     _size_name = "_last_length"

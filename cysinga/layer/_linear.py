@@ -18,7 +18,19 @@ class Linear(AffineLayer):
 
     Write ``Linear(784, 10)``, or ``Linear(10)`` to take `in_features` from the first input.
     `weight` is (out_features, in_features). It and `bias` start uniform within
-    ``1 / sqrt(in_features)``; `weight_spec` and `bias_spec` are dicts of Parameter's arguments.
+    ``1 / sqrt(in_features)``.
+
+    Args:
+        bias: Whether there is a bias.
+        weight_spec: A dict of `Parameter`'s arguments. So is `bias_spec`.
+        dtype: That of the parameters. The input is cast to it.
+
+    Example:
+        >>> dense = layer.Linear(10)
+        >>> dense(tensor.randn((32, 784))).shape
+        (32, 10)
+        >>> dense.weight.shape
+        (10, 784)
     """
 
     _size_name = "in_features"
@@ -54,10 +66,21 @@ class Linear(AffineLayer):
 
 @saveable
 class Embedding(LazyLayer):
-    """A table of vectors, from integer ids of any shape to (..., embedding_dim).
+    """A table of vectors, ``y = weight[ids]``, from ids of any shape to (..., embedding_dim).
 
-    `weight` is (num_embeddings, embedding_dim), and starts standard normal. Its row `padding_idx`
-    starts at 0 and gets no gradient. An id outside the table is an IndexError.
+    `weight` is (num_embeddings, embedding_dim), and starts standard normal. Ids are integers, and
+    one outside the table is an IndexError.
+
+    Args:
+        padding_idx: A row that starts at 0 and gets no gradient.
+
+    Example:
+        >>> table = layer.Embedding(100, 3, padding_idx=0)
+        >>> vectors = table(tensor.from_numpy([[7, 42], [9, 0]]))
+        >>> vectors.shape
+        (2, 2, 3)
+        >>> vectors[1, 1].tolist()
+        [0.0, 0.0, 0.0]
     """
 
     _size_name = "num_embeddings"

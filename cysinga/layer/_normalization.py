@@ -115,11 +115,25 @@ class _BatchNorm(_ChannelNorm):
 class BatchNorm2d(_BatchNorm):
     """``y = (x - mean) / sqrt(var + eps) * weight + bias`` for each channel of (N, C, H, W).
 
-    In training, `mean` and `var` are the batch's, and `running_mean` and `running_var` move the
-    fraction `momentum` of the way towards them. The running values are used, and left alone, in
-    evaluation, when the layer is frozen, and for a batch with just one value per channel.
-    `weight` starts at 1 and `bias` at 0; without `affine` there are neither. `num_features` is C,
-    and may be left to the first input.
+    In training, `mean` and `var` are the batch's. The buffers `running_mean` and `running_var` are
+    used instead, and left alone, in evaluation, when the layer is frozen, and for a batch with just
+    one value per channel.
+
+    Args:
+        num_features: C, which may be left to the first input.
+        momentum: The fraction of the way that the buffers move towards each training batch's mean
+            and unbiased variance.
+        affine: Whether there are a `weight` and a `bias`. They start at 1 and 0.
+
+    Example:
+        >>> norm, images = layer.BatchNorm2d(momentum=0.5), tensor.full((4, 2, 3, 3), 8.0)
+        >>> norm(images).shape
+        (4, 2, 3, 3)
+        >>> norm.running_mean.tolist()  # half of the way from 0 to 8
+        [4.0, 4.0]
+        >>> _ = norm.eval()(images)
+        >>> norm.running_mean.tolist()
+        [4.0, 4.0]
     """
 
     _layout, _ndims = LAYOUTS[2], (4,)
@@ -127,7 +141,13 @@ class BatchNorm2d(_BatchNorm):
 
 @saveable
 class BatchNorm1d(_BatchNorm):
-    """BatchNorm2d for (N, C) and (N, C, L)."""
+    """BatchNorm2d for (N, C) and (N, C, L).
+
+    Example:
+        >>> y = layer.BatchNorm1d()(tensor.from_numpy([[1.0, 500.0], [3.0, 100.0]]))
+        >>> tensor.to_numpy(y).round(3).tolist()  # each column has mean 0 and variance 1
+        [[-1.0, 1.0], [1.0, -1.0]]
+    """
 
     _layout, _ndims = f"(batch, channels) or {LAYOUTS[1]}", (2, 3)
 
@@ -135,10 +155,17 @@ class BatchNorm1d(_BatchNorm):
 @saveable
 class GroupNorm(_ChannelNorm):
     """``y = (x - mean) / sqrt(var + eps) * weight + bias`` for (N, C, ...), with the statistics of
-    each sample's `num_groups` runs of channels. It is the same in training and evaluation.
+    each group of channels in each sample. It is the same in training and evaluation.
 
-    `weight` starts at 1 and `bias` at 0; without `affine` there are neither. `num_channels` is C,
-    and may be left to the first input.
+    Args:
+        num_groups: The number of groups of consecutive channels, which must divide C.
+        num_channels: C, which may be left to the first input.
+        affine: Whether there are a `weight` and a `bias` for each channel. They start at 1 and 0.
+
+    Example:
+        >>> y = layer.GroupNorm(2)(tensor.from_numpy([[1.0, 3.0, 500.0, 100.0]]))
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[-1.0, 1.0, 1.0, -1.0]]
     """
 
     _size_name = "num_channels"
@@ -203,14 +230,26 @@ class _InstanceNorm(_ChannelNorm):
 
 @saveable
 class InstanceNorm2d(_InstanceNorm):
-    """GroupNorm of (N, C, H, W) with a group for each channel, and no parameters by default."""
+    """GroupNorm of (N, C, H, W) with a group for each channel, and no parameters by default.
+
+    Example:
+        >>> images, norm = tensor.randn((2, 3, 8, 8)), layer.InstanceNorm2d()
+        >>> np.allclose(norm(5 * images + 2), norm(images), atol=1e-3)  # contrast and brightness go
+        True
+    """
 
     _layout, _ndims = LAYOUTS[2], (4,)
 
 
 @saveable
 class InstanceNorm1d(_InstanceNorm):
-    """InstanceNorm2d for (N, C, L)."""
+    """InstanceNorm2d for (N, C, L).
+
+    Example:
+        >>> y = layer.InstanceNorm1d()(tensor.from_numpy([[[1.0, 3.0], [500.0, 100.0]]]))
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[[-1.0, 1.0], [1.0, -1.0]]]
+    """
 
     _layout, _ndims = LAYOUTS[1], (3,)
 
@@ -219,6 +258,12 @@ class InstanceNorm1d(_InstanceNorm):
 class LRN(Layer):
     """Local response normalization of (N, C, ...): ``y = x / (k + alpha / size * s) ** beta``,
     where `s` is the sum of squares over `size` neighbouring channels.
+
+    Example:
+        >>> lrn = layer.LRN(3, alpha=3, beta=1)
+        >>> y = lrn(tensor.ones((1, 3, 1, 1), tensor.float64))
+        >>> tensor.to_numpy(y).ravel().round(3)  # the outer channels have one neighbour
+        array([0.333, 0.25 , 0.333])
     """
 
     def __init__(

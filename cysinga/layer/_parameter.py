@@ -40,6 +40,14 @@ class Parameter(Tensor):
         regularizer: An `opt.L2`, which replaces the optimizer's `weight_decay`.
         constraint: A function from gradient to gradient, such as `opt.ClipNorm`, which replaces
             the optimizer's.
+
+    Example:
+        >>> gain = layer.Parameter(tensor.ones((3,)), lr_mult=2, decay_mult=0)
+        >>> (5 * gain).sum().backward()
+        >>> gain.grad.tolist()
+        [5.0, 5.0, 5.0]
+        >>> gain.spec
+        {'lr_mult': 2.0, 'decay_mult': 0.0}
     """
 
     _unwatched = ("initializer",)
@@ -83,7 +91,20 @@ class Parameter(Tensor):
 
 
 class Buffer(Tensor):
-    """A tensor that is saved and moved with its layer, but not trained. It copies `data`."""
+    """A tensor that is saved and moved with its layer, but not trained. It copies `data`.
+
+    Example:
+        >>> class Centre(layer.Layer):
+        ...     def __init__(self, mean):
+        ...         super().__init__()
+        ...         self.mean = layer.Buffer(mean)
+        ...
+        ...     def forward(self, x):
+        ...         return x - self.mean
+        >>> centre = Centre(tensor.ones((3,)))
+        >>> list(centre.state_dict()), centre.parameters()
+        (['mean'], [])
+    """
 
     data = Parameter.data
 

@@ -80,10 +80,19 @@ class _AdaptivePool(_Pool):
 
 @saveable
 class MaxPool2d(_MaxPool):
-    """The maximum of each window, from (N, C, H, W) to (N, C, H', W').
+    """The maximum of each window, from (N, C, H, W) to (N, C, H', W'), where
+    ``H' = (H + 2 * padding - kernel_size) // stride + 1``.
 
-    ``H' = (H + 2 * padding - kernel_size) / stride + 1``, rounded down unless `ceil_mode` is set.
-    `stride` defaults to `kernel_size`.
+    Args:
+        kernel_size: One length, or (height, width). So are `stride` and `padding`.
+        stride: The distance between two windows. The default is `kernel_size`.
+        padding: How far the windows reach past each side. Padding is never the maximum.
+        ceil_mode: Round the size up, and so keep a last window that is incomplete.
+
+    Example:
+        >>> image = tensor.arange(16.0).reshape(1, 1, 4, 4)
+        >>> layer.MaxPool2d(2)(image).tolist()
+        [[[[5.0, 7.0], [13.0, 15.0]]]]
     """
 
     _axes = 2
@@ -91,16 +100,31 @@ class MaxPool2d(_MaxPool):
 
 @saveable
 class MaxPool1d(_MaxPool):
-    """MaxPool2d for signals, from (N, C, L) to (N, C, L')."""
+    """MaxPool2d for signals, from (N, C, L) to (N, C, L').
+
+    Example:
+        >>> signal = tensor.from_numpy([[[1.0, 3.0, 2.0, 0.0, 5.0]]])
+        >>> layer.MaxPool1d(2)(signal).tolist()
+        [[[3.0, 2.0]]]
+        >>> layer.MaxPool1d(2, ceil_mode=True)(signal).tolist()
+        [[[3.0, 2.0, 5.0]]]
+    """
 
     _axes = 1
 
 
 @saveable
 class AvgPool2d(_AvgPool):
-    """The mean of each window, with the shapes of MaxPool2d.
+    """The mean of each window, with the shapes and arguments of MaxPool2d.
 
-    Padding is left out of the mean unless `count_include_pad` is set.
+    Args:
+        count_include_pad: Whether the padding counts in the mean, as zeros. In PyTorch it does by
+            default, and here it does not.
+
+    Example:
+        >>> image = tensor.arange(16.0).reshape(1, 1, 4, 4)
+        >>> layer.AvgPool2d(2)(image).tolist()
+        [[[[2.5, 4.5], [10.5, 12.5]]]]
     """
 
     _axes = 2
@@ -108,14 +132,31 @@ class AvgPool2d(_AvgPool):
 
 @saveable
 class AvgPool1d(_AvgPool):
-    """AvgPool2d for signals, from (N, C, L) to (N, C, L')."""
+    """AvgPool2d for signals, from (N, C, L) to (N, C, L').
+
+    Example:
+        >>> signal = tensor.from_numpy([[[2.0, 4.0, 6.0, 8.0]]])
+        >>> layer.AvgPool1d(2, padding=1)(signal).tolist()
+        [[[2.0, 5.0, 8.0]]]
+        >>> layer.AvgPool1d(2, padding=1, count_include_pad=True)(signal).tolist()
+        [[[1.0, 5.0, 4.0]]]
+    """
 
     _axes = 1
 
 
 @saveable
 class AdaptiveAvgPool2d(_AdaptivePool):
-    """Means of windows, from (N, C, H, W) to ``(N, C, *output_size)``. None keeps an axis."""
+    """Means of windows, from (N, C, H, W) to ``(N, C, *output_size)``. None keeps an axis.
+
+    Of m windows over n pixels, the i-th runs from ``floor(i * n / m)`` to
+    ``ceil((i + 1) * n / m)``.
+
+    Example:
+        >>> pool = layer.AdaptiveAvgPool2d(4)
+        >>> pool(tensor.ones((1, 3, 32, 32))).shape, pool(tensor.ones((1, 3, 9, 50))).shape
+        ((1, 3, 4, 4), (1, 3, 4, 4))
+    """
 
     _axes = 2
 
@@ -125,7 +166,13 @@ class AdaptiveAvgPool2d(_AdaptivePool):
 
 @saveable
 class AdaptiveMaxPool2d(_AdaptivePool):
-    """Maxima of windows, from (N, C, H, W) to ``(N, C, *output_size)``. None keeps an axis."""
+    """Maxima of windows, from (N, C, H, W) to ``(N, C, *output_size)``. None keeps an axis.
+
+    Example:
+        >>> image = tensor.arange(6.0).reshape(1, 1, 2, 3)
+        >>> layer.AdaptiveMaxPool2d((None, 1))(image).tolist()  # the maximum of each row
+        [[[[2.0], [5.0]]]]
+    """
 
     _axes = 2
 
@@ -135,7 +182,13 @@ class AdaptiveMaxPool2d(_AdaptivePool):
 
 @saveable
 class AdaptiveAvgPool1d(_AdaptivePool):
-    """Means of windows, from (N, C, L) to (N, C, output_size)."""
+    """Means of windows, from (N, C, L) to (N, C, output_size).
+
+    Example:
+        >>> signal = tensor.from_numpy([[[1.0, 3.0, 7.0]]])
+        >>> layer.AdaptiveAvgPool1d(2)(signal).tolist()  # the two windows overlap
+        [[[2.0, 5.0]]]
+    """
 
     _axes = 1
 
@@ -145,7 +198,12 @@ class AdaptiveAvgPool1d(_AdaptivePool):
 
 @saveable
 class AdaptiveMaxPool1d(_AdaptivePool):
-    """Maxima of windows, from (N, C, L) to (N, C, output_size)."""
+    """Maxima of windows, from (N, C, L) to (N, C, output_size).
+
+    Example:
+        >>> layer.AdaptiveMaxPool1d(2)(tensor.from_numpy([[[1.0, 4.0, 3.0, 2.0]]])).tolist()
+        [[[4.0, 3.0]]]
+    """
 
     _axes = 1
 
@@ -155,7 +213,14 @@ class AdaptiveMaxPool1d(_AdaptivePool):
 
 @saveable
 class GlobalAvgPool2d(_Pool):
-    """The mean of each channel, from (N, C, H, W) to (N, C)."""
+    """The mean of each channel, from (N, C, H, W) to (N, C).
+
+    Before a Linear, it lets a net take images of any size.
+
+    Example:
+        >>> layer.GlobalAvgPool2d()(tensor.arange(8.0).reshape(1, 2, 2, 2)).tolist()
+        [[1.5, 5.5]]
+    """
 
     _axes = 2
 
@@ -165,7 +230,12 @@ class GlobalAvgPool2d(_Pool):
 
 @saveable
 class GlobalMaxPool2d(_Pool):
-    """The maximum of each channel, from (N, C, H, W) to (N, C)."""
+    """The maximum of each channel, from (N, C, H, W) to (N, C).
+
+    Example:
+        >>> layer.GlobalMaxPool2d()(tensor.arange(8.0).reshape(1, 2, 2, 2)).tolist()
+        [[3.0, 7.0]]
+    """
 
     _axes = 2
 
@@ -175,7 +245,12 @@ class GlobalMaxPool2d(_Pool):
 
 @saveable
 class GlobalAvgPool1d(_Pool):
-    """The mean of each channel, from (N, C, L) to (N, C)."""
+    """The mean of each channel, from (N, C, L) to (N, C).
+
+    Example:
+        >>> layer.GlobalAvgPool1d()(tensor.from_numpy([[[1.0, 3.0], [8.0, 2.0]]])).tolist()
+        [[2.0, 5.0]]
+    """
 
     _axes = 1
 
@@ -185,7 +260,12 @@ class GlobalAvgPool1d(_Pool):
 
 @saveable
 class GlobalMaxPool1d(_Pool):
-    """The maximum of each channel, from (N, C, L) to (N, C)."""
+    """The maximum of each channel, from (N, C, L) to (N, C).
+
+    Example:
+        >>> layer.GlobalMaxPool1d()(tensor.from_numpy([[[1.0, 3.0], [8.0, 2.0]]])).tolist()
+        [[3.0, 8.0]]
+    """
 
     _axes = 1
 
@@ -195,7 +275,15 @@ class GlobalMaxPool1d(_Pool):
 
 @saveable
 class Upsample(Layer):
-    """Resizes (N, C, L) or (N, C, H, W), with the arguments of `functional.interpolate`."""
+    """Resizes (N, C, L) or (N, C, H, W), with the arguments of `functional.interpolate`.
+
+    Example:
+        >>> signal = tensor.from_numpy([[[0.0, 4.0]]])
+        >>> layer.Upsample(scale_factor=2)(signal).tolist()
+        [[[0.0, 0.0, 4.0, 4.0]]]
+        >>> layer.Upsample(scale_factor=2, mode="linear")(signal).tolist()
+        [[[0.0, 1.0, 3.0, 4.0]]]
+    """
 
     def __init__(
         self,

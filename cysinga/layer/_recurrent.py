@@ -147,6 +147,12 @@ class RNN(Recurrent):
     """``h = tanh(x @ weight_ih.T + bias_ih + h @ weight_hh.T + bias_hh)`` at each step.
 
     `nonlinearity` may also be "relu". The other arguments are those of `LSTM`.
+
+    Example:
+        >>> rnn = layer.RNN(3, 8, nonlinearity="relu")
+        >>> output, h = rnn(tensor.randn((5, 2, 3)))  # 5 steps of a batch of 2
+        >>> output.shape, h.shape
+        ((5, 2, 8), (1, 2, 8))
     """
 
     _gates = 1
@@ -174,6 +180,11 @@ class GRU(Recurrent):
     At each step the reset and update gates `r` and `z` are sigmoids of the usual sums, and
     ``h = (1 - z) * tanh(x @ W_in.T + b_in + r * (h @ W_hn.T + b_hn)) + z * h``. The weights hold
     the gates in the order r, z, n.
+
+    Example:
+        >>> gru = layer.GRU(8, batch_first=True, bidirectional=True, returns="last")
+        >>> gru(tensor.randn((2, 5, 3)), lengths=[5, 3]).shape  # one vector for each sequence
+        (2, 16)
     """
 
     _gates = 3
@@ -192,11 +203,21 @@ class LSTM(Recurrent):
         num_layers: How many are stacked, each reading the outputs of the one below.
         batch_first: Whether the input and output are (batch, steps, features). The default is
             steps first, as in PyTorch, but `fit`, `evaluate` and `predict` want it stated.
-        dropout: In training, the chance of zeroing each output of every layer but the top one.
+        dropout: In training, the probability of zeroing each output of every layer but the top one.
         bidirectional: Also run backward, with parameters that end in `_reverse`. The outputs of the
-            two directions lie side by side.
+            two directions are concatenated.
         returns: For a FeedForwardNet, which passes one tensor on: "sequence" gives the output
             alone, and "last" the top layer's final h, (batch, directions * hidden_size).
+
+    Example:
+        >>> lstm = layer.LSTM(3, 8, num_layers=2, batch_first=True)
+        >>> x = tensor.randn((4, 10, 3))
+        >>> output, (h, c) = lstm(x[:, :6])
+        >>> output.shape, h.shape
+        ((4, 6, 8), (2, 4, 8))
+        >>> output, (h, c) = lstm(x[:, 6:], (h, c))  # carry on from that state
+        >>> output.shape
+        (4, 4, 8)
     """
 
     _gates = 4

@@ -13,7 +13,14 @@ from cysinga.tensor import Tensor
 
 @saveable
 class Identity(Layer):
-    """``y = x``, to stand in for a layer that has been taken out."""
+    """``y = x``, to stand in for a layer that has been taken out.
+
+    Example:
+        >>> net = cs.FeedForwardNet([layer.Linear(4, 16), layer.ReLU(), layer.Linear(16, 2)])
+        >>> net[-1] = layer.Identity()  # to get the features that the last layer was given
+        >>> net(tensor.ones((1, 4))).shape
+        (1, 16)
+    """
 
     def forward(self, x: Any) -> Any:
         return x
@@ -28,7 +35,12 @@ def _sample_size(layer: Layer, x: Tensor) -> int:
 
 @saveable
 class Flatten(Layer):
-    """From (batch, ...) to (batch, features), in row-major order: channels vary slowest."""
+    """From (batch, ...) to (batch, features), in row-major order: channels vary slowest.
+
+    Example:
+        >>> layer.Flatten()(tensor.ones((32, 3, 4, 5))).shape
+        (32, 60)
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         size = _sample_size(self, x)
@@ -37,7 +49,12 @@ class Flatten(Layer):
 
 @saveable
 class Reshape(Layer):
-    """From (batch, ...) to ``(batch, *shape)``, in row-major order. One length may be -1."""
+    """From (batch, ...) to ``(batch, *shape)``, in row-major order. One length may be -1.
+
+    Example:
+        >>> layer.Reshape((-1, 4, 4))(tensor.ones((32, 48))).shape
+        (32, 3, 4, 4)
+    """
 
     def __init__(self, shape: int | Sequence[int], *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -57,7 +74,13 @@ class Reshape(Layer):
 
 @saveable
 class Transpose(Layer):
-    """Puts the axes in the given order: ``(0, 2, 1)`` turns (N, L, C) into (N, C, L)."""
+    """Puts the axes in the given order: ``(0, 2, 1)`` turns (N, L, C) into (N, C, L).
+
+    Example:
+        >>> net = cs.FeedForwardNet([layer.Transpose((0, 2, 1)), layer.Conv1d(8, 3)])
+        >>> net(tensor.ones((2, 50, 16))).shape  # 50 steps of 16 features, as an Embedding gives
+        (2, 8, 48)
+    """
 
     def __init__(self, axes: Sequence[int], *, name: str | None = None) -> None:
         super().__init__(name=name)
