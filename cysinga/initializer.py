@@ -12,7 +12,12 @@ __all__ = ["MSRA", "Constant", "Gaussian", "Uniform", "Xavier", "get"]
 
 @saveable
 class Constant(Configurable):
-    """Every element is `value`."""
+    """Every element is `value`.
+
+    Example:
+        >>> layer.Linear(4, 2, bias_spec={"initializer": initializer.Constant(0.5)}).bias.tolist()
+        [0.5, 0.5]
+    """
 
     def __init__(self, value: float = 0.0) -> None:
         self.value = validate.real("Constant", "value", value, low=-math.inf)
@@ -23,7 +28,13 @@ class Constant(Configurable):
 
 @saveable
 class Uniform(Configurable):
-    """Uniform from `low` to `high`."""
+    """Uniform from `low` to `high`.
+
+    Example:
+        >>> values = initializer.Uniform(2, 4)(tensor.zeros((10_000,)))
+        >>> round(values.min().item(), 1), round(values.max().item(), 1)
+        (2.0, 4.0)
+    """
 
     def __init__(self, low: float = -1.0, high: float = 1.0) -> None:
         self.low = validate.real("Uniform", "low", low, low=-math.inf)
@@ -35,7 +46,14 @@ class Uniform(Configurable):
 
 @saveable
 class Gaussian(Configurable):
-    """Normal, with this mean and standard deviation."""
+    """Normal, with this mean and standard deviation.
+
+    Example:
+        >>> spec = {"initializer": initializer.Gaussian(0, 0.02)}
+        >>> table = layer.Embedding(1000, 64, weight_spec=spec)
+        >>> round(table.weight.std().item(), 3)
+        0.02
+    """
 
     def __init__(self, mean: float = 0.0, std: float = 1.0) -> None:
         self.mean = validate.real("Gaussian", "mean", mean, low=-math.inf)
@@ -47,7 +65,16 @@ class Gaussian(Configurable):
 
 @saveable
 class Xavier(Configurable):
-    """Uniform within ``sqrt(6 / (fan_in + fan_out))``, for weights of shape (out, in, ...)."""
+    """Uniform within ``sqrt(6 / (fan_in + fan_out))``, for weights of shape (out, in, ...).
+
+    It is Glorot's, and suits layers before a tanh or a sigmoid. A convolution's fans are its
+    channels times the size of its kernel.
+
+    Example:
+        >>> weight = initializer.Xavier()(tensor.zeros((200, 400)))
+        >>> round(weight.max().item(), 3)  # sqrt(6 / 600)
+        0.1
+    """
 
     def __call__(self, t: Tensor) -> Tensor:
         bound = math.sqrt(6 / sum(_fans("Xavier", t.shape)))
@@ -56,7 +83,15 @@ class Xavier(Configurable):
 
 @saveable
 class MSRA(Configurable):
-    """Normal with deviation ``sqrt(2 / fan_in)``, for weights of shape (out, in, ...)."""
+    """Normal with deviation ``sqrt(2 / fan_in)``, for weights of shape (out, in, ...).
+
+    It is He's, PyTorch's ``kaiming_normal_``, and suits layers before a ReLU.
+
+    Example:
+        >>> dense = layer.Linear(200, 500, weight_spec={"initializer": "msra"})
+        >>> round(dense.weight.std().item(), 2)  # sqrt(2 / 200)
+        0.1
+    """
 
     def __call__(self, t: Tensor) -> Tensor:
         fan_in, _ = _fans("MSRA", t.shape)
@@ -69,7 +104,12 @@ _BY_NAME: dict[str, Callable[[], Callable[[Tensor], Tensor]]] = {
 
 
 def get(name: str) -> Callable[[Tensor], Tensor]:
-    """The initializer of this name, in any case, with its default settings."""
+    """The initializer of this name, in any case, with its default settings.
+
+    Example:
+        >>> initializer.get("gaussian")
+        Gaussian(mean=0.0, std=1.0)
+    """
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
         raise ValueError(f"initializer: {name!r} is not one of {', '.join(_BY_NAME)}")
     return _BY_NAME[name.lower()]()

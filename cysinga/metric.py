@@ -18,13 +18,23 @@ __all__ = ["MAE", "R2", "RMSE", "Accuracy", "BinaryAccuracy"]
 
 @saveable
 class Accuracy(BuiltInCriterion):
-    """The share of samples whose class is among the `top_k` highest of (batch, classes) scores.
+    """The fraction of samples whose class is among the `top_k` highest of (batch, classes) scores.
 
     Targets are class indices of shape (batch,), or probabilities of the scores' shape, whose
     largest marks the class. A NaN score is never a correct answer. Scores with further axes have
-    an answer at each position; `ignore_index` and `axis` are as in
-    `functional.softmax_cross_entropy`. In reports it is called "accuracy", or "top5_accuracy" and
-    so on.
+    an answer at each position. In reports it is called "accuracy", or "top5_accuracy" and so on.
+
+    Args:
+        ignore_index: A label that does not count, such as that of padding.
+        axis: The axis of the classes. By default it is 1 or the last, whichever fits the targets.
+
+    Example:
+        >>> scores = tensor.from_numpy([[0.7, 0.2, 0.1], [0.5, 0.4, 0.1]])
+        >>> labels = tensor.from_numpy([0, 1])
+        >>> metric.Accuracy()(scores, labels).item()
+        0.5
+        >>> metric.Accuracy(top_k=2)(scores, labels).item()
+        1.0
     """
 
     def __init__(
@@ -79,10 +89,15 @@ class _OfElements(BuiltInCriterion):
 
 @saveable
 class BinaryAccuracy(_OfElements):
-    """The share of outputs that are above `threshold` just when their target is above 0.5.
+    """The fraction of outputs that are above `threshold` just when their target is above 0.5.
 
     The default threshold suits raw scores; for probabilities, pass 0.5. Targets are from 0 to 1,
     in the shape of the outputs. A NaN is never a correct answer.
+
+    Example:
+        >>> scores = tensor.from_numpy([-2.0, 0.3, 1.0, 4.0])
+        >>> metric.BinaryAccuracy()(scores, tensor.from_numpy([0, 0, 1, 1])).item()
+        0.75
     """
 
     name = "binary_accuracy"
@@ -99,7 +114,12 @@ class BinaryAccuracy(_OfElements):
 
 @saveable
 class MAE(_OfElements):
-    """``mean(abs(x - t))`` over all elements. The shapes must be equal."""
+    """The mean absolute error, ``mean(abs(x - t))`` over all elements. The shapes must be equal.
+
+    Example:
+        >>> metric.MAE()(tensor.from_numpy([1.0, -7.0]), tensor.zeros((2,))).item()
+        4.0
+    """
 
     name = "mae"
 
@@ -109,7 +129,12 @@ class MAE(_OfElements):
 
 @saveable
 class RMSE(_OfElements):
-    """``sqrt(mean((x - t) ** 2))`` over all elements. The shapes must be equal."""
+    """``sqrt(mean((x - t) ** 2))`` over all elements. The shapes must be equal.
+
+    Example:
+        >>> metric.RMSE()(tensor.from_numpy([1.0, -7.0]), tensor.zeros((2,))).item()
+        5.0
+    """
 
     name = "rmse"
 
@@ -124,10 +149,17 @@ class RMSE(_OfElements):
 
 @saveable
 class R2(_OfElements):
-    """``1 - sum((x - t) ** 2) / sum((t - mean(t)) ** 2)``: the share of the variance explained.
+    """``1 - sum((x - t) ** 2) / sum((t - mean(t)) ** 2)``: the fraction of the variance explained.
 
     With several outputs per sample, it is the mean of their scores. An output whose targets agree
     to seven digits scores 1 if it is exact, and otherwise 0. The shapes must be equal.
+
+    Example:
+        >>> targets = tensor.from_numpy([1.0, 2.0, 3.0])
+        >>> metric.R2()(tensor.from_numpy([1.0, 2.0, 4.0]), targets).item()
+        0.5
+        >>> metric.R2()(tensor.full((3,), 2.0), targets).item()  # no better than their mean
+        0.0
     """
 
     name = "r2"

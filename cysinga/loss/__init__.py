@@ -126,8 +126,22 @@ class SoftmaxCrossEntropy(_CrossEntropy):
     """``-sum(t * log(softmax(x)))`` per sample, for raw scores `x` of shape (batch, classes).
 
     Targets are class indices of shape (batch,), or probabilities `t` of the scores' shape. Scores
-    with further axes give a loss for each position. The arguments are those of
-    `functional.softmax_cross_entropy`.
+    with further axes give a loss for each position.
+
+    Args:
+        weight: A factor for each class. With indices, the mean is weighted by it too.
+        ignore_index: A label that does not count, such as that of padding.
+        label_smoothing: The fraction of each target that is spread evenly over the classes.
+        axis: The axis of the classes. By default it is 1 or the last, whichever fits the targets.
+        reduction: "mean" for the mean over the batch, or "none" for a value per sample.
+
+    Example:
+        >>> scores, labels = tensor.from_numpy([[2.0, 0.0], [2.0, 0.0]]), tensor.from_numpy([0, 1])
+        >>> each = loss.SoftmaxCrossEntropy(reduction="none")(scores, labels)
+        >>> tensor.to_numpy(each).round(3)
+        array([0.127, 2.127])
+        >>> round(loss.SoftmaxCrossEntropy()(scores, labels).item(), 3)
+        1.127
     """
 
     name = "softmax_cross_entropy"
@@ -140,6 +154,11 @@ class CrossEntropy(_CrossEntropy):
     Targets and arguments are as for SoftmaxCrossEntropy, which is quicker and more exact than a
     Softmax layer followed by this. A probability of 0 counts as the smallest normal float, and a
     negative one gives NaN.
+
+    Example:
+        >>> probabilities, labels = tensor.from_numpy([[0.25, 0.75]]), tensor.from_numpy([1])
+        >>> round(loss.CrossEntropy()(probabilities, labels).item(), 3)  # -log(0.75)
+        0.288
     """
 
     name = "cross_entropy"
@@ -154,8 +173,19 @@ class CrossEntropy(_CrossEntropy):
 class BinaryCrossEntropyWithLogits(_WeightedLoss):
     """``mean(-pos_weight * t * log(sigmoid(x)) - (1 - t) * log(1 - sigmoid(x)))`` per sample.
 
-    `x` holds raw scores, and `t` values from 0 to 1 in the same shape. `pos_weight` is a number,
-    or broadcasts against one sample.
+    `x` holds raw scores, and `t` values from 0 to 1 in the same shape. Each element is a question
+    of its own, so a sample may have several labels.
+
+    Args:
+        pos_weight: A factor for the positive targets: a number, or an array that broadcasts
+            against one sample.
+        reduction: "mean" for the mean over the batch, or "none" for a value per sample.
+
+    Example:
+        >>> scores, targets = tensor.zeros((2, 1)), tensor.from_numpy([[0.0], [1.0]])
+        >>> bce = loss.BinaryCrossEntropyWithLogits(pos_weight=3, reduction="none")
+        >>> [round(value, 3) for value in bce(scores, targets).tolist()]
+        [0.693, 2.079]
     """
 
     name = "binary_cross_entropy"
@@ -173,7 +203,13 @@ class BinaryCrossEntropyWithLogits(_WeightedLoss):
 
 @saveable
 class SquaredError(_Loss):
-    """``sum((x - t) ** 2) / 2`` per sample, as in SINGA. The shapes must be equal."""
+    """``sum((x - t) ** 2) / 2`` per sample, as in SINGA. The shapes must be equal.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([[1.0, 3.0]]), tensor.zeros((1, 2))
+        >>> loss.SquaredError()(outputs, targets).item()  # (1 + 9) / 2
+        5.0
+    """
 
     name = "squared_error"
 
@@ -185,7 +221,18 @@ class SquaredError(_Loss):
 
 @saveable
 class MSE(_Loss):
-    """``mean((x - t) ** 2)`` per sample. The shapes must be equal."""
+    """The mean squared error, ``mean((x - t) ** 2)`` per sample. The shapes must be equal.
+
+    Args:
+        reduction: "mean" for the mean over the batch, or "none" for a value per sample.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([[1.0, 3.0], [0.0, 2.0]]), tensor.zeros((2, 2))
+        >>> loss.MSE(reduction="none")(outputs, targets).tolist()
+        [5.0, 2.0]
+        >>> loss.MSE()(outputs, targets).item()
+        3.5
+    """
 
     name = "mse"
 
@@ -195,7 +242,13 @@ class MSE(_Loss):
 
 @saveable
 class L1(_Loss):
-    """``mean(abs(x - t))`` per sample. The shapes must be equal."""
+    """The mean absolute error, ``mean(abs(x - t))`` per sample. The shapes must be equal.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([[1.0, -3.0]]), tensor.zeros((1, 2))
+        >>> loss.L1()(outputs, targets).item()
+        2.0
+    """
 
     name = "l1"
 
@@ -207,6 +260,15 @@ class L1(_Loss):
 class Huber(_Loss):
     """The mean per sample of ``d * d / 2`` for a difference d within `delta`, and of
     ``delta * (abs(d) - delta / 2)`` for one beyond. The shapes must be equal.
+
+    Args:
+        delta: Where it turns from quadratic to linear, which limits the pull of an outlier.
+        reduction: "mean" for the mean over the batch, or "none" for a value per sample.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([[0.5], [10.0]]), tensor.zeros((2, 1))
+        >>> loss.Huber(reduction="none")(outputs, targets).tolist()
+        [0.125, 9.5]
     """
 
     name = "huber"
