@@ -49,6 +49,17 @@ class AdaGrad(_Adaptive):
 
         squares += g ** 2
         value -= lr * lr_mult * g / (sqrt(squares) + eps)
+
+    Example:
+        >>> weight = layer.Parameter(tensor.zeros((1,)))
+        >>> adagrad = opt.AdaGrad([weight], lr=1)
+        >>> weight.grad = tensor.ones((1,))
+        >>> for _ in range(3):  # steps of 1, 1 / sqrt(2) and 1 / sqrt(3)
+        ...     adagrad.step()
+        ...     print(round(weight.item(), 3))
+        -1.0
+        -1.707
+        -2.284
     """
 
     _rule = ADAGRAD
@@ -83,6 +94,13 @@ class RMSProp(MomentumOptimizer, _Adaptive):
         value -= lr * lr_mult * velocity
 
     If `centered`, the square of a running mean of `g` is taken from `squares` under the root.
+
+    Example:
+        >>> weight = layer.Parameter(tensor.zeros((2,)))
+        >>> weight.grad = tensor.from_numpy(np.float32([0.01, 100]))
+        >>> opt.RMSProp([weight], lr=0.1, alpha=0.75).step()
+        >>> [round(value, 3) for value in weight.tolist()]  # lr / sqrt(1 - alpha), for both
+        [-0.2, -0.2]
     """
 
     _rule = RMSPROP
@@ -128,6 +146,13 @@ class Adam(_Adaptive):
 
     Either of `betas` may be a schedule. With `amsgrad`, the divisor uses the largest `squares` so
     far.
+
+    Example:
+        >>> weight = layer.Parameter(tensor.zeros((2,)))
+        >>> weight.grad = tensor.from_numpy(np.float32([0.01, -100]))
+        >>> opt.Adam([weight], lr=0.1).step()
+        >>> [round(value, 3) for value in weight.tolist()]  # the first step is lr, at any scale
+        [-0.1, 0.1]
     """
 
     _rule = ADAM
@@ -169,6 +194,13 @@ class AdamW(Adam):
 
     Before each step, ``value *= 1 - lr * lr_mult * weight_decay * decay_mult``. The coefficient of
     a parameter's own regularizer is used in the same way.
+
+    Example:
+        >>> weight = layer.Parameter(tensor.ones((1,)))
+        >>> weight.grad = tensor.zeros((1,))
+        >>> opt.AdamW([weight], lr=0.1, weight_decay=0.5).step()
+        >>> round(weight.item(), 3)  # the decay alone
+        0.95
     """
 
     _decouples_decay = True

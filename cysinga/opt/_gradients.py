@@ -12,7 +12,17 @@ from cysinga.tensor import Tensor
 
 @saveable
 class L2(Configurable):
-    """One parameter's own weight decay: ``gradient += coefficient * decay_mult * value``."""
+    """One parameter's own weight decay: ``gradient += coefficient * decay_mult * value``.
+
+    As a parameter's `regularizer`, it replaces the optimizer's `weight_decay`.
+
+    Example:
+        >>> weight = layer.Parameter(tensor.ones((1,)), regularizer=opt.L2(0.25))
+        >>> weight.grad = tensor.zeros((1,))
+        >>> opt.SGD([weight], lr=1, weight_decay=0.5).step()
+        >>> weight.item()
+        0.75
+    """
 
     def __init__(self, coefficient: float) -> None:
         self.coefficient = validate.real("L2", "coefficient", coefficient)
@@ -20,7 +30,16 @@ class L2(Configurable):
 
 @saveable
 class ClipNorm(Configurable):
-    """Scales each parameter's gradient down to a Euclidean norm of at most `max_norm`."""
+    """Scales each parameter's gradient down to a Euclidean norm of at most `max_norm`.
+
+    It is a `constraint`, of an optimizer or of one parameter.
+
+    Example:
+        >>> opt.ClipNorm(5)(tensor.from_numpy([6.0, 8.0])).tolist()
+        [3.0, 4.0]
+        >>> opt.ClipNorm(5)(tensor.from_numpy([1.0, 2.0])).tolist()
+        [1.0, 2.0]
+    """
 
     def __init__(self, max_norm: float) -> None:
         self.max_norm = _limit("ClipNorm", "max_norm", max_norm)
@@ -33,7 +52,14 @@ class ClipNorm(Configurable):
 
 @saveable
 class ClipValue(Configurable):
-    """Keeps each element of a gradient from ``-clip_value`` to `clip_value`."""
+    """Keeps each element of a gradient from ``-clip_value`` to `clip_value`.
+
+    It is a `constraint`, of an optimizer or of one parameter.
+
+    Example:
+        >>> opt.ClipValue(1)(tensor.from_numpy([-6.0, 0.5, 8.0])).tolist()
+        [-1.0, 0.5, 1.0]
+    """
 
     def __init__(self, clip_value: float) -> None:
         self.clip_value = _limit("ClipValue", "clip_value", clip_value)
@@ -48,6 +74,13 @@ class ClipGlobalNorm(Configurable):
 
     It is PyTorch's ``clip_grad_norm_``, as an optimizer's `constraint`. Parameters with a
     constraint of their own are left out.
+
+    Example:
+        >>> a, b = layer.Parameter(tensor.zeros((1,))), layer.Parameter(tensor.zeros((1,)))
+        >>> (3 * a + 4 * b).sum().backward()  # a joint norm of 5
+        >>> opt.SGD([a, b], lr=1, constraint=opt.ClipGlobalNorm(1)).step()
+        >>> round(a.item(), 3), round(b.item(), 3)
+        (-0.6, -0.8)
     """
 
     def __init__(self, max_norm: float) -> None:

@@ -51,6 +51,18 @@ class Optimizer:
         lr: A number, a schedule, or a function of the epoch. It may be changed at any time.
         steps: How many steps have been taken.
         epoch: How many epochs are complete. `fit` advances it; a hand-written loop does so itself.
+
+    Example:
+        >>> weight = layer.Parameter(tensor.zeros((1,)))
+        >>> optimizer = opt.SGD([weight], lr=opt.Step(0.25, gamma=0.5, epochs=1))
+        >>> for _ in range(2):
+        ...     for _ in range(10):
+        ...         optimizer.zero_grad()
+        ...         ((weight - 3) ** 2).sum().backward()
+        ...         optimizer.step()
+        ...     optimizer.epoch += 1
+        >>> round(weight.item(), 2), optimizer.steps
+        (3.0, 20)
     """
 
     lr = HostValue[Rate]()
@@ -98,6 +110,11 @@ class Optimizer:
         """Copies of `steps`, `epoch` and the state of each parameter.
 
         A parameter goes by its position, as in "0.velocity". Settings such as `lr` are left out.
+
+        Example:
+            >>> sgd = opt.SGD(layer.Linear(3, 2).parameters(), momentum=0.9)
+            >>> list(sgd.state_dict())
+            ['steps', 'epoch', '0.velocity', '1.velocity']
         """
         return {name: value.clone() for name, value in self._named_state().items()}
 

@@ -58,7 +58,16 @@ class _Geometric(_WithLength):
 
 @saveable
 class Step(_Geometric):
-    """`initial`, multiplied by `gamma` after every so many `steps` or `epochs`."""
+    """`initial`, multiplied by `gamma` after every so many `steps` or `epochs`.
+
+    After n of them it is ``initial * gamma ** (n // length)``, for that `length`.
+
+    Example:
+        >>> schedule = opt.Step(0.4, gamma=0.5, epochs=2)
+        >>> [schedule(epoch) for epoch in range(6)]
+        [0.4, 0.4, 0.2, 0.2, 0.1, 0.1]
+        >>> sgd = opt.SGD(lr=schedule)  # the optimizer evaluates it
+    """
 
     def __call__(self, completed: int) -> float:
         return self.initial * self.gamma ** (completed // self._length)
@@ -66,7 +75,15 @@ class Step(_Geometric):
 
 @saveable
 class Exponential(_Geometric):
-    """`initial`, multiplied smoothly by `gamma` over every so many `steps` or `epochs`."""
+    """`initial`, multiplied smoothly by `gamma` over every so many `steps` or `epochs`.
+
+    After n of them it is ``initial * gamma ** (n / length)``, for that `length`.
+
+    Example:
+        >>> schedule = opt.Exponential(0.4, gamma=0.25, steps=100)
+        >>> [round(schedule(step), 3) for step in (0, 50, 100, 200)]
+        [0.4, 0.2, 0.1, 0.025]
+    """
 
     def __call__(self, completed: int) -> float:
         return self.initial * math.pow(self.gamma, completed / self._length)
@@ -76,7 +93,16 @@ class Exponential(_Geometric):
 class Cosine(_WithLength):
     """Half a cosine wave over so many `steps` or `epochs`, from `initial` to `final` for good.
 
-    The first `warmup` of them rise instead, in a line from ``initial / (warmup + 1)``.
+    A fraction p of the way, it is ``final + (initial - final) * (1 + cos(pi * p)) / 2``.
+
+    Args:
+        warmup: The first so many rise instead, in a line from ``initial / (warmup + 1)``. The wave
+            takes the rest.
+
+    Example:
+        >>> schedule = opt.Cosine(0.6, epochs=6, warmup=2)
+        >>> [round(schedule(epoch), 3) for epoch in range(8)]
+        [0.2, 0.4, 0.6, 0.512, 0.3, 0.088, 0.0, 0.0]
     """
 
     def __init__(
@@ -112,6 +138,11 @@ class OneCycle(_WithLength):
         anneal_strategy: "cos" or "linear", the shape of both slopes.
         div_factor: It starts at ``max_lr / div_factor``,
         final_div_factor: and ends, for good, this many times lower than that.
+
+    Example:
+        >>> schedule = opt.OneCycle(1.0, steps=100)
+        >>> [round(schedule(step), 3) for step in (0, 29, 64, 99)]
+        [0.04, 1.0, 0.5, 0.0]
     """
 
     def __init__(
@@ -141,7 +172,14 @@ class OneCycle(_WithLength):
         return self._value_at(completed, start, self.max_lr, start / self.final_div_factor)
 
     def momentum(self, base_momentum: float = 0.85, max_momentum: float = 0.95) -> Schedule:
-        """The schedule for momentum, or Adam's first beta, that dips as this one peaks."""
+        """The schedule for momentum, or Adam's first beta, that dips as this one peaks.
+
+        Example:
+            >>> cycle = opt.OneCycle(1.0, steps=100)
+            >>> sgd = opt.SGD(lr=cycle, momentum=cycle.momentum())
+            >>> [round(sgd.momentum(step), 3) for step in (0, 29, 99)]
+            [0.95, 0.85, 0.95]
+        """
         return _OneCycleMomentum(self, base_momentum, max_momentum)
 
     def _value_at(self, completed: int, start: float, middle: float, end: float) -> float:
@@ -169,7 +207,14 @@ class _OneCycleMomentum(Schedule):
 class Piecewise(Schedule):
     """Each of `values` in turn, moving to the next when so many `steps` or `epochs` are complete.
 
-    ``Piecewise([0.1, 0.01], epochs=[30])`` is 0.1 for 30 epochs, and 0.01 from then on.
+    Args:
+        values: One more than there are changes.
+        steps: The steps at which it changes, in order. Give these or `epochs`.
+
+    Example:
+        >>> schedule = opt.Piecewise([0.1, 0.01, 0.001], epochs=[30, 60])
+        >>> [schedule(epoch) for epoch in (0, 29, 30, 60)]
+        [0.1, 0.1, 0.01, 0.001]
     """
 
     def __init__(

@@ -25,6 +25,18 @@ class SGD(MomentumOptimizer):
         nesterov: Whether to step along ``g + momentum * velocity`` instead.
         weight_decay: The L2 coefficient, for parameters with no regularizer of their own.
         constraint: Such as `ClipGlobalNorm`, for parameters with none of their own.
+
+    Example:
+        >>> weight = layer.Parameter(tensor.zeros((1,)))
+        >>> sgd = opt.SGD([weight], lr=0.5, momentum=0.5)
+        >>> for _ in range(3):  # a gradient of 1, so the velocity is 1, 1.5 and 1.75
+        ...     sgd.zero_grad()
+        ...     weight.sum().backward()
+        ...     sgd.step()
+        ...     print(weight.item())
+        -0.5
+        -1.25
+        -2.125
     """
 
     def __init__(
