@@ -23,6 +23,16 @@ def alexnet(
     """SINGA's AlexNet for CIFAR-10, after Alex Krizhevsky's cuda-convnet: 89,578 parameters.
 
     Its initial weights suit pixels from 0 to 255, minus their mean and not scaled.
+
+    Args:
+        image_shape: (channels, height, width), which sets the size of the last layer.
+
+    Example:
+        >>> net = zoo.alexnet()
+        >>> net(tensor.zeros((2, 3, 32, 32))).shape
+        (2, 10)
+        >>> sum(p.size for p in net.parameters())
+        89578
     """
 
     def convolution(filters: int, std: float) -> layer.Conv2d:
@@ -62,6 +72,15 @@ def mlp(
     """Dense layers of the `hidden` sizes, each with ReLU and dropout, then one for the outputs.
 
     It flattens each sample, and takes its size from the first input.
+
+    Args:
+        num_classes: The number of outputs.
+        dropout: The probability of dropping each hidden activation in training.
+
+    Example:
+        >>> net = zoo.mlp(3, hidden=[32]).build((1, 1, 8, 8))
+        >>> [p.shape for p in net.parameters()]
+        [(32, 64), (32,), (3, 32), (3,)]
     """
     net = FeedForwardNet([layer.Flatten()])
     for size in hidden:
@@ -76,6 +95,11 @@ def convnet(
 
     It takes any size, and its number of channels from the first input. Given an `image_shape`, it
     has one more convolution for each doubling of the shorter side past 32, to see as much of it.
+
+    Example:
+        >>> net = zoo.convnet(5)
+        >>> net(tensor.randn((2, 1, 8, 8))).shape, net(tensor.randn((2, 1, 28, 20))).shape
+        ((2, 5), (2, 5))
     """
     doublings = 0 if image_shape is None else max(min(image_shape[1:]) // 32, 1).bit_length() - 1
     layers = _normalized_convolution(32)
@@ -89,6 +113,13 @@ def quicknet(num_classes: int = 10, *, in_channels: int = 3) -> FeedForwardNet:
     """Six 3 x 3 convolutions with batch normalization, sized to learn CIFAR-10 quickly on a CPU.
 
     It pools before it normalizes, which leaves a quarter of the values to normalize.
+
+    It takes (N, in_channels, H, W) images of any size, and gives (N, num_classes) raw scores.
+
+    Example:
+        >>> net = zoo.quicknet().compile(opt.SGD(lr=0.1), loss.SoftmaxCrossEntropy())
+        >>> net.predict(np.zeros((2, 3, 32, 32), np.float32)).shape
+        (2, 10)
     """
     layers = [
         *_normalized_convolution(32, pooled=True),
@@ -121,6 +152,17 @@ def vgg(
     The hidden dense layers are as wide as their input, up to 4096. So with 1000 classes and an
     `image_shape` of (3, 224, 224) it is the published net, and at 32 x 32 it has a ninth of the
     parameters.
+
+    Args:
+        batch_norm: Whether batch normalization follows each convolution.
+        image_shape: (channels, height, width), which sets the sizes of the dense layers.
+
+    Example:
+        >>> net = zoo.vgg(depth=11, batch_norm=False)
+        >>> net.features(tensor.zeros((1, 3, 32, 32))).shape
+        (1, 512, 1, 1)
+        >>> net.classifier[0].weight.shape
+        (512, 512)
     """
     if depth not in _VGG_STAGES:
         raise ValueError(f"vgg: depth must be 11, 13, 16 or 19, not {depth!r}")
@@ -154,13 +196,27 @@ def vgg(
 def resnet18(num_classes: int = 1000, *, in_channels: int = 3) -> FeedForwardNet:
     """ResNet-18 (He, Zhang, Ren and Sun, 2015), with torchvision's and timm's parameter names.
 
-    To change the classes of a trained one, assign ``net.fc = layer.Linear(classes)``.
+    It takes (N, in_channels, H, W) images of any size, and gives (N, num_classes) raw scores.
+
+    Example:
+        >>> net = zoo.resnet18().freeze()
+        >>> net.fc = layer.Linear(512, 5)  # other classes, and only this layer is trained
+        >>> [name for name, p in net.named_parameters() if p.requires_grad]
+        ['fc.weight', 'fc.bias']
     """
     return _resnet(_basic_block, (2, 2, 2, 2), 64, in_channels, num_classes)
 
 
 def resnet50(num_classes: int = 1000, *, in_channels: int = 3) -> FeedForwardNet:
-    """ResNet-50, likewise. As in those libraries, a block's stride is in its 3 x 3 convolution."""
+    """ResNet-50, with the shapes of `resnet18`, and torchvision's and timm's parameter names.
+
+    As in those libraries, a block's stride is in its 3 x 3 convolution.
+
+    Example:
+        >>> net = zoo.resnet50()
+        >>> net.layer2[0].conv2.stride, net.fc.in_features
+        ((2, 2), 2048)
+    """
     return _resnet(_bottleneck, (3, 4, 6, 3), 256, in_channels, num_classes)
 
 

@@ -37,6 +37,16 @@ def load_numpy(
             tell.
         task: ``"classification"`` or ``"regression"``, where the targets would be taken wrongly.
         layout: ``"NCHW"`` or ``"NHWC"``; ``"NHW"`` for grey images; ``"raw"`` for anything else.
+
+    Example:
+        >>> photos = np.zeros((4, 32, 32, 3), np.uint8)
+        >>> np.savez("pets.npz", x=photos, y=["dog", "cat", "dog", "cat"])
+        >>> pets = data.load_numpy("pets.npz")
+        >>> images, labels = pets.train
+        >>> images.shape  # the channels now come first
+        (4, 3, 32, 32)
+        >>> labels.tolist(), pets.class_names
+        ([1, 0, 1, 0], ['cat', 'dog'])
     """
     path = existing(path)
     if path.is_file() and path.suffix.lower() != ".npy":
@@ -55,6 +65,16 @@ def load_idx(path: PathLike, *, target: PathLike | None = None, task: str | None
         path: A folder of files named like ``train-images-idx3-ubyte.gz``, or one file of images.
         target: The file of that one's labels, where the names do not tell.
         task: ``"classification"`` or ``"regression"``, where the targets would be taken wrongly.
+
+    Example:
+        >>> def write_idx(name, array):  # the code for bytes, the shape, and then the values
+        ...     shape = np.array(array.shape, ">u4").tobytes()
+        ...     with open(name, "wb") as file:
+        ...         file.write(bytes([0, 0, 8, array.ndim]) + shape + array.tobytes())
+        >>> write_idx("train-images-idx3-ubyte", np.zeros((3, 28, 28), np.uint8))
+        >>> write_idx("train-labels-idx1-ubyte", np.uint8([0, 1, 1]))
+        >>> data.load_idx(".")
+        <Dataset: 3 training and no test samples of shape (1, 28, 28), in 2 classes>
     """
     path = existing(path)
 

@@ -40,6 +40,14 @@ class Batches:
         flip: Mirror half of the images, left to right.
         cutout: Fill a square of this side, about a random pixel, with the data's mean colour.
         prefetch: How many batches a thread makes ahead. With 0 there is no thread.
+
+    Example:
+        >>> batches = data.Batches(*data.load_digits().train, batch_size=600, pad_crop=1)
+        >>> for images, labels in batches:
+        ...     print(images.shape, labels.shape)
+        (600, 1, 8, 8) (600,)
+        (600, 1, 8, 8) (600,)
+        (242, 1, 8, 8) (242,)
     """
 
     def __init__(

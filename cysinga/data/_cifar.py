@@ -65,6 +65,14 @@ def load_cifar10(path: PathLike | None = None) -> Dataset:
         path: The binary or the Python edition: its .tar.gz, the folder that was in it, or the one
             that holds that. If left out, the official archive (170 MB) is downloaded to the
             user's cache, once.
+
+    Example:
+        >>> records = np.zeros((2, 1 + 3 * 32 * 32), np.uint8)  # a label, and then the pixels
+        >>> for name in ["test_batch", *(f"data_batch_{n}" for n in range(1, 6))]:
+        ...     records.tofile(f"{name}.bin")
+        >>> cifar = data.load_cifar10(".")  # a small set in the binary edition's layout
+        >>> cifar.train[0].shape, cifar.class_names[:3]
+        ((10, 3, 32, 32), ['airplane', 'automobile', 'bird'])
     """
     if path is None:
         from cysinga.data._download import cached_folder
@@ -78,6 +86,14 @@ def load_cifar100(path: PathLike, *, coarse: bool = False) -> Dataset:
 
     Args:
         coarse: Whether to give the 20 superclasses in place of the 100 classes.
+
+    Example:
+        >>> records = np.zeros((1, 2 + 3 * 32 * 32), np.uint8)
+        >>> records[0, :2] = 4, 72  # the superclass and the class come before the pixels
+        >>> for name in ("train.bin", "test.bin"):
+        ...     records.tofile(name)
+        >>> [data.load_cifar100(".", coarse=coarse).train[1].item() for coarse in (False, True)]
+        [72, 4]
     """
     return _load(existing(path), _HUNDRED, coarse)
 

@@ -28,6 +28,14 @@ class Dataset:
         test: Likewise, or None. `split` makes one.
         validation: A third part, where the files have both that and a test part.
         class_names: The name that goes with each label, or None if the targets are numbers.
+
+    Example:
+        >>> x, y = np.array([[1.0, 10.0], [3.0, 50.0]]), np.array([0, 1])
+        >>> dataset = data.Dataset(train=(x, y), class_names=["low", "high"])
+        >>> dataset
+        <Dataset: 2 training and no test samples of shape (2,), in 2 classes>
+        >>> dataset.preprocessing
+        Preprocessing(mean=[2.0, 30.0], scale=[1.0, 0.05])
     """
 
     train: Part
@@ -49,6 +57,12 @@ class Dataset:
 
         Each class is split in that proportion, and keeps at least one training sample. The parts
         that were held out before are dropped. Of a text, it is the end that is held out.
+
+        Example:
+            >>> labels = np.repeat([0, 1], [80, 20])
+            >>> dataset = data.Dataset(train=(np.zeros((100, 3)), labels), class_names=["a", "b"])
+            >>> np.bincount(dataset.split(0.25).test[1]).tolist()
+            [20, 5]
         """
         fraction = validate.real("split", "fraction", fraction, high=1)
         seed = validate.integer("split", "seed", seed, minimum=0)

@@ -10,6 +10,14 @@ def load_digits() -> Dataset:
 
     Every fifth image of each digit is held out as the test set. They are from "Optical Recognition
     of Handwritten Digits" by E. Alpaydin and C. Kaynak, under CC BY 4.0: see ``digits-credit.txt``.
+
+    Example:
+        >>> digits = data.load_digits()
+        >>> digits
+        <Dataset: 1442 training and 355 test samples of shape (1, 8, 8), in 10 classes>
+        >>> images, labels = digits.train
+        >>> images.dtype, labels[:4].tolist()
+        (dtype('uint8'), [0, 1, 2, 3])
     """
     from importlib.resources import files
 

@@ -28,6 +28,13 @@ class Columns(Preprocessing):
         categories: For each column, its categories, or None if it holds numbers.
         fill: For each column, what stands in for a missing number.
         target: The name of the column that is predicted.
+
+    Example:
+        >>> columns = data.Columns(
+        ...     names=["area", "town"], categories=[None, ["Bern", "Chur"]], fill=[50, -1]
+        ... )
+        >>> columns(tensor.from_numpy([[80, 1], [np.nan, -1]])).tolist()
+        [[80.0, 0.0, 1.0], [50.0, 0.0, 0.0]]
     """
 
     def __init__(
@@ -116,6 +123,13 @@ class Vocabulary(Preprocessing):
     Args:
         tokens: The token that goes with each id.
         unit: ``"character"``, or ``"word"``, where a punctuation mark or line break is a word too.
+
+    Example:
+        >>> vocabulary = data.Vocabulary(tokens=["be", "not", "or", "to"], unit="word")
+        >>> vocabulary.encode("to be or not to be").tolist()
+        [3, 0, 2, 1, 3, 0]
+        >>> vocabulary.decode([1, 3, 0])
+        'not to be'
     """
 
     def __init__(self, *, tokens: Sequence[str], unit: str = "character") -> None:

@@ -52,6 +52,16 @@ def load_images(
         lazy: Whether to decode images each time that they are used. The default decodes them
             once, if they then take at most a quarter of the machine's memory.
         preprocessing: A model's, to size and colour the images as it expects.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> for name, colour in [("cat", "orange"), ("dog", "brown")]:
+        ...     Path("photos", name).mkdir(parents=True)
+        ...     Image.new("RGB", (64, 48), colour).save(f"photos/{name}/1.png")
+        >>> photos = data.load_images("photos", size=32)
+        >>> photos.train[0].shape, photos.class_names
+        ((2, 3, 32, 32), ['cat', 'dog'])
     """
     root = existing(path)
     if not root.is_dir():
@@ -80,9 +90,20 @@ def load_images(
 
 
 def read_images(files: PathLike | Iterable[PathLike], model: "Model") -> Rows:
-    """One image file or several, sized and coloured for `model.predict`.
+    """One image file or several, as uint8 (N, C, H, W), sized and coloured for `model.predict`.
 
     They are decoded as by `load_images`, on demand if they do not fit in memory.
+
+    Args:
+        model: Its `preprocessing` gives the size and the channels.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (64, 48), "orange").save("new.png")
+        >>> model = zoo.convnet()
+        >>> model.preprocessing = cs.Preprocessing(resize=8, crop=8, channels=1)
+        >>> data.read_images("new.png", model).shape
+        (1, 1, 8, 8)
     """
     from cysinga.data._pictures import Pictures, size_of
 

@@ -37,7 +37,7 @@ def load(
     class_names: Sequence[str] | None = None,
     **options: Any,
 ) -> Dataset:
-    """The data at `path`, by whichever of the ``load_`` functions suits its name and contents.
+    r"""The data at `path`, by whichever of the ``load_`` functions suits its name and contents.
 
     To evaluate a model on new data, pass its `preprocessing` and its `class_names`.
 
@@ -45,6 +45,14 @@ def load(
         preprocessing: Images, tables and text are read as it expects.
         class_names: The labels are numbered in this order, and any other class is an error.
         options: The arguments of that function, such as `target`. One that is None is left out.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("pets.csv").write_text("weight,kind\n4.5,cat\n30.0,dog\n3.8,cat\n")
+        >>> data.load("pets.csv").train[1].tolist()
+        [0, 1, 0]
+        >>> data.load("pets.csv", class_names=["dog", "fox", "cat"]).train[1].tolist()
+        [2, 0, 2]
     """
     given = {name: value for name, value in options.items() if value is not None}
     is_table = isinstance(preprocessing, Columns) or bool(given.keys() & _TABLE_OPTIONS)

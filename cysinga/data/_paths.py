@@ -35,7 +35,17 @@ _NOT_WESTERN = re.compile(
 
 
 class DataWarning(UserWarning):
-    """A reader left something out, or met something that it had no use for."""
+    r"""A reader left something out, or met something that it had no use for.
+
+    Example:
+        >>> import warnings
+        >>> from pathlib import Path
+        >>> _ = Path("pets.csv").write_text("id,weight,kind\n1,4.5,cat\n2,30.0,dog\n3,3.8,cat\n")
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     pets = data.load_csv("pets.csv")
+        >>> print(caught[0].message)
+        pets.csv: left out the column 'id', which identifies the rows
+    """
 
 
 def warn(message: str) -> None:

@@ -34,6 +34,13 @@ class Preprocessing(Configurable):
             ``(target - target_mean) * target_scale``, and the loss is measured on that. The
             model's outputs and metrics are in the target's own units.
         target_scale: See `target_mean`.
+
+    Example:
+        >>> pixels = tensor.from_numpy(np.uint8([[0, 128, 192]]))
+        >>> cs.Preprocessing(mean=128, scale=1 / 128)(pixels).tolist()
+        [[-1.0, 0.0, 0.5]]
+        >>> cs.Preprocessing(resize=32, crop=28, channels=1)(tensor.zeros((2, 3, 48, 64))).shape
+        (2, 1, 28, 28)
     """
 
     def __init__(

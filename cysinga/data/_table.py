@@ -52,7 +52,7 @@ def load_csv(
     header: int | None = None,
     preprocessing: Preprocessing | None = None,
 ) -> Dataset:
-    """A table with a row for each sample. The result's `preprocessing` is a `Columns`.
+    r"""A table with a row for each sample. The result's `preprocessing` is a `Columns`.
 
     What cannot be read for certain raises a ValueError that names the file and the line. What is
     left out, such as a column of identifiers, is reported by a `DataWarning`.
@@ -72,6 +72,16 @@ def load_csv(
         decimal: ``"."`` or ``","``, for a file whose numbers do not tell.
         header: The line of the header, counting from 1, or 0 if there is none.
         preprocessing: A model's `Columns`, to use in place of new ones.
+
+    Example:
+        >>> from pathlib import Path
+        >>> rows = ["area,town,price", "40,Bern,310.5", ",Chur,280.0", "75,Bern,520.5"]
+        >>> _ = Path("homes.csv").write_text("\n".join(rows))
+        >>> homes = data.load_csv("homes.csv", target="price")
+        >>> homes.train[0].tolist()  # a missing number is NaN, and a category is its index
+        [[40.0, 0.0], [nan, 1.0], [75.0, 0.0]]
+        >>> homes.preprocessing
+        <Columns: area, town (2 categories); target price>
     """
     check_task(task)
     if not isinstance(target, str | None):
@@ -128,11 +138,21 @@ def read_rows(
     decimal: str | None = None,
     header: int | None = None,
 ) -> NDArray[np.float64]:
-    """The rows of a table, for `predict` of a model that has `load_csv`'s preprocessing.
+    r"""The rows of a table, for `predict` of a model that has `load_csv`'s preprocessing.
 
     Its columns may be in any order, and others, such as the target, are ignored. A category that
     the model has not seen counts as none of those that it has, with a `DataWarning`. The other
     arguments are `load_csv`'s.
+
+    Example:
+        >>> from pathlib import Path
+        >>> model = zoo.mlp(1)
+        >>> model.preprocessing = data.Columns(
+        ...     names=["area", "town"], categories=[None, ["Bern", "Chur"]], fill=[50, -1]
+        ... )
+        >>> _ = Path("new.csv").write_text("town,owner,area\nChur,Ada,62\n")
+        >>> data.read_rows("new.csv", model).tolist()
+        [[62.0, 1.0]]
     """
     columns = model._expects
     if not isinstance(columns, Columns):

@@ -38,6 +38,16 @@ def load_text(
         unit: ``"character"`` or ``"word"``.
         encoding: That of a file which is neither UTF-8 nor cp1252, and has no byte-order mark.
         preprocessing: A model's `Vocabulary`, to use in place of a new one.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("verse.txt").write_text("to be, or not to be")
+        >>> verse = data.load_text("verse.txt", window=8)
+        >>> (inputs, targets), vocabulary = verse.train, verse.preprocessing
+        >>> inputs.shape
+        (2, 8)
+        >>> vocabulary.decode(inputs[0]), vocabulary.decode(targets[0])
+        ('to be, o', 'o be, or')
     """
     window = validate.integer("load_text", "window", window)
     stride = window if stride is None else validate.integer("load_text", "stride", stride)
