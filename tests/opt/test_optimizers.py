@@ -1,4 +1,4 @@
-"""The adaptive optimizers, Nesterov's momentum, clipping, schedules and saved state."""
+"""The optimizers: their update rules, their settings and their saved state."""
 
 import copy
 
@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import cysinga as cs
 from cysinga import graph, layer, loss, opt, tensor
-from cysinga._io.config import decode, encode
 from cysinga.tensor import from_numpy
 
 CASES = [
@@ -24,6 +23,12 @@ CASES = [
     ("RMSProp", {"alpha": 0.9, "eps": 0.1, "momentum": 0.5, "centered": True}),
     ("AdamW", {"lr": 0.1, "betas": (0.9, 0.5), "amsgrad": True}),
 ]
+
+
+def stepped(optimizer, parameter, gradient):
+    parameter.grad = from_numpy(np.array(gradient, parameter.dtype))
+    optimizer.step()
+    return tensor.to_numpy(parameter)
 
 
 def written_out(optimizer, value, gradients, lr_mult=1, decay_mult=1):
@@ -50,6 +55,71 @@ def written_out(optimizer, value, gradients, lr_mult=1, decay_mult=1):
             step = velocity / (1 - b1**t) / (np.sqrt(peak / (1 - b2**t)) + o.eps)
         value = value - lr * (step + (name == "AdamW") * decay * value)
     return value
+
+
+@pytest.mark.parametrize(
+    ("spec", "lr_mult", "decay", "max_norm"),
+    [
+        ({}, 1, 0.1, 2),
+        ({"lr_mult": 2, "decay_mult": 3}, 2, 0.3, 2),
+        ({"decay_mult": 2, "regularizer": opt.L2(0.25)}, 1, 0.5, 2),
+        ({"regularizer": opt.L2(0), "constraint": opt.ClipNorm(100)}, 1, 0, 100),
+    ],
+)
+def test_sgd_follows_a_parameters_spec(spec, lr_mult, decay, max_norm, rng):
+    value, velocity = rng.normal(size=(3, 4)), 0
+    parameter = layer.Parameter(from_numpy(value), **spec)
+    sgd = opt.SGD(
+        [parameter, parameter],
+        lr=lambda epoch: 0.1 / (1 + epoch),
+        momentum=lambda epoch: 0.2 * epoch,
+        weight_decay=0.1,
+        constraint=opt.ClipNorm(2),
+    )
+    for epoch in range(4):
+        gradient = rng.normal(size=(3, 4))
+        clipped = gradient * min(1, max_norm / np.linalg.norm(gradient))
+        velocity = 0.2 * epoch * velocity + clipped + decay * value
+        value = value - 0.1 / (1 + epoch) * lr_mult * velocity
+        assert_allclose(stepped(sgd, parameter, gradient), value, rtol=1e-12)
+        assert_array_equal(parameter.grad, gradient)
+        sgd.epoch += 1
+
+
+def test_sgd_on_a_schedule_goes_step_for_step_with_pytorch(rng):
+    torch = pytest.importorskip("torch")
+    value = rng.normal(size=20).astype(np.float32)
+    parameter, peer = from_numpy(value, requires_grad=True), torch.tensor(value, requires_grad=True)
+    sgd = opt.SGD([parameter], opt.Cosine(0.1, steps=10), momentum=0.9, weight_decay=0.01)
+    peer_sgd = torch.optim.SGD([peer], 0.1, momentum=0.9, weight_decay=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(peer_sgd, 10)
+    for _ in range(10):
+        peer.grad = torch.tensor(rng.normal(size=20).astype(np.float32))
+        peer_sgd.step()
+        schedule.step()
+        assert_allclose(stepped(sgd, parameter, peer.grad.numpy()), peer.detach(), atol=1e-6)
+
+
+def test_gradients_accumulate_until_zero_grad():
+    weight = layer.Parameter(tensor.zeros((1,)))
+    sgd = opt.SGD([weight], lr=1, weight_decay=0.5)
+    for _ in range(2):
+        (3 * weight).sum().backward()
+    sgd.step()
+    sgd.zero_grad()
+    sgd.step()  # without a gradient there is no decay either
+    assert weight.item() == -6
+
+
+def test_settings_can_change_between_steps():
+    weight = layer.Parameter(tensor.zeros((1,)))
+    sgd = opt.SGD([weight], lr=1)
+    assert stepped(sgd, weight, [1]) == -1
+    sgd.lr, sgd.momentum = 2, 0.5
+    assert stepped(sgd, weight, [1]) == -3
+    assert stepped(sgd, weight, [1]) == -6
+    weight.requires_grad = False
+    assert stepped(sgd, weight, [1]) == -6
 
 
 @pytest.mark.parametrize(("dtype", "atol"), [("float32", 3e-6), ("float64", 1e-13)])
@@ -147,22 +217,6 @@ def test_a_global_clip_equals_scaling_by_hand(name, options, dtype, size, rng):
     assert_allclose(stepped(gradient, opt.ClipGlobalNorm(0.25)), expected, 1e-3, 1e-7)
 
 
-def test_clipping_by_global_norm_and_by_value():
-    def moved(constraint, scale=1.0):
-        parameters = [layer.Parameter(tensor.zeros((2,))) for _ in range(4)]
-        for parameter, gradient in zip(parameters, ([3, 0], [0, -4], [9, 9], [9, 9]), strict=True):
-            parameter.grad = from_numpy(np.float32(gradient) * np.float32(scale))
-        parameters[2].requires_grad, parameters[3].constraint = False, opt.ClipValue(1e-9)
-        opt.SGD(parameters, lr=1, constraint=constraint).step()
-        return -np.concatenate(parameters[:2])
-
-    assert_allclose(moved(opt.ClipGlobalNorm(1)), [0.6, 0, 0, -0.8], rtol=1e-6)
-    assert_allclose(moved(opt.ClipGlobalNorm(1), 1e30), [0.6, 0, 0, -0.8], rtol=1e-6)
-    assert_array_equal(moved(opt.ClipGlobalNorm(6)), [3, 0, 0, -4])
-    assert_array_equal(moved(opt.ClipGlobalNorm(6), 0), [0, 0, 0, 0])
-    assert_array_equal(moved(opt.ClipValue(3.5)), [3, 0, 0, -3.5])
-
-
 @pytest.mark.parametrize(("name", "options"), CASES[::2])
 def test_a_state_dict_carries_on(name, options, rng, weights_of):
     x, options = from_numpy(rng.normal(size=(5, 3))), {**options, "lr": opt.Cosine(0.1, steps=6)}
@@ -186,56 +240,16 @@ def test_a_state_dict_carries_on(name, options, rng, weights_of):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "expected"),
-    [
-        (opt.Step(8, 0.5, epochs=2), [8, 8, 4, 4, 2, 2]),
-        (opt.Exponential(8, 0.25, steps=2), [8, 4, 2, 1]),
-        (opt.Cosine(6, steps=4, warmup=2), [2, 4, 6, 3, 0, 0]),
-        (
-            opt.OneCycle(8, steps=5, pct_start=0.6, div_factor=2, final_div_factor=2),
-            [4, 6, 8, 5, 2, 2],
-        ),
-        (opt.OneCycle(1, steps=5, pct_start=0.6).momentum(0.5, 0.9), [0.9, 0.7, 0.5, 0.7, 0.9]),
-        (opt.OneCycle(8, steps=2, pct_start=0.5, div_factor=2, final_div_factor=2), [8, 2]),
-    ],
-)
-def test_schedules_and_their_saved_form(schedule, expected):
-    for each in (schedule, decode(encode(schedule), object)):
-        assert [each(n) for n in range(len(expected))] == pytest.approx(expected)
-        assert each.unit == schedule.unit
-
-
-def test_schedules_match_pytorch():
-    torch = pytest.importorskip("torch")
-    peers = torch.optim.lr_scheduler
-
-    def warmed_up(sgd):
-        parts = [peers.LinearLR(sgd, 1 / 6, total_iters=5), peers.CosineAnnealingLR(sgd, 18, 0.01)]
-        return peers.SequentialLR(sgd, parts, [5])
-
-    for schedule, make in [
-        (opt.Step(0.4, steps=7), lambda sgd: peers.StepLR(sgd, 7)),
-        (opt.Exponential(0.4, 0.9, steps=1), lambda sgd: peers.ExponentialLR(sgd, 0.9)),
-        (opt.Cosine(0.4, steps=23, warmup=5, final=0.01), warmed_up),
-        (opt.OneCycle(0.4, steps=23), lambda sgd: peers.OneCycleLR(sgd, 0.4, 23)),
-        (
-            opt.OneCycle(0.4, steps=23, pct_start=0.5, anneal_strategy="linear"),
-            lambda sgd: peers.OneCycleLR(sgd, 0.4, 23, pct_start=0.5, anneal_strategy="linear"),
-        ),
-    ]:
-        sgd = torch.optim.SGD([torch.zeros(1)], 0.4, momentum=0.9)
-        peer, (group,) = make(sgd), sgd.param_groups
-        for step in range(23):
-            assert schedule(step) == pytest.approx(group["lr"], rel=1e-9)
-            if isinstance(schedule, opt.OneCycle):
-                assert schedule.momentum()(step) == pytest.approx(group["momentum"], rel=1e-9)
-            sgd.step()
-            peer.step()
-
-
-@pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda: opt.SGD(0.1), TypeError, "the learning rate is lr="),
+        (lambda: opt.SGD([]), ValueError, "empty"),
+        (lambda: opt.SGD([np.ones(2)]), TypeError, "float Tensors"),
+        (lambda: opt.SGD([layer.Linear(1, 1).weight * 2]), ValueError, "result of an operation"),
+        (lambda: opt.SGD(lr=-1.0), ValueError, "lr must be at least 0"),
+        (lambda: opt.SGD(momentum=np.nan), ValueError, "momentum must be finite"),
+        (lambda: opt.SGD().step(), ValueError, "no parameters"),
+        (lambda: opt.SGD([tensor.ones(1)], lr=lambda _: None).step(), TypeError, "lr must be a"),
         (lambda: opt.SGD(nesterov=True), ValueError, "needs a momentum"),
         (lambda: opt.Adam(betas=0.9), TypeError, "a pair"),
         (lambda: opt.Adam(betas=(0.9, 1)), ValueError, "below 1"),
@@ -243,9 +257,6 @@ def test_schedules_match_pytorch():
         (lambda: opt.AdaGrad(lr=-1), ValueError, "at least 0"),
         (lambda: opt.RMSProp(alpha=2), ValueError, "alpha must be below 1"),
         (lambda: opt.AdamW(constraint=1.0), TypeError, "constraint"),
-        (lambda: opt.ClipGlobalNorm(0), ValueError, "above 0"),
-        (lambda: opt.Cosine(1, steps=3, warmup=3), ValueError, "leaves none"),
-        (lambda: opt.OneCycle(1, steps=3, anneal_strategy="exp"), ValueError, "'cos' or 'linear'"),
     ],
 )
 def test_mistakes_are_named(call, error, message):
