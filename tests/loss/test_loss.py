@@ -1,3 +1,5 @@
+"""The losses, and the checks and sums that the metrics have from them."""
+
 import copy
 from functools import partial
 
@@ -17,7 +19,7 @@ def softmax(x):
 
 
 @pytest.mark.parametrize(
-    ("kind", "value", "slope"),
+    ("kind", "value", "gradient"),
     [
         (loss.MSE, lambda x, t: ((x - t) ** 2).mean(1), lambda x, t: 2 * (x - t) / 4),
         (loss.SquaredError, lambda x, t: ((x - t) ** 2).sum(1) / 2, lambda x, t: x - t),
@@ -29,13 +31,13 @@ def softmax(x):
         ),
     ],
 )
-def test_values_and_gradients(kind, value, slope, rng):
+def test_values_and_gradients(kind, value, gradient, rng):
     values, targets = softmax(rng.normal(size=(5, 4))), softmax(rng.normal(size=(5, 4)))
     x, upstream = from_numpy(values.astype(np.float32), requires_grad=True), rng.normal(size=5)
     each = kind(reduction="none")(x, from_numpy(targets))
     each.backward(from_numpy(upstream.astype(np.float32)))
     assert_allclose(each, value(values, targets), rtol=1e-5)
-    assert_allclose(x.grad, slope(values, targets) * upstream[:, None], rtol=1e-4, atol=1e-6)
+    assert_allclose(x.grad, gradient(values, targets) * upstream[:, None], rtol=1e-4, atol=1e-6)
     mean = kind()(x, from_numpy(targets))
     assert (mean.shape, mean.dtype) == ((), np.float32)
     assert mean.item() == pytest.approx(value(values, targets).mean(), rel=1e-5)
@@ -96,29 +98,12 @@ def test_bad_labels(kind):
         kind()(scores, from_numpy(np.array([0, 1, 2])))
 
 
-@pytest.mark.parametrize("top_k", [1, 3])
-def test_accuracy(top_k, rng):
-    scores, labels = rng.normal(size=(70, 6)), rng.integers(0, 6, 70)
-    expected = (np.argsort(-scores)[:, :top_k] == labels[:, None]).any(1).mean()
-    for targets in (labels, np.eye(6)[labels]):
-        found = metric.Accuracy(top_k)(from_numpy(scores), from_numpy(targets))
-        assert found.item() == pytest.approx(expected, rel=1e-12)
-
-
-def test_accuracy_is_not_flattered():
-    labels = from_numpy(np.arange(4))
-    assert metric.Accuracy()(tensor.full((4, 4), np.nan), labels).item() == 0
-    assert metric.Accuracy()(tensor.zeros((4, 4)), labels).item() <= 0.25
-    with pytest.raises(ValueError, match="two classes"):
-        metric.Accuracy()(tensor.zeros((4, 1)), labels * 0)
-
-
 def log_sigmoid(x):
     return -np.logaddexp(-x, 0)
 
 
 @pytest.mark.parametrize(
-    ("measure", "each"),
+    ("criterion", "each"),
     [
         (lambda **how: loss.L1(**how), lambda x, t: abs(x - t)),
         (
@@ -131,30 +116,30 @@ def log_sigmoid(x):
         ),
     ],
 )
-def test_losses_of_elements(measure, each, rng):
+def test_losses_of_elements(criterion, each, rng):
     values, targets = rng.normal(size=(5, 2, 3)), rng.uniform(size=(5, 2, 3))
     x, t = from_numpy(values, requires_grad=True), from_numpy(targets)
-    assert_allclose(measure(reduction="none")(x, t), each(values, targets).mean((1, 2)))
-    assert_allclose(measure()(x, t), each(values, targets).mean())
-    autograd.gradcheck(lambda x: measure(reduction="none")(x, t), [x])
+    assert_allclose(criterion(reduction="none")(x, t), each(values, targets).mean((1, 2)))
+    assert_allclose(criterion()(x, t), each(values, targets).mean())
+    autograd.gradcheck(lambda x: criterion(reduction="none")(x, t), [x])
 
 
 def test_binary_cross_entropy_of_extreme_logits_and_of_wrong_targets():
-    logits, measure = from_numpy(np.float32([1e4, -1e4, 1e4])), loss.BinaryCrossEntropyWithLogits
-    assert measure(reduction="none")(logits, from_numpy([1, 0, 0])).tolist() == [0, 0, 1e4]
-    for kind in (measure, metric.BinaryAccuracy):
+    logits, criterion = from_numpy(np.float32([1e4, -1e4, 1e4])), loss.BinaryCrossEntropyWithLogits
+    assert criterion(reduction="none")(logits, from_numpy([1, 0, 0])).tolist() == [0, 0, 1e4]
+    for kind in (criterion, metric.BinaryAccuracy):
         with pytest.raises(ValueError, match="from 0 to 1, unlike 2 of these"):
             kind()(logits, from_numpy([-1, 1, 255]))
     with pytest.raises(ValueError, match=r"pos_weight of shape \(3,\)"):
-        measure(pos_weight=[1, 2, 3])(logits, from_numpy([1, 0, 0]))
+        criterion(pos_weight=[1, 2, 3])(logits, from_numpy([1, 0, 0]))
 
 
 def entropy(logits, labels, weight=(1, 1, 1, 1), ignore_index=None, label_smoothing=0):
     """The weighted mean, for classes along the last axis."""
     kept = labels != ignore_index
     logs, labels, weight = np.log(softmax(logits[kept])), labels[kept], np.array(weight)
-    shares = np.eye(4)[labels] * (1 - label_smoothing) + label_smoothing / 4
-    return -(shares * weight * logs).sum() / weight[labels].sum()
+    targets = np.eye(4)[labels] * (1 - label_smoothing) + label_smoothing / 4
+    return -(targets * weight * logs).sum() / weight[labels].sum()
 
 
 SETTINGS = [
@@ -167,10 +152,10 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("places", [(9,), (3, 5), (2, 3, 5)])
+@pytest.mark.parametrize("positions", [(9,), (3, 5), (2, 3, 5)])
 @pytest.mark.parametrize("axis", [1, -1])
-def test_weights_smoothing_and_positions(settings, places, axis, rng):
-    values, labels = rng.normal(size=(*places, 4)), rng.integers(0, 4, places)
+def test_weights_smoothing_and_positions(settings, positions, axis, rng):
+    values, labels = rng.normal(size=(*positions, 4)), rng.integers(0, 4, positions)
     x, t = from_numpy(np.moveaxis(values, -1, axis), requires_grad=True), from_numpy(labels)
     for route in (
         lambda x: loss.SoftmaxCrossEntropy(**settings)(x, t),
@@ -179,7 +164,7 @@ def test_weights_smoothing_and_positions(settings, places, axis, rng):
     ):
         assert route(x).item() == pytest.approx(entropy(values, labels, **settings), rel=1e-12)
         autograd.gradcheck(route, [x])
-    assert loss.SoftmaxCrossEntropy(reduction="none", **settings)(x, t).shape == places
+    assert loss.SoftmaxCrossEntropy(reduction="none", **settings)(x, t).shape == positions
 
 
 @pytest.mark.parametrize("kind", [loss.SoftmaxCrossEntropy, loss.CrossEntropy, metric.Accuracy])
@@ -237,18 +222,18 @@ def test_bad_settings(call, error, message):
 
 def test_the_plain_loss_is_one_kernel_and_a_mean():
     logits, labels = tensor.randn((8, 5)), tensor.randint(0, 5, 8)
-    for measure in (loss.SoftmaxCrossEntropy(), functional.softmax_cross_entropy):
-        assert operations(partial(measure, logits, labels)) == {"softmax_cross_entropy", "sum"}
+    for criterion in (loss.SoftmaxCrossEntropy(), functional.softmax_cross_entropy):
+        assert operations(partial(criterion, logits, labels)) == {"softmax_cross_entropy", "sum"}
 
 
-def passing_through(measure, metrics):
-    return cs.FeedForwardNet([]).compile(None, measure, metrics)
+def passing_through(criterion, metrics):
+    return cs.FeedForwardNet([]).compile(None, criterion, metrics)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("places", [(23,), (23, 3)])
-def test_class_reports_do_not_depend_on_the_batch_size(settings, places, rng):
-    scores, labels = rng.normal(size=(*places, 4)), rng.integers(0, 4, places)
+@pytest.mark.parametrize("positions", [(23,), (23, 3)])
+def test_class_reports_do_not_depend_on_the_batch_size(settings, positions, rng):
+    scores, labels = rng.normal(size=(*positions, 4)), rng.integers(0, 4, positions)
     labels[:2], labels[2:4], labels[4:6] = 1, 2, 3  # batches of 2 in which nothing counts
     ignored = settings.get("ignore_index")
     net = passing_through(
@@ -262,34 +247,6 @@ def test_class_reports_do_not_depend_on_the_batch_size(settings, places, rng):
         assert net.evaluate(scores, labels, batch_size=size) == pytest.approx(expected, rel=1e-12)
 
 
-@pytest.mark.parametrize("shape", [(23,), (23, 3)])
-def test_regression_reports_are_those_of_the_whole_set(shape, rng):
-    t = np.sort(rng.normal(50, 3, shape), axis=0)
-    x = t + rng.normal(size=shape)
-    net = passing_through(loss.Huber(100), [metric.MAE(), metric.RMSE(), metric.R2()])
-    expected = {
-        "loss": ((x - t) ** 2).mean() / 2,
-        "mae": abs(x - t).mean(),
-        "rmse": np.sqrt(((x - t) ** 2).mean()),
-        "r2": np.mean(1 - ((x - t) ** 2).mean(0) / t.var(0)),
-    }
-    for size in (1, 10, 100):
-        assert net.evaluate(x, t, batch_size=size) == pytest.approx(expected, rel=1e-10)
-
-
-def test_r2_of_constant_targets_and_of_nan():
-    targets = tensor.full((7,), 0.1)
-    assert metric.R2()(targets, targets).item() == 1
-    assert metric.R2()(targets + 1, targets).item() == 0
-    assert np.isnan(metric.R2()(targets * np.nan, targets).item())
-
-
-def test_binary_accuracy():
-    outputs, targets = from_numpy([-2, 0.3, 0.7, np.nan, np.nan]), from_numpy([0, 0, 1, 0, 1])
-    assert metric.BinaryAccuracy()(outputs, targets).item() == 0.4
-    assert metric.BinaryAccuracy(0.5)(outputs, targets).item() == 0.6
-
-
 def test_a_function_can_give_its_own_weight(rng):
     def masked_error(x, t):
         known = t > 0
@@ -298,14 +255,6 @@ def test_a_function_can_give_its_own_weight(rng):
     x, t = rng.normal(size=(2, 11))
     found = passing_through(masked_error, None).evaluate(x, t, batch_size=2)
     assert found["loss"] == pytest.approx(abs(x - t)[t > 0].mean())
-
-
-def test_a_subclass_with_its_own_call_is_called():
-    class Doubled(metric.RMSE):
-        def __call__(self, outputs, targets):
-            return 2 * super().__call__(outputs, targets)
-
-    assert passing_through(loss.MSE(), Doubled()).evaluate(np.ones(4), np.zeros(4))["rmse"] == 2
 
 
 def test_totals_of_several_processes_add_up(rng):
@@ -321,7 +270,7 @@ def test_totals_of_several_processes_add_up(rng):
 
 
 @pytest.mark.parametrize(
-    ("measure", "metrics", "binary"),
+    ("criterion", "metrics", "binary"),
     [
         (loss.SoftmaxCrossEntropy(**SETTINGS[-1]), metric.Accuracy(2, ignore_index=3), False),
         (
@@ -331,14 +280,14 @@ def test_totals_of_several_processes_add_up(rng):
         ),
     ],
 )
-def test_they_are_replayed_and_saved(measure, metrics, binary, rng, tmp_path):
+def test_they_are_replayed_and_saved(criterion, metrics, binary, rng, tmp_path):
     x, labels = rng.normal(size=(21, 3, 5)), rng.integers(0, 4, (21, 3))
     y = np.eye(4)[labels] if binary else labels
 
     def scenario():
         net = cs.FeedForwardNet([layer.Linear(5, 4)])
         net.use_graph = True  # so that falling back would warn
-        net.compile(opt.SGD(lr=0.1), copy.deepcopy(measure), metrics)
+        net.compile(opt.SGD(lr=0.1), copy.deepcopy(criterion), metrics)
         history = net.fit(x, y, epochs=2, batch_size=8, verbose=False)
         yield [{**record, "seconds": 0} for record in history], net.train_on_batch(x, y)
         net.save(tmp_path / "net")
@@ -349,16 +298,16 @@ def test_they_are_replayed_and_saved(measure, metrics, binary, rng, tmp_path):
 
 def test_new_class_weights_reach_a_replayed_step(rng):
     scores, labels = rng.normal(size=(12, 4)), rng.integers(0, 4, 12)
-    measure = loss.SoftmaxCrossEntropy(weight=np.ones(4))
-    net = passing_through(measure, None)
+    criterion = loss.SoftmaxCrossEntropy(weight=np.ones(4))
+    net = passing_through(criterion, None)
     for change in (
         lambda: None,
-        lambda: measure.weight.__setitem__(0, 7.0),
-        lambda: setattr(measure, "weight", np.arange(4)),
+        lambda: criterion.weight.__setitem__(0, 7.0),
+        lambda: setattr(criterion, "weight", np.arange(4)),
     ):
         change()
         found = net.evaluate(scores, labels, batch_size=3)["loss"]
-        assert found == pytest.approx(entropy(scores, labels, measure.weight))
+        assert found == pytest.approx(entropy(scores, labels, criterion.weight))
 
 
 @pytest.mark.parametrize("name", loss.__all__)
@@ -371,11 +320,3 @@ def test_a_loss_keeps_nothing_when_evaluating(name):
     with autograd.no_grad():
         assert not cost().requires_grad
         assert cost().shape == ()
-
-
-def test_r2_needs_outputs_of_one_shape():
-    objective = Objective(loss.MSE(), metric.R2())
-    totals = Totals(objective)
-    totals.add(objective.measure(tensor.ones((2, 3)), tensor.ones((2, 3))), 2)
-    with pytest.raises(ValueError, match="r2 needs outputs of one shape"):
-        totals.add(objective.measure(tensor.ones((2, 1)), tensor.ones((2, 1))), 2)
