@@ -1,9 +1,8 @@
+"""Data sets that are kept as arrays: IDX, NumPy's files, and the bundled digits."""
+
 import gzip
 import io
-import os
-import pickle
 import struct
-import tarfile
 import tracemalloc
 import zipfile
 
@@ -58,6 +57,8 @@ def npz_of(content, compression):
 
 
 BOASTFUL_IDX = struct.pack(">HBB3I", 0, 8, 3, 2**20, 28, 28) + bytes(64)
+
+
 DAMAGED = [
     ("a.idx", BOASTFUL_IDX, "header claims"),
     ("a.idx.gz", gzip.compress(BOASTFUL_IDX), "header claims"),
@@ -177,83 +178,6 @@ def test_unusable_arrays_are_named(x, y, message, load):
         load(x, y)
 
 
-def python_2_pickle(pixels, labels):
-    """As in the official files: every string is Python 2's, of bytes."""
-
-    def text(content):
-        return b"T" + struct.pack("<i", len(content)) + content
-
-    array = (
-        b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\0\x85" + text(b"b") + b"\x87R"
-    )
-    dtype = b"cnumpy\ndtype\n" + text(b"u1") + b"K\0K\1\x87R(K\3" + text(b"|") + b"NNNK\0K\0K\0tb"
-    state = b"(K\1K%cM\0\x0c\x86" % len(pixels) + dtype + b"\x89" + text(pixels.tobytes()) + b"tb"
-    listed = b"](" + b"".join(b"K%c" % label for label in labels.tolist()) + b"e"
-    return b"\x80\2}(" + text(b"data") + array + state + text(b"labels") + listed + b"u."
-
-
-@pytest.mark.parametrize("protocol", ["python 2", 2, 4, 5])
-def test_cifar10_python_edition(protocol, x, tmp_path):
-    (folder := tmp_path / "cifar-10-batches-py").mkdir()
-    for n, name in enumerate([*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]):
-        pixels, labels = x[n : n + 1].reshape(1, -1), Y[n : n + 1]
-        if protocol == "python 2":
-            content = python_2_pickle(pixels, labels)
-        else:
-            content = pickle.dumps({b"data": pixels, "labels": list(labels)}, protocol)
-        (folder / name).write_bytes(content)
-    (folder / "batches.meta").write_bytes(pickle.dumps({b"label_names": list("abcdefghij")}))
-    with tarfile.open(archive := tmp_path / "cifar.tar.gz", "w:gz") as tar:
-        tar.add(folder, folder.name)
-    for found in (data.load_cifar10(folder), data.load(tmp_path), data.load(archive)):
-        for ours, expected in zip(
-            found.train + found.test, (x[:5], Y[:5], x[5:], Y[5:]), strict=True
-        ):
-            assert_array_equal(ours, expected, strict=True)
-        assert found.class_names == list("abcdefghij")
-    archive.write_bytes(archive.read_bytes()[:-4000])
-    with pytest.raises(ValueError, match=r"cifar\.tar\.gz: it is damaged or cut off"):
-        data.load(archive)
-
-
-def test_a_pickle_runs_nothing(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    (tmp_path / "data_batch_1").write_bytes(pickle.dumps({"data": Trap()}))
-    with pytest.raises(ValueError, match=r"data_batch_1: .*mkdir, which could run code"):
-        data.load_cifar10(tmp_path)
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize("pickled", [False, True])
-def test_cifar100(pickled, x, tmp_path):
-    pixels, coarse, fine = x.reshape(6, -1), Y + 17, Y + 97
-    names = {"coarse": [f"c{n}" for n in range(20)], "fine": [f"f{n}" for n in range(100)]}
-    if pickled:
-        batch = {"data": pixels, "coarse_labels": coarse.tolist(), "fine_labels": fine.tolist()}
-        meta = {f"{kind}_label_names": listed for kind, listed in names.items()}
-        files = {
-            "train": pickle.dumps(batch),
-            "test": pickle.dumps(batch),
-            "meta": pickle.dumps(meta),
-        }
-    else:
-        files = dict.fromkeys(
-            ["train.bin", "test.bin"], np.uint8(np.c_[coarse, fine, pixels]).tobytes()
-        )
-        files |= {f"{kind}_label_names.txt": "\n".join(v).encode() for kind, v in names.items()}
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content)
-    by_fine, by_coarse = data.load(tmp_path), data.load_cifar100(tmp_path, coarse=True)
-    assert_array_equal(by_fine.test[0], x)
-    assert_array_equal([by_fine.train[1], by_coarse.train[1]], [fine, coarse])
-    assert (by_fine.class_names, by_coarse.class_names) == (names["fine"], names["coarse"])
-    with pytest.raises(FileNotFoundError, match="does not hold CIFAR-10,"):
-        data.load_cifar10(tmp_path)
-
-
 def test_a_split_is_stratified_and_seeded():
     y = np.repeat([0, 1, 2, 3], [70, 20, 9, 1])
     whole = data.Dataset(train=(np.arange(100), y), class_names=list("abcd"))
@@ -299,3 +223,12 @@ def test_samples_with_no_values_are_refused(tmp_path):
     np.savez(tmp_path / "none.npz", x=np.ones((2, 0)), y=[0, 1])
     with pytest.raises(ValueError, match="samples of the train part are empty"):
         data.load(tmp_path / "none.npz")
+
+
+def test_digits():
+    digits = data.load_digits()
+    (x, y), (test_x, test_y) = digits.train, digits.test
+    assert (x.shape, test_x.shape, x.dtype) == ((1442, 1, 8, 8), (355, 1, 8, 8), np.uint8)
+    assert int(x.sum()) + int(test_x.sum()) == 561_718
+    assert_array_equal(np.bincount(test_y), np.bincount([*y, *test_y]) // 5)
+    assert not {image.tobytes() for image in x} & {image.tobytes() for image in test_x}
