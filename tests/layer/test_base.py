@@ -101,7 +101,7 @@ def test_nothing_is_listed_or_saved_before_the_sizes_are_known(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_build_settles_sizes_and_changes_neither_statistics_nor_mode():
+def test_build_infers_sizes_and_changes_neither_statistics_nor_mode():
     net = lazy_net().build((None, 6, 5, 5))
     assert [p.shape for p in net.parameters()] == [(4, 3, 3, 3), (4,), (4,), (4,), (3, 36), (3,)]
     assert net[1].num_batches_tracked.item() == 0
@@ -115,7 +115,7 @@ def test_a_weight_assigned_before_the_size_is_not_silently_replaced():
         dense(tensor.ones((1, 3)))
 
 
-def test_load_state_dict_settles_sizes(weights_of, rng):
+def test_load_state_dict_infers_sizes(weights_of, rng):
     source = lazy_net().build((1, 6, 5, 5))
     net = lazy_net().load_state_dict(weights_of(source))
     x = rng.normal(size=(2, 6, 5, 5))

@@ -6,16 +6,31 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from replaying import same_both_ways
+from scipy import special
 
 import cysinga as cs
 from cysinga import autograd, layer, loss, opt, tensor
 
 ROWS, SIGNALS, IMAGES = (5, 4), (3, 4, 11), (3, 4, 7, 6)
 
-# The name and arguments that make a layer here and in PyTorch, and the shape of an input.
+
 SHARED = [
     *[(name, (), {}, IMAGES) for name in ("ReLU6", "SELU", "SiLU", "Mish", "Softsign", "GELU")],
     *[(name, (), {}, IMAGES) for name in ("Hardsigmoid", "Hardswish", "LogSigmoid", "PReLU")],
+    ("Linear", (6, 5), {}, IMAGES),
+    ("Linear", (6, 5), {"bias": False}, IMAGES),
+    ("Conv2d", (4, 6, 3), {"padding": 1}, IMAGES),
+    (
+        "Conv2d",
+        (4, 6, (3, 2)),
+        {"stride": (2, 1), "dilation": 2, "groups": 2, "bias": False},
+        IMAGES,
+    ),
+    ("MaxPool2d", (3, 2, 1), {"ceil_mode": True}, IMAGES),
+    ("AvgPool2d", (3, 2, 1), {"count_include_pad": True}, IMAGES),
+    ("AvgPool2d", (3, 2, 1), {"count_include_pad": False, "ceil_mode": True}, IMAGES),
+    ("BatchNorm2d", (4,), {}, IMAGES),
+    ("BatchNorm2d", (4,), {"affine": False, "momentum": 0.3, "eps": 0.1}, IMAGES),
     ("Identity", (), {}, ROWS),
     ("LeakyReLU", (0.2,), {}, ROWS),
     ("ELU", (0.5,), {}, ROWS),
@@ -48,6 +63,8 @@ SHARED = [
     ("InstanceNorm1d", (4,), {"affine": True}, SIGNALS),
     ("InstanceNorm2d", (4,), {}, IMAGES),
 ]
+
+
 OURS = [
     ("GlobalMaxPool2d", (), {}, IMAGES),
     ("GlobalMaxPool1d", (), {}, SIGNALS),
@@ -77,7 +94,7 @@ def test_same_state_and_gradients_as_pytorch(kind, sizes, options, shape, rng):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     peer = getattr(torch.nn, kind)(*sizes, **options)
-    module = getattr(layer, kind)(*sizes, **options)
+    module = layer.from_config(getattr(layer, kind)(*sizes, **options).to_config())
     assert list(module.state_dict()) == list(peer.state_dict())
     for parameter in peer.parameters():
         parameter.data.normal_()
@@ -148,3 +165,40 @@ def test_half_precision_and_empty_batches(kind, sizes, options, shape, rng):
     nothing = tensor.zeros((0, *shape[1:]), requires_grad=True)
     full(nothing).sum().backward()
     assert (full(nothing).shape, nothing.grad.shape) == ((0, *y.shape[1:]), nothing.shape)
+
+
+def run(module, x):
+    return tensor.to_numpy(module(tensor.from_numpy(x)))
+
+
+@pytest.mark.parametrize(
+    ("module", "reference"),
+    [
+        (layer.ReLU(), lambda x: np.maximum(x, 0)),
+        (layer.Sigmoid(), lambda x: 1 / (1 + np.exp(-x))),
+        (layer.Tanh(), np.tanh),
+        (layer.Softmax(axis=1), lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True)),
+        (layer.Flatten(), lambda x: x.reshape(3, -1)),
+        (layer.GlobalAvgPool2d(), lambda x: x.mean((2, 3))),
+        (layer.MaxPool2d((1, 2)), lambda x: x.reshape(3, 4, 7, 3, 2).max(-1)),
+        (layer.AvgPool2d((1, 3)), lambda x: x.reshape(3, 4, 7, 2, 3).mean(-1)),
+        (layer.LRN(1, alpha=0.5, beta=2, k=3), lambda x: x / (3 + 0.5 * x**2) ** 2),
+        (layer.Dropout().eval(), lambda x: x),
+        (layer.Dropout2d().eval(), lambda x: x),
+        (layer.GlobalMaxPool2d(), lambda x: x.max((2, 3))),
+        (layer.Reshape((-1, 14)), lambda x: x.reshape(3, 12, 14)),
+        (layer.Transpose((0, 2, 3, 1)), lambda x: x.transpose(0, 2, 3, 1)),
+        (layer.ReLU6(), lambda x: x.clip(0, 6)),
+        (layer.LeakyReLU(0.2), lambda x: np.maximum(x, x / 5)),
+        (layer.ELU(2), lambda x: np.where(x > 0, x, 2 * np.expm1(x))),
+        (layer.GELU(), lambda x: x * special.ndtr(x)),
+        (layer.Softplus(2), lambda x: np.log1p(np.exp(2 * x)) / 2),
+        (layer.Hardtanh(-0.5, 2), lambda x: x.clip(-0.5, 2)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_stateless_layers(module, reference, rng):
+    x = rng.normal(size=IMAGES)
+    assert_allclose(run(module, x), reference(x), rtol=1e-9)
+    pixels = rng.integers(0, 9, IMAGES, dtype=np.uint8)
+    assert_allclose(run(module, pixels), reference(pixels.astype(float)), rtol=1e-5)
