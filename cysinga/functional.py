@@ -44,6 +44,7 @@ from cysinga._ops.pooling import (
 from cysinga._ops.products import linear
 from cysinga._ops.random import dropout, dropout1d, dropout2d
 from cysinga._ops.resampling import interpolate
+from cysinga._ops.rms_norm import rms_norm
 from cysinga._ops.table import relu, sigmoid, tanh
 from cysinga._utils.hints import module_getattr
 
@@ -88,6 +89,7 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "rms_norm",
     "scaled_dot_product_attention",
     "selu",
     "sigmoid",

@@ -34,7 +34,7 @@ from cysinga.layer._attention import MultiheadAttention, TransformerEncoderLayer
 from cysinga.layer._base import Layer, from_config
 from cysinga.layer._containers import Concatenate, Residual
 from cysinga.layer._convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from cysinga.layer._layer_norm import LayerNorm
+from cysinga.layer._layer_norm import LayerNorm, RMSNorm
 from cysinga.layer._linear import Embedding, Linear
 from cysinga.layer._normalization import (
     LRN,
@@ -69,6 +69,7 @@ __all__ = [
     "GRU",
     "LRN",
     "LSTM",
+    "RMSNorm",
     "RNN",
     "SELU",
     "AdaptiveAvgPool1d",

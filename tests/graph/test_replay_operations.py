@@ -100,6 +100,7 @@ FUNCTIONS = {
     "conv2d": (lambda *x: functional.conv2d(*x, 2, 1, 2, 2), IMAGES, (6, 3, 3, 3), VECTOR),
     "dropout": (lambda x: functional.dropout(x, 0.3), IMAGES),
     "layer_norm": (lambda x, *p: functional.layer_norm(x, 6, *p), (4, 5, 6), VECTOR, VECTOR),
+    "rms_norm": (lambda x, weight: functional.rms_norm(x, 6, weight), (4, 5, 6), VECTOR),
     "scaled_dot_product_attention": (
         lambda *x: functional.scaled_dot_product_attention(*x, None, 0.2, True),
         *[(2, 5, 4)] * 3,

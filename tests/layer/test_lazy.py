@@ -30,6 +30,7 @@ def test_saved_weights_give_the_sizes():
         (layer.LSTM(3, 4), layer.LSTM(4)),
         (layer.MultiheadAttention(8, 2), layer.MultiheadAttention(2)),
         (layer.LayerNorm(5), layer.LayerNorm()),
+        (layer.RMSNorm(5), layer.RMSNorm()),
     ]:
         with pytest.raises(ValueError, match="missing"):
             unsized.load_state_dict({})

@@ -1,4 +1,4 @@
-"""Batch, group, instance and layer normalization."""
+"""Batch, group, instance, layer and RMS normalization."""
 
 import numpy as np
 import pytest
@@ -44,6 +44,12 @@ def test_a_lone_last_sample_is_trained_on_with_the_running_statistics(rng):
 @pytest.mark.parametrize("shape", [8, (5, 8)])
 def test_layer_norm_against_pytorch(shape, settings, compare, rng):
     compare("LayerNorm", (shape,), settings, rng.normal(size=(3, 5, 8)), infer=shape == 8)
+
+
+@pytest.mark.parametrize("settings", [{}, {"eps": 0.1}, {"elementwise_affine": False}])
+@pytest.mark.parametrize("shape", [8, (5, 8)])
+def test_rms_norm_against_pytorch(shape, settings, compare, rng):
+    compare("RMSNorm", (shape,), settings, rng.normal(size=(3, 5, 8)), infer=shape == 8)
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,8 @@ def test_lengths_and_masks_are_read_afresh_by_a_replay():
         lambda: layer.TransformerEncoderLayer(8, 2, activation=layer.Tanh(), bias=False),
         lambda: layer.LayerNorm((2, 3), eps=0.1, bias=False),
         lambda: layer.LayerNorm(),
+        lambda: layer.RMSNorm((2, 3), eps=0.1),
+        lambda: layer.RMSNorm(),
     ],
 )
 def test_a_configuration_makes_the_same_layer(make):

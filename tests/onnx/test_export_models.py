@@ -68,6 +68,8 @@ FUNCTIONS = [
        operators=["BatchNormalization"]),
     on(SIGNALS, "batch_norm", None, None, weights(4), training=True),
     on(IMAGES, "layer_norm", (9, 10), weights(9, 10), operators=["LayerNormalization"]),
+    on(IMAGES, "rms_norm", (9, 10), weights(9, 10)),
+    on(ROWS, "rms_norm", 6, eps=0.1),
     on(IMAGES, "group_norm", 2, weights(4), weights(4) + 1),
     on(IMAGES, "instance_norm", weight=weights(4), operators=["InstanceNormalization"]),
     on(ROWS, "linear", weights(3, 6), weights(3), operators=["Gemm"]),
