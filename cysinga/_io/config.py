@@ -10,8 +10,6 @@ from typing import Any, ClassVar, TypeVar
 
 from cysinga._utils.hints import init_with_hints
 
-__all__ = ["Configurable", "NotSaveableError", "decode", "encode", "is_saveable", "saveable"]
-
 _Class = TypeVar("_Class", bound=type["Configurable"])
 _Kind = TypeVar("_Kind")
 _classes: dict[str, type["Configurable"]] = {}

@@ -10,8 +10,6 @@ from cysinga import tensor
 from cysinga._io.tensor_file import StoredTensor
 from cysinga.tensor import Tensor
 
-__all__ = ["checked_state", "shape_of"]
-
 
 def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape if hasattr(value, "shape") else np.shape(value))

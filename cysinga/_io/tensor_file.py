@@ -18,8 +18,6 @@ from cysinga._dtypes import TABLE
 from cysinga._utils.files import write_atomically
 from cysinga.tensor import Tensor
 
-__all__ = ["StoredTensor", "opened", "write"]
-
 # A file may also have integers that no tensor has, which are converted as they are loaded.
 _DTYPES = {"I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32", "U64": "uint64"}
 _DTYPES |= {row.safetensors: row.name for row in TABLE}

@@ -23,8 +23,6 @@ from cysinga.opt import DistOpt
 from cysinga.opt._schedules import Schedule
 from cysinga.tensor import Tensor
 
-__all__ = ["Checkpoint"]
-
 _T = TypeVar("_T")
 
 

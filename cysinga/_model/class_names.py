@@ -6,8 +6,6 @@ from typing import Any
 
 from cysinga.layer import Layer
 
-__all__ = ["ClassNames"]
-
 
 class ClassNames:
     """It is no container, so the layer that it holds does not count as the model's."""

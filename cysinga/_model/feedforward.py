@@ -12,8 +12,6 @@ from cysinga.layer._containers import Chain
 from cysinga.loss import BinaryCrossEntropyWithLogits, SoftmaxCrossEntropy
 from cysinga.opt import Optimizer
 
-__all__ = ["FeedForwardNet"]
-
 
 @saveable
 class FeedForwardNet(Chain, Model):

@@ -18,8 +18,6 @@ from cysinga.layer import Layer
 from cysinga.layer._tree import walk
 from cysinga.tensor import Tensor
 
-__all__ = ["Contents", "checked_class_names", "describe", "naming", "opened", "write"]
-
 # A file has the lowest version whose readers get it right. They skip the keys they do not know.
 VERSION, CHECKPOINT_VERSION = 1, 2
 _KEY = "cysinga"

@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from cysinga._model.checkpoint import Checkpoint
     from cysinga._model.model import Model
 
-__all__ = ["Run"]
-
 # Reading a loss would make the host wait for a GPU, so there only the epoch's mean is checked.
 _STEPS_BETWEEN_CHECKS = 16
 

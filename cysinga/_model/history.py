@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from cysinga._utils.files import write_atomically
 
-__all__ = ["History", "new_figure", "save_figure"]
-
 _MOST_COLUMNS = 3
 _MOST_MARKERS = 40
 

@@ -14,8 +14,6 @@ from cysinga._model.model import Model
 from cysinga._model.objective import Objective
 from cysinga.data._preprocessing import Preprocessing
 
-__all__ = ["load"]
-
 _Model = TypeVar("_Model", bound=Model)
 # Making and filling a weight takes a few temporaries, which may be float64.
 _BYTES_PER_NUMBER, _BYTES_PER_ENTRY, _SPARE_BYTES = 96, 1 << 20, 1 << 28

@@ -38,8 +38,6 @@ from cysinga.layer._tree import TreeCache, walk
 from cysinga.opt import Optimizer
 from cysinga.tensor import Tensor
 
-__all__ = ["Model"]
-
 _TRANSIENT = ("_in_use", "_last_census")
 _IS_TRAINING = attrgetter("training")
 _MODELS: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()

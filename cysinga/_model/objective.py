@@ -14,8 +14,6 @@ from cysinga.data._preprocessing import Preprocessing
 from cysinga.loss._base import BuiltInCriterion, Sums
 from cysinga.tensor import Tensor
 
-__all__ = ["Criterion", "Metrics", "Objective", "Totals"]
-
 Criterion = Callable[[Any, Any], Tensor | tuple[Tensor, Tensor]]
 Means = list[Any]  # see Objective.measure
 NamedSums = list[tuple[str, list[NDArray[Any]]]]

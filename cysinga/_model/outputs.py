@@ -8,8 +8,6 @@ from cysinga import tensor
 from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga.tensor import Tensor
 
-__all__ = ["Outputs", "as_arrays"]
-
 
 class Outputs:
     """With the `total` number of samples known, each batch goes straight to its place."""

@@ -11,8 +11,6 @@ import numpy as np
 
 from cysinga._model.fileformat import Contents
 
-__all__ = ["DAMAGED", "as_damage", "read", "set_shared_generators", "shared_generators"]
-
 DAMAGED = "its record of the run is damaged"
 _KINDS = {
     "history": list, "stopped": bool, "settings_at_start": dict, "settings": dict,

@@ -4,8 +4,6 @@ from typing import Literal, get_args
 
 from cysinga import loss
 
-__all__ = ["ScoreKind", "checked_kind", "kind_trained_by"]
-
 # Logits compete in a softmax. Binary logits each take a sigmoid, as several may hold at once.
 ScoreKind = Literal["logits", "binary_logits", "probabilities"]
 

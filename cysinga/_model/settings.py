@@ -15,16 +15,6 @@ from cysinga.data._samples import Samples
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import walk
 
-__all__ = [
-    "difference",
-    "of_data",
-    "of_training",
-    "require_same_on_ranks",
-    "restore",
-    "stateful_callbacks",
-    "unmatched",
-]
-
 _USERS = "your own "
 _LONGEST_SHOWN = 160
 

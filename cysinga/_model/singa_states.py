@@ -12,8 +12,6 @@ from cysinga.data._array_files import _npy_header, _streamed, naming, open_membe
 from cysinga.layer import Embedding, Layer
 from cysinga.layer._tree import walk
 
-__all__ = ["read_singa_states"]
-
 _ARRAYS, _ATTRIBUTES = "tensor_dict.npz", "states_attr.json"
 _MODEL_STATE = 0  # the others are the caller's own, such as an epoch or an optimizer's state
 _ALWAYS_READ, _MOST_GROWTH = 2**27, 100  # bytes, and times

@@ -9,8 +9,6 @@ from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import members, walk
 from cysinga.tensor import Tensor
 
-__all__ = ["noting_outputs", "table"]
-
 
 @contextmanager
 def noting_outputs(model: Layer) -> Iterator[dict[int, str]]:

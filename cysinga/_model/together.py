@@ -13,11 +13,6 @@ from cysinga._engine.pytree import tree_leaves
 from cysinga._model.objective import Means, Objective, Totals
 from cysinga.opt import DistOpt, Optimizer
 
-__all__ = [
-    "pool_remainders", "pooled_loss", "pooled_means", "spread_remainders",
-    "team_of", "prepare_share", "weighted_loss",
-]  # fmt: skip
-
 
 def team_of(optimizer: Optimizer | None) -> DataParallel | None:
     return optimizer._team if isinstance(optimizer, DistOpt) else None

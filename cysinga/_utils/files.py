@@ -7,8 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-__all__ = ["check_writable", "write_atomically"]
-
 _DRAFT = ".cysinga-{}.tmp"
 
 

@@ -5,8 +5,6 @@ import threading
 from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
-__all__ = ["prefetched"]
-
 _Item = TypeVar("_Item")
 
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
-__all__ = ["epoch_line", "progress_bar"]
-
 _T = TypeVar("_T")
 
 

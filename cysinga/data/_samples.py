@@ -19,8 +19,6 @@ from cysinga._utils.prefetch import prefetched
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
-__all__ = ["Samples", "as_batch", "fingerprint", "is_lazy", "one_batch"]
-
 _Rows = slice | NDArray[np.int64]
 
 _TENSOR_INTEGERS = frozenset((tensor.uint8, tensor.int32, tensor.int64))

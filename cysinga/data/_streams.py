@@ -15,8 +15,6 @@ from cysinga._utils import validate
 from cysinga.data._samples import Samples, is_lazy
 from cysinga.device import Device
 
-__all__ = ["Feed", "Stream", "inputs_feed", "labelled_feed", "shares_of", "with_validation"]
-
 
 class Stream:
     """An iterable of (x, y) batches. Where no targets are wanted, x alone will do."""

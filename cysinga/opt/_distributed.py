@@ -13,8 +13,6 @@ from cysinga._engine.observer import on_host, unobserved
 from cysinga.opt._optimizer import Optimizer
 from cysinga.tensor import Tensor
 
-__all__ = ["DistOpt"]
-
 _T = TypeVar("_T")
 _STEPS_BETWEEN_AUDITS = 1024
 
