@@ -30,7 +30,7 @@ COMPRESSIONS = {
 # For the projection: a message's latency in seconds, and a link's bytes per second.
 NETWORKS = {"10 Gb/s, 50 us": (50e-6, 1.25e9), "100 Gb/s, 2 us": (2e-6, 12.5e9)}
 
-JOB, RANKS = process_group.current(), distributed.size()
+GROUP, RANKS = process_group.current(), distributed.size()
 Timer = Callable[[], float]  # runs some steps, and gives the seconds of one
 
 
@@ -51,17 +51,17 @@ class Ours:
         self.data, self.batch, self.steps, self.bytes = pixels(batch * steps), batch, steps, 0.0
 
     def __call__(self) -> float:
-        before = JOB.bytes_given
+        before = GROUP.bytes_sent
         (epoch,) = self.net.fit(*self.data, batch_size=self.batch, verbose=False)
-        self.bytes = (JOB.bytes_given - before) / self.steps
+        self.bytes = (GROUP.bytes_sent - before) / self.steps
         return epoch["seconds"] / self.steps
 
 
-def theirs(share: int, steps: int, together: bool) -> Timer:
+def theirs(local: int, steps: int, together: bool) -> Timer:
     import peers
     import torch
 
-    x, y = pixels(share)
+    x, y = pixels(local)
     net = zoo.alexnet().build(x.shape)
     module = peers.to_torch(net).to(memory_format=torch.channels_last)
     if together:
@@ -85,12 +85,12 @@ def measure(timers: dict[object, Timer], rounds: int) -> dict[object, float]:
     for _ in range(1 + rounds):
         for name, timer in timers.items():
             distributed.barrier()
-            times[name].append(statistics.harmonic_mean(JOB.gather("a time", timer())))
+            times[name].append(statistics.harmonic_mean(GROUP.gather("a time", timer())))
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
 def table(*rows: list[object]) -> None:
-    if JOB.rank == 0:
+    if GROUP.rank == 0:
         for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
             print("|", " | ".join(map(str, row)), "|")
         print(flush=True)
@@ -119,15 +119,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20, help="in a round; PyTorch takes a fifth")
     parser.add_argument("--no-peer", action="store_true", help="leave PyTorch out")
     given = parser.parse_args()
-    if JOB is None or BATCH % RANKS:
+    if GROUP is None or BATCH % RANKS:
         parser.error(f"start it with mpiexec, on a number of ranks that divides {BATCH}")
     cs.set_num_threads(1)
     warnings.filterwarnings("ignore", "fit: each rank trains")
-    share = BATCH // RANKS
+    local = BATCH // RANKS
     nets = {name: Ours(BATCH * RANKS, given.steps, it) for name, it in COMPRESSIONS.items()}
     timers: dict[object, Timer] = {
-        ("cysinga", "alone", share): Ours(share, given.steps),
-        ("cysinga", "together", share): Ours(BATCH, given.steps, {}),
+        ("cysinga", "alone", local): Ours(local, given.steps),
+        ("cysinga", "together", local): Ours(BATCH, given.steps, {}),
         ("cysinga", "alone", BATCH): Ours(BATCH, given.steps),
         **nets,
     }
@@ -136,9 +136,9 @@ def main() -> None:
             import torch
 
             torch.set_num_threads(1)
-            meeting = JOB.broadcast_from_root("a file", lambda: f"file://{folder}/meeting")
-            torch.distributed.init_process_group("gloo", meeting, rank=JOB.rank, world_size=RANKS)
-            for size in (BATCH, share):
+            meeting = GROUP.broadcast_from_root("a file", lambda: f"file://{folder}/meeting")
+            torch.distributed.init_process_group("gloo", meeting, rank=GROUP.rank, world_size=RANKS)
+            for size in (BATCH, local):
                 for how in ("alone", "together"):
                     steps = math.ceil(given.steps / 5)
                     timers["PyTorch", how, size] = theirs(size, steps, how == "together")
@@ -150,7 +150,7 @@ def main() -> None:
 
     rows = [["Library", "Batch alone", "Global batch", "Samples/s alone", "Together", "Ratio"]]
     for library in ("cysinga", "PyTorch")[: 2 - given.no_peer]:
-        for own, each in ((BATCH, BATCH), (share, share), (BATCH, share)):
+        for own, each in ((BATCH, BATCH), (local, local), (BATCH, local)):
             alone = RANKS * own / times[library, "alone", own]
             together = RANKS * each / times[library, "together", each]
             speeds = f"{alone:,.0f}", f"{together:,.0f}", f"{together / alone:.2f}"

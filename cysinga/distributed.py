@@ -20,25 +20,25 @@ __all__ = ["barrier", "mean", "rank", "shard", "size"]
 
 def rank() -> int:
     """This process's number, from 0."""
-    return 0 if (ranks := process_group.current()) is None else ranks.rank
+    return 0 if (group := process_group.current()) is None else group.rank
 
 
 def size() -> int:
     """How many ranks there are."""
-    return 1 if (ranks := process_group.current()) is None else ranks.size
+    return 1 if (group := process_group.current()) is None else group.size
 
 
 def barrier() -> None:
     """Wait until every rank has called this, such as before reading what rank 0 has saved."""
-    if (ranks := process_group.current()) is not None:
-        on_host(functools.partial(ranks.call, "a barrier"))
+    if (group := process_group.current()) is not None:
+        on_host(functools.partial(group.check, "a barrier"))
 
 
 def shard(*batch: Any) -> Any:
     """This rank's rows of a batch that every rank has: ``x, y = shard(x, y)``.
 
     Each argument is an array or a Tensor, or a tuple or dict of them. The next `backward` is
-    weighted by the size of the share, so the loss should be the mean over it. If there are fewer
+    weighted by the size of the shard, so the loss should be the mean over it. If there are fewer
     samples than ranks, a rank with none gets the first, with a weight of zero.
     """
     shapes = [tuple(getattr(part, "shape", ())) for part in tree_leaves(batch)]
@@ -47,18 +47,18 @@ def shard(*batch: Any) -> Any:
             "shard: expected arrays with one row per sample, but their shapes are "
             f"{', '.join(map(str, shapes)) or 'missing'}"
         )
-    if (ranks := process_group.current()) is not None:
-        place = shapes[0][0], ranks.rank, ranks.size
-        share, count = data_parallel.team_in(ranks).shard, shards.count_of(*place)
-        on_host(functools.partial(share.note_shard, count, place[0], is_grad_enabled()))
-        share.is_lone = place[0] == 1  # a step that is being recorded asks now
-        rows = shards.rows_of(*place)
+    if (group := process_group.current()) is not None:
+        total, current = shapes[0][0], data_parallel.activate(group).shard
+        count = shards.count_of(total, group.rank, group.size)
+        on_host(functools.partial(current.on_shard, count, total, is_grad_enabled()))
+        current.is_single = total == 1  # a step that is being recorded asks now
+        rows = shards.rows_of(total, group.rank, group.size)
         batch = tree_map(lambda part: part[rows], batch, data=True)
     return batch[0] if len(batch) == 1 else batch
 
 
 def mean(value: Tensor | float) -> float:
-    """The whole batch's value, from each rank's mean over its share of the latest `shard`.
+    """The whole batch's value, from each rank's mean over its rows of the latest `shard`.
 
     The ranks count by their samples, whatever class weights or ignored labels a loss has.
     """
@@ -66,8 +66,10 @@ def mean(value: Tensor | float) -> float:
     number = float(
         np.asarray(tensor.to_numpy(value) if isinstance(value, Tensor) else value).item()
     )
-    if (ranks := process_group.current()) is None:
+    if (group := process_group.current()) is None:
         return number
-    share = data_parallel.share_in(ranks)
-    share.note_mean()
-    return float(sum(ranks.gather("a mean", number * share.fraction if share.fraction else 0.0)))
+    current = data_parallel.shard_of(group)
+    current.on_mean()
+    return float(
+        sum(group.gather("a mean", number * current.fraction if current.fraction else 0.0))
+    )

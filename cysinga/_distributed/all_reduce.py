@@ -1,6 +1,6 @@
 """Sums over the ranks that run behind the kernels, in eager and in graph mode.
 
-A transfer owns a tensor. Kernels fill it, `start` and `finish` are steps on the host, and kernels
+An AllReduce owns a tensor. Kernels fill it, `start` and `finish` are steps on the host, and kernels
 then read the sum from it. Graph mode moves no use of a lasting tensor across a step on the host.
 """
 
@@ -25,39 +25,39 @@ class AllReduce:
     """Replaces `values` by their sum over the ranks."""
 
     def __init__(
-        self, job: ProcessGroup, size: int, dtype: Any, device: Device, *, on_host: bool = False
+        self, group: ProcessGroup, size: int, dtype: Any, device: Device, *, on_host: bool = False
     ) -> None:
-        self._job, self._request = job, job.mpi.REQUEST_NULL
+        self._group, self._request = group, group.mpi.REQUEST_NULL
         self._on_host = on_host or device is host_device()
-        self._stage: Tensor | None = None
+        self._staging: Tensor | None = None
         with unobserved():
             self.values = tensor.zeros(size, dtype, device=device)
 
     def start(self) -> None:
-        if not self._on_host and (cards := _between_cards(self._job, self.values.device)):
-            cards.start_sum(self.values)
+        if not self._on_host and (nccl := _nccl_communicator(self._group, self.values.device)):
+            nccl.start_sum(self.values)
             return
         with unobserved():
             if self.values.device is host_device():
-                self._stage = self.values
+                self._staging = self.values
             else:
-                self._stage = self.values.clone(host_device())
-            array = np.asarray(self._stage)
+                self._staging = self.values.clone(host_device())
+            array = np.asarray(self._staging)
         self._request = self._send(array)
-        is_worth_it = array.nbytes >= _THREAD_BYTES or not self._job.is_on_one_host
+        is_worth_it = array.nbytes >= _THREAD_BYTES or not self._group.is_on_one_host
         if not self._request.Test() and is_worth_it:
-            self._job.keep_moving(self._request)
+            self._group.poll_in_background(self._request)
 
     def finish(self) -> None:
-        stage, self._stage = self._stage, None
-        if stage is None:
-            _between_cards(self._job, self.values.device).finish_sums()
+        staging, self._staging = self._staging, None
+        if staging is None:
+            _nccl_communicator(self._group, self.values.device).finish_sums()
             return
-        self._job.wait(self._request)
+        self._group.wait(self._request)
         with unobserved():
-            self._receive(stage)
-            if stage is not self.values:
-                launch("copy", (self.values,), (stage,))
+            self._receive(staging)
+            if staging is not self.values:
+                launch("copy", (self.values,), (staging,))
 
     @property
     def nbytes(self) -> int:
@@ -65,21 +65,21 @@ class AllReduce:
         return self.values.size * self.values.dtype.itemsize
 
     def _send(self, array: NDArray[Any]) -> Any:
-        mpi, data = self._job.mpi, self._job.data
+        mpi, comm = self._group.mpi, self._group.comm
         if array.dtype == np.float16:  # few MPIs can add these
-            return data.Iallreduce(mpi.IN_PLACE, (array, mpi.UINT16_T), _half_sum(mpi))
-        return data.Iallreduce(mpi.IN_PLACE, array)
+            return comm.Iallreduce(mpi.IN_PLACE, (array, mpi.UINT16_T), _half_sum(mpi))
+        return comm.Iallreduce(mpi.IN_PLACE, array)
 
-    def _receive(self, stage: Tensor) -> None:
+    def _receive(self, staging: Tensor) -> None:
         pass
 
 
 class SparseAllReduce(AllReduce):
-    """Each rank sends only its largest values, with their places, and keeps the rest for later."""
+    """Each rank sends only its largest values, with their indices, and keeps the rest for later."""
 
     def __init__(
         self,
-        job: ProcessGroup,
+        group: ProcessGroup,
         size: int,
         dtype: Any,
         device: Device,
@@ -88,12 +88,12 @@ class SparseAllReduce(AllReduce):
         top_k: float | None,
         threshold: float | None,
     ) -> None:
-        super().__init__(job, size, dtype, device, on_host=True)
-        self._most, self._threshold = top_k and math.ceil(top_k * size), threshold
-        self._entry = np.dtype([("place", np.uint32), ("value", sent_as)])
+        super().__init__(group, size, dtype, device, on_host=True)
+        self._k, self._threshold = top_k and math.ceil(top_k * size), threshold
+        self._entry = np.dtype([("index", np.uint32), ("value", sent_as)])
         with unobserved():
-            self.remainder = tensor.zeros(size, dtype)
-            self._unsent = np.asarray(self.remainder)
+            self.residual = tensor.zeros(size, dtype)
+            self._unsent = np.asarray(self.residual)
         self._outgoing = self._incoming = np.empty(0, self._entry)
 
     @property
@@ -101,30 +101,30 @@ class SparseAllReduce(AllReduce):
         return self._outgoing.nbytes
 
     def _send(self, array: NDArray[Any]) -> Any:
-        job, unsent = self._job, self._unsent
+        group, unsent = self._group, self._unsent
         with np.errstate(all="ignore"):  # NaN counts as large, so that it is noticed
             unsent += array
-            if self._most:  # the bits of a magnitude are in its order, and quicker to select from
+            if self._k:  # the bits of a magnitude are in its order, and quicker to select from
                 sizes = np.abs(unsent).view(f"i{unsent.itemsize}")
-                places = np.argpartition(-sizes, self._most - 1)[: self._most]
-                counts = [self._most] * job.size
+                indices = np.argpartition(-sizes, self._k - 1)[: self._k]
+                counts = [self._k] * group.size
             else:
-                places = np.flatnonzero(~(np.abs(unsent) < self._threshold))
-                counts = job.call("the sending of gradients", len(places))
-            outgoing = self._outgoing = np.empty(len(places), self._entry)
-            outgoing["place"], outgoing["value"] = places, unsent[places]
-            unsent[places] -= outgoing["value"]
+                indices = np.flatnonzero(~(np.abs(unsent) < self._threshold))
+                counts = group.check("the sending of gradients", len(indices))
+            outgoing = self._outgoing = np.empty(len(indices), self._entry)
+            outgoing["index"], outgoing["value"] = indices, unsent[indices]
+            unsent[indices] -= outgoing["value"]
         self._incoming = np.empty(sum(counts), self._entry)
         lengths = [count * self._entry.itemsize for count in counts]
-        return job.data.Iallgatherv(
+        return group.comm.Iallgatherv(
             outgoing.view(np.uint8), (self._incoming.view(np.uint8), lengths)
         )
 
-    def _receive(self, stage: Tensor) -> None:
-        total = np.asarray(stage)
+    def _receive(self, staging: Tensor) -> None:
+        total = np.asarray(staging)
         total[:] = 0
         with np.errstate(all="ignore"):
-            np.add.at(total, self._incoming["place"], self._incoming["value"].astype(total.dtype))
+            np.add.at(total, self._incoming["index"], self._incoming["value"].astype(total.dtype))
 
 
 @functools.cache
@@ -138,6 +138,6 @@ def _half_sum(mpi: Any) -> Any:
 
 
 @functools.cache
-def _between_cards(job: ProcessGroup, device: Device) -> Any:
+def _nccl_communicator(group: ProcessGroup, device: Device) -> Any:
     """NCCL's communicator, or None where sums have to go through the host."""
-    return device._communicator(job)
+    return device._communicator(group)

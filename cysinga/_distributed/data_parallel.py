@@ -1,5 +1,4 @@
-"""What changes in a step when ranks train together: backward, and the few operations that look
-across the samples of a batch."""
+"""Data parallelism within a step: backward, and the operations that look across samples."""
 
 from __future__ import annotations
 
@@ -21,114 +20,116 @@ from cysinga._engine.observer import on_host
 from cysinga._graph.recording import forget_recordings
 
 
-class Member(Protocol):
+class DistributedOptimizer(Protocol):
     """An optimizer whose gradients are summed."""
 
-    def _claimed(self) -> Collection[Tensor]: ...
-    def _arranged_buckets(self) -> Buckets: ...
+    def _managed_tensors(self) -> Collection[Tensor]: ...
+    def _current_buckets(self) -> Buckets: ...
 
 
 @functools.cache
-def share_in(job: ProcessGroup) -> Shard:
-    return Shard(job.size)
+def shard_of(group: ProcessGroup) -> Shard:
+    return Shard(group.size)
 
 
 @functools.cache
-def team_in(job: ProcessGroup) -> DataParallel:
-    team = parallel.active = DataParallel(job)
-    autograd.set_backward_hook(team.follow_backward)
-    return team
+def activate(group: ProcessGroup) -> DataParallel:
+    ddp = parallel.active = DataParallel(group)
+    autograd.set_backward_hook(ddp.backward_hook)
+    return ddp
 
 
-def join(job: ProcessGroup, member: Member) -> DataParallel:
-    team = team_in(job)
-    team.members = [weakref.ref(member), *(other for other in team.members if other())]
+def register(group: ProcessGroup, optimizer: DistributedOptimizer) -> DataParallel:
+    ddp = activate(group)
+    ddp.optimizers = [weakref.ref(optimizer), *(other for other in ddp.optimizers if other())]
     forget_recordings()
-    return team
+    return ddp
 
 
 class DataParallel:
     """There is one in a process, whatever the number of optimizers.
 
     Attributes:
-        members: The newest first. It has the say on parameters that an older one has too.
+        optimizers: The newest first. It manages the parameters that an older one has too.
         per_rank_rng: Whether every draw is this rank's own. Those of dropout always are.
         has_rebalanced: Whether `rebalanced` has weighted a mean since this was cleared.
     """
 
-    def __init__(self, job: ProcessGroup) -> None:
-        self.group, self.shard = job, share_in(job)
-        self.members: list[Callable[[], Member | None]] = []
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group, self.shard = group, shard_of(group)
+        self.optimizers: list[Callable[[], DistributedOptimizer | None]] = []
         self.per_rank_rng = self.has_rebalanced = False
-        self._under_way: Callable[[], Reducer | None] = lambda: None
-        self._unsummed: set[int] = set()  # the leaves whose latest gradient is only a share's
+        self._reducer: Callable[[], Reducer | None] = lambda: None
+        self._unsummed: set[int] = set()  # the leaves whose latest gradient is only a shard's
 
-    def _members_with(self, tensors: Collection[Tensor]) -> list[Member]:
+    def _optimizers_of(self, tensors: Collection[Tensor]) -> list[DistributedOptimizer]:
         found, left = [], set(tensors)
-        for reference in self.members:
-            if (member := reference()) is not None and not left.isdisjoint(member._claimed()):
-                found.append(member)
-                left.difference_update(member._claimed())
+        for reference in self.optimizers:
+            if (optimizer := reference()) is not None and not left.isdisjoint(
+                optimizer._managed_tensors()
+            ):
+                found.append(optimizer)
+                left.difference_update(optimizer._managed_tensors())
         return found
 
-    def follow_backward(
+    def backward_hook(
         self, first_uses: Mapping[Tensor, int], gradients: Sequence[Tensor]
     ) -> tuple[Reducer | None, Sequence[Tensor]]:
-        """What follows this pass, and the gradients to start from, weighted by the share."""
-        members = self._members_with(first_uses)
-        self._unsummed = set(map(id, first_uses)) if members or self.shard.is_fresh else set()
-        for member in members:
-            self._unsummed.difference_update(map(id, member._claimed()))
-        if not members:
+        """The reducer of this pass, and the gradients to start from, weighted by the shard."""
+        optimizers = self._optimizers_of(first_uses)
+        self._unsummed = set(map(id, first_uses)) if optimizers or self.shard.is_fresh else set()
+        for optimizer in optimizers:
+            self._unsummed.difference_update(map(id, optimizer._managed_tensors()))
+        if not optimizers:
             return None, gradients
-        if self._under_way() is not None:
+        if self._reducer() is not None:
             raise autograd.GradientError(
                 "backward: with DistOpt, it cannot be called within another backward"
             )
-        on_host(self.shard.note_backward)
-        sets = [member._arranged_buckets() for member in members]
+        on_host(self.shard.on_backward)
+        sets = [optimizer._current_buckets() for optimizer in optimizers]
         weighted = [_scaled(g, self.shard.on(g.device)[0]) for g in gradients]
-        reduction = Reducer(self.group, sets, first_uses)
-        self._under_way = weakref.ref(reduction)
-        return reduction, weighted
+        reducer = Reducer(self.group, sets, first_uses)
+        self._reducer = weakref.ref(reducer)
+        return reducer, weighted
 
     def warn_if_unsummed(self, caller: str, parameters: Sequence[Tensor]) -> None:
         if self._unsummed and not self._unsummed.isdisjoint(map(id, parameters)):
             warnings.warn(
-                f"{caller}: its gradients are those of this rank's share alone, so the ranks' "
+                f"{caller}: its gradients are those of this rank's shard alone, so the ranks' "
                 "weights will differ; wrap it in opt.DistOpt",
                 RuntimeWarning,
                 stacklevel=5,
             )
 
-    def summed(self, what: str, parts: Sequence[Tensor]) -> list[Tensor]:
+    def all_reduce(self, what: str, parts: Sequence[Tensor]) -> list[Tensor]:
         """The sums over the ranks of vectors, in float64. The step waits for them."""
         lengths = [part.size for part in parts]
         total = AllReduce(self.group, sum(lengths), tensor.float64, parts[0].device)
-        places = [total.values._view((n,), (1,), sum(lengths[:i])) for i, n in enumerate(lengths)]
-        for place, part in zip(places, parts, strict=True):
-            launch("copy", (place,), (part,))
+        views = [total.values._view((n,), (1,), sum(lengths[:i])) for i, n in enumerate(lengths)]
+        for view, part in zip(views, parts, strict=True):
+            launch("copy", (view,), (part,))
         on_host(functools.partial(self.exchange, f"{what} ({sum(lengths)} values)", total))
-        return places
+        return views
 
     def exchange(self, what: str, total: AllReduce) -> None:
-        if total.values.device is not host_device():  # a card would wait for ever for a lost rank
-            self.group.call(what)
+        if total.values.device is not host_device():  # a GPU would wait for ever for a lost rank
+            self.group.check(what)
             total.start()
         else:
-            call = self.group.start_call(what)
+            check = self.group.start_check(what)
             total.start()
-            self.group.end_call(call)
+            self.group.finish_check(check)
         total.finish()
 
     def rebalanced(self, mean: Tensor, weight: Tensor) -> Tensor:
         """A mean over `weight`, whose gradient is to count by that and not by its samples."""
-        if not mean.requires_grad or not self._members_with(autograd.first_uses([mean])):
+        if not mean.requires_grad or not self._optimizers_of(autograd.first_uses([mean])):
             return mean
         self.has_rebalanced = True
-        fraction, presence = self.shard.on(mean.device)
-        own = weight.detach().as_type(tensor.float64) * presence
-        whole = self.summed("the weight of the loss", [own])[0][0]
+        fraction, mask = self.shard.on(mean.device)
+        own = weight.detach().as_type(tensor.float64) * mask
+        whole = self.all_reduce("the weight of the loss", [own])[0][0]
         return _ScaleGradient.apply(mean, tensor.where(own == 0, 0, own / (whole * fraction)))
 
     def generator_on(self, device: Device) -> Tensor:
@@ -141,11 +142,11 @@ class DataParallel:
     # Batch normalization.
 
     def spans_ranks(self, x: Tensor, *owned: Tensor | None) -> bool:
-        """Whether a normalization of `x` with this weight and these buffers is of the team's."""
-        if self._members_with([held for held in owned if held is not None]):
+        """Whether a normalization of `x` with this weight and these buffers is synchronized."""
+        if self._optimizers_of([buffer for buffer in owned if buffer is not None]):
             return True
         if x.requires_grad:
-            return bool(self._members_with(autograd.first_uses([x])))
+            return bool(self._optimizers_of(autograd.first_uses([x])))
         return self.shard.is_fresh and owned[0] is None
 
     def batch_statistics(
@@ -164,20 +165,22 @@ class DataParallel:
         if rows > 1:
             squares = squares + unbiased.as_type(tensor.float64) * ((rows - 1) / rows)
         # The running values go along, so that they are rank 0's even if they began otherwise.
-        firsts = [held if self.group.rank == 0 else tensor.zeros_like(held) for held in running]
-        total, sums, square_sums, *before = self.summed(
-            "batch normalization", [count, mean * count, squares * count, *firsts]
+        from_root = [
+            buffer if self.group.rank == 0 else tensor.zeros_like(buffer) for buffer in running
+        ]
+        total, sums, square_sums, *before = self.all_reduce(
+            "batch normalization", [count, mean * count, squares * count, *from_root]
         )
         mean = sums / total
         variance = tensor.maximum(square_sums / total - mean * mean, 0)
         latest = mean, variance * (total / (total - 1))
-        for held, old, new in zip(running, before, latest, strict=False):
-            launch("copy", (held,), (old * (1 - momentum) + new * momentum,))
+        for buffer, old, new in zip(running, before, latest, strict=False):
+            launch("copy", (buffer,), (old * (1 - momentum) + new * momentum,))
         return mean.as_type(x.dtype), tensor.rsqrt(variance + eps).as_type(x.dtype), count / total
 
     def batch_gradients(self, part: Tensor, *own: Tensor) -> list[Tensor]:
         """The whole batch's sums, for a kernel that divides them by this rank's rows."""
-        sums = self.summed("the gradient of batch normalization", own)
+        sums = self.all_reduce("the gradient of batch normalization", own)
         return [(total * part).as_type(own[0].dtype) for total in sums]
 
 

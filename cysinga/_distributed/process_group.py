@@ -1,8 +1,8 @@
-"""The ranks of an MPI job: meeting, waiting, and ending together.
+"""The process group of an MPI job: collectives, waiting for them, and aborting.
 
-Whatever the ranks do together includes a *roll call*, in which each says what it is doing. So
-ranks that have taken different paths get an error, and not each other's bytes. A rank that fails
-or leaves tells the others how many calls it has answered, so that none waits for a later one.
+Each collective includes a check, in which every rank says which collective it is at. So ranks that
+have taken different paths get an error, and not each other's bytes. A rank that fails or exits
+tells the others how many checks it has started, so that none waits for a later one.
 """
 
 from __future__ import annotations
@@ -30,32 +30,32 @@ from cysinga._utils.launchers import Launch, claim, launch_of, variable_of
 
 _T = TypeVar("_T")
 
-_SPIN_SECONDS, _NAP_SECONDS = 0.05, 0.0005  # a long wait stops taking a core
-_LOOK_SECONDS = 0.001  # between two nudges to transfers that run behind the kernels
+_SPIN_SECONDS, _SLEEP_SECONDS = 0.05, 0.0005  # a long wait stops taking a core
+_POLL_SECONDS = 0.001  # between two polls of transfers that run behind the kernels
 _REPORT_SECONDS = 0.3  # for the launcher to pass a message on before the job is ended
-_PIECE_BYTES = 1 << 30  # MPI counts in 32 bits
+_CHUNK_BYTES = 1 << 30  # MPI counts in 32 bits
 _LONGEST_SHOWN = 200
 
 
-class _Notice(NamedTuple):
+class _StopMessage(NamedTuple):
     rank: int
-    calls: int
+    checks: int
     reason: str
     status: int
     is_final: bool
 
 
-class Call(NamedTuple):
-    """A roll call that has been started."""
+class Check(NamedTuple):
+    """A collective check that has been started."""
 
     what: str
     request: Any
-    answers: NDArray[np.int64]  # for each rank: a checksum of `what`, and its number
+    rows: NDArray[np.int64]  # for each rank: a checksum of `what`, and its number
 
 
 @functools.cache
 def current() -> ProcessGroup | None:
-    """The job, which the first call joins. None in a process that is alone."""
+    """The process group, which the first call joins. None in a process that is alone."""
     launch = launch_of()
     if launch is None and "mpi4py.MPI" not in sys.modules:
         return None
@@ -81,16 +81,16 @@ def current() -> ProcessGroup | None:
 
 
 def joined() -> ProcessGroup | None:
-    """The job, if this process is already in one."""
+    """The process group, if this process is already in one."""
     return current() if current.cache_info().currsize else None
 
 
 def local_rank() -> int:
-    """Among the ranks on this host. It joins the job only if the launcher does not tell."""
+    """Among the ranks on this host. It joins the group only if the launcher does not tell."""
     launch = launch_of()
     if launch is not None and launch.local_rank is not None:
         return launch.local_rank
-    return 0 if (job := current()) is None else job.local_rank
+    return 0 if (group := current()) is None else group.local_rank
 
 
 def _before_exit(process: int) -> None:
@@ -128,22 +128,22 @@ class ProcessGroup:
     """Every rank must call the methods that communicate, in the same order.
 
     Attributes:
-        data: The communicator for transfers that go with a roll call.
-        bytes_given: How many bytes of gradients this rank has handed over.
+        comm: The communicator for transfers that go with a collective check.
+        bytes_sent: How many bytes of gradients this rank has contributed.
     """
 
     def __init__(self, mpi: Any) -> None:
         self.mpi, world = mpi, mpi.COMM_WORLD
         self.rank: int = world.rank
         self.size: int = world.size
-        self.bytes_given = 0
-        self._process, self._calls, self._status = os.getpid(), 0, 1
-        self._notices: list[_Notice] = []
+        self.bytes_sent = 0
+        self._pid, self._checks, self._status = os.getpid(), 0, 1
+        self._stops: list[_StopMessage] = []
         self._own_failures: set[int] = set()
         self._sent: list[Any] = []
-        self._report, sys.excepthook = sys.excepthook, self._end_with
-        self.data, self._roll, self._post = world.Dup(), world.Dup(), world.Dup()
-        atexit.register(self._leave)
+        self._old_excepthook, sys.excepthook = sys.excepthook, self._excepthook
+        self.comm, self._check_comm, self._stop_comm = world.Dup(), world.Dup(), world.Dup()
+        atexit.register(self._finalize)
 
         host = world.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
         self.local_rank: int = host.rank
@@ -151,43 +151,43 @@ class ProcessGroup:
         settings.set_default_threads(cores.share_of_cores(host.allgather(cores.allowed_cpus())))
         host.Free()
 
-        self._behind: list[Any] = []
-        self._testing, self._has_work = threading.Lock(), threading.Event()
-        self._nudger: threading.Thread | None = None
+        self._pending: list[Any] = []
+        self._pending_lock, self._has_work = threading.Lock(), threading.Event()
+        self._poller: threading.Thread | None = None
 
-    # Meeting.
+    # Collectives.
 
-    def start_call(self, what: str, number: int = 0) -> Call:
-        if os.getpid() != self._process:
+    def start_check(self, what: str, number: int = 0) -> Check:
+        if os.getpid() != self._pid:
             raise RuntimeError(
                 f"distributed: a process forked from rank {self.rank} cannot take part in {what}"
             )
-        answers = np.zeros((self.size, 2), np.int64)
-        answers[self.rank] = zlib.crc32(what.encode()), number
-        self._calls += 1
-        return Call(what, self._roll.Iallgather(self.mpi.IN_PLACE, answers), answers)
+        rows = np.zeros((self.size, 2), np.int64)
+        rows[self.rank] = zlib.crc32(what.encode()), number
+        self._checks += 1
+        return Check(what, self._check_comm.Iallgather(self.mpi.IN_PLACE, rows), rows)
 
-    def end_call(self, call: Call) -> list[int]:
-        """Each rank's number."""
-        self.wait(call.request)
-        subjects, numbers = call.answers.T.tolist()
-        if len(set(subjects)) > 1:
-            other = next(r for r, it in enumerate(subjects) if it != subjects[self.rank])
-            self.end(
-                f"distributed: rank {self.rank} is at {call.what}, and rank {other} is not. Every "
+    def finish_check(self, check: Check) -> list[int]:
+        """Abort unless every rank is at the same collective. Returns each rank's number."""
+        self.wait(check.request)
+        tags, numbers = check.rows.T.tolist()
+        if len(set(tags)) > 1:
+            other = next(r for r, it in enumerate(tags) if it != tags[self.rank])
+            self.abort(
+                f"distributed: rank {self.rank} is at {check.what}, and rank {other} is not. Every "
                 "rank must run the same steps, on the same model"
             )
         return list(numbers)
 
-    def call(self, what: str, number: int = 0) -> list[int]:
-        return self.end_call(self.start_call(what, number))
+    def check(self, what: str, number: int = 0) -> list[int]:
+        return self.finish_check(self.start_check(what, number))
 
     def gather(self, what: str, value: _T) -> list[_T]:
         """Each rank's value, on every rank."""
         content = pickle.dumps(value)
-        sizes = self.call(what, len(content))
+        sizes = self.check(what, len(content))
         joined = np.empty(sum(sizes), np.uint8)
-        self.wait(self.data.Iallgatherv(content, (joined, sizes)))
+        self.wait(self.comm.Iallgatherv(content, (joined, sizes)))
         return [pickle.loads(part.data) for part in np.split(joined, np.cumsum(sizes)[:-1])]
 
     def broadcast_from_root(self, what: str, make: Callable[[], _T]) -> _T:
@@ -200,7 +200,7 @@ class ProcessGroup:
             except (OSError, ValueError, TypeError) as error:
                 failure = error
         content = pickle.dumps((result, failure)) if self.rank == 0 else b""
-        size = self.call(what, len(content))[0]
+        size = self.check(what, len(content))[0]
         array = np.frombuffer(content, np.uint8) if self.rank == 0 else np.empty(size, np.uint8)
         self.broadcast(array)
         if self.rank:
@@ -210,15 +210,15 @@ class ProcessGroup:
         return result  # type: ignore[no-any-return]
 
     def broadcast(self, array: NDArray[Any]) -> None:
-        """Overwrite a contiguous array with rank 0's. A roll call has settled its size."""
+        """Overwrite a contiguous array with rank 0's. A collective check has settled its size."""
         content = array.reshape(-1).view(np.uint8)
-        for start in range(0, content.size, _PIECE_BYTES):
-            self.wait(self.data.Ibcast(content[start : start + _PIECE_BYTES]))
+        for start in range(0, content.size, _CHUNK_BYTES):
+            self.wait(self.comm.Ibcast(content[start : start + _CHUNK_BYTES]))
 
     def require_same(self, caller: str, settings: Mapping[str, Any]) -> None:
         """Raise on every rank, unless all have these settings."""
         what = f"{caller}'s comparison of the ranks"
-        if len(set(self.call(what, zlib.crc32(repr(settings).encode())))) == 1:
+        if len(set(self.check(what, zlib.crc32(repr(settings).encode())))) == 1:
             return
         first, *others = self.gather(what, settings)
         for rank, theirs in enumerate(others, 1):
@@ -234,34 +234,34 @@ class ProcessGroup:
 
     def wait(self, request: Any) -> None:
         """MPI's own wait would miss Ctrl-C, and keep the core from a rank that shares it."""
-        if self._behind:
-            with self._testing:
-                self._behind = []
+        if self._pending:
+            with self._pending_lock:
+                self._pending = []
         started = time.perf_counter()
         while not request.Test():
             if time.perf_counter() - started < _SPIN_SECONDS:
                 os.sched_yield()
             else:
-                self._require_others()
-                time.sleep(_NAP_SECONDS)
+                self._check_peers()
+                time.sleep(_SLEEP_SECONDS)
 
-    def keep_moving(self, request: Any) -> None:
+    def poll_in_background(self, request: Any) -> None:
         """Most MPIs only transfer while they are being called, so a thread calls until `wait`."""
         if self.mpi.Query_thread() < self.mpi.THREAD_MULTIPLE:
             return
-        if self._nudger is None:
-            self._nudger = threading.Thread(target=self._nudge, name="cysinga-mpi", daemon=True)
-            self._nudger.start()
-        with self._testing:
-            self._behind.append(request)
+        if self._poller is None:
+            self._poller = threading.Thread(target=self._poll, name="cysinga-mpi", daemon=True)
+            self._poller.start()
+        with self._pending_lock:
+            self._pending.append(request)
             self._has_work.set()
 
-    def _nudge(self) -> None:
+    def _poll(self) -> None:
         while self._has_work.wait():
-            time.sleep(_LOOK_SECONDS)
-            with self._testing:
-                self._behind = [request for request in self._behind if not request.Test()]
-                if not self._behind:
+            time.sleep(_POLL_SECONDS)
+            with self._pending_lock:
+                self._pending = [request for request in self._pending if not request.Test()]
+                if not self._pending:
                     self._has_work.clear()
 
     # Ending.
@@ -274,11 +274,11 @@ class ProcessGroup:
         except BaseException as error:
             if isinstance(error, SystemExit) and isinstance(error.code, int):
                 self._status = error.code or 1
-            self._own_failures.add(self._calls)
-            self._tell(f"stopped with {type(error).__name__}: {error}", is_final=False)
+            self._own_failures.add(self._checks)
+            self._send_stop(f"stopped with {type(error).__name__}: {error}", is_final=False)
             raise
 
-    def end(self, message: str, status: int = 1) -> NoReturn:
+    def abort(self, message: str, status: int = 1) -> NoReturn:
         self.end_after(lambda: print(message, file=sys.stderr), status)
 
     def end_after(self, report: Callable[[], object], status: int) -> NoReturn:
@@ -294,46 +294,46 @@ class ProcessGroup:
                 self.mpi.COMM_WORLD.Abort(status)
             os._exit(status)
 
-    def _tell(self, reason: str, *, is_final: bool) -> None:
-        notice = _Notice(self.rank, self._calls, reason[:4000], self._status, is_final)
+    def _send_stop(self, reason: str, *, is_final: bool) -> None:
+        stop = _StopMessage(self.rank, self._checks, reason[:4000], self._status, is_final)
         others = (rank for rank in range(self.size) if rank != self.rank)
-        self._sent += [self._post.isend(notice, rank) for rank in others]
+        self._sent += [self._stop_comm.isend(stop, rank) for rank in others]
 
-    def _collect_notices(self) -> None:
-        while message := self._post.improbe():
-            self._notices.append(message.recv())
+    def _receive_stops(self) -> None:
+        while message := self._stop_comm.improbe():
+            self._stops.append(message.recv())
 
-    def _require_others(self) -> None:
-        self._collect_notices()
-        for notice in self._notices:
-            is_shared = not notice.is_final and notice.calls in self._own_failures
-            if notice.calls < self._calls and not is_shared:
-                time.sleep(5 * _REPORT_SECONDS)  # it may be about to give its own account
-                self.end(
-                    f"distributed: rank {notice.rank} {notice.reason}, while rank {self.rank} "
+    def _check_peers(self) -> None:
+        self._receive_stops()
+        for stop in self._stops:
+            is_shared = not stop.is_final and stop.checks in self._own_failures
+            if stop.checks < self._checks and not is_shared:
+                time.sleep(5 * _REPORT_SECONDS)  # it may be about to report the error itself
+                self.abort(
+                    f"distributed: rank {stop.rank} {stop.reason}, while rank {self.rank} "
                     "waits for it",
-                    notice.status,
+                    stop.status,
                 )
 
-    def _end_with(self, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        if os.getpid() != self._process:  # a forked child is no rank
-            self._report(kind, error, traceback)
+    def _excepthook(self, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if os.getpid() != self._pid:  # a forked child is no rank
+            self._old_excepthook(kind, error, traceback)
             return
         error.add_note(f"This was rank {self.rank} of {self.size}, which ends the job.")
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
-        self.end_after(lambda: self._report(kind, error, traceback), status)
+        self.end_after(lambda: self._old_excepthook(kind, error, traceback), status)
 
-    def _leave(self) -> None:
+    def _finalize(self) -> None:
         """Python does not show SystemExit to any hook, so it is the others who notice one."""
-        if os.getpid() != self._process or self.mpi.Is_finalized():
+        if os.getpid() != self._pid or self.mpi.Is_finalized():
             return
         try:
-            with self._testing:
-                self._behind = []
-            self._tell("has exited", is_final=True)
-            while sum(notice.is_final for notice in self._notices) < self.size - 1:
-                time.sleep(10 * _NAP_SECONDS)
-                self._collect_notices()
+            with self._pending_lock:
+                self._pending = []
+            self._send_stop("has exited", is_final=True)
+            while sum(stop.is_final for stop in self._stops) < self.size - 1:
+                time.sleep(10 * _SLEEP_SECONDS)
+                self._receive_stops()
             self.mpi.Request.Waitall(self._sent)
         except KeyboardInterrupt:
-            self.end("distributed: interrupted", 130)
+            self.abort("distributed: interrupted", 130)

@@ -11,29 +11,29 @@ from cysinga._distributed.process_group import ProcessGroup
 from cysinga._ops.random import GENERATORS
 
 
-def copy_from_first(job: ProcessGroup, caller: str, tensors: Mapping[str, Tensor]) -> None:
+def broadcast_tensors(group: ProcessGroup, caller: str, tensors: Mapping[str, Tensor]) -> None:
     """Give every rank the values that rank 0 has."""
-    job.require_same(
-        caller, {name: (held.shape, held.dtype.name) for name, held in tensors.items()}
+    group.require_same(
+        caller, {name: (value.shape, value.dtype.name) for name, value in tensors.items()}
     )
-    for held in {id(held): held for held in tensors.values()}.values():
-        array = np.array(tensor.to_numpy(held), order="C")
-        job.broadcast(array)
-        if job.rank:
-            launch("copy", (held,), (tensor.from_numpy(array, device=held.device),))
+    for value in {id(value): value for value in tensors.values()}.values():
+        array = np.array(tensor.to_numpy(value), order="C")
+        group.broadcast(array)
+        if group.rank:
+            launch("copy", (value,), (tensor.from_numpy(array, device=value.device),))
 
 
-def copy_generators(job: ProcessGroup, tensors: Iterable[Tensor]) -> None:
-    """Give the host, and the card that has these tensors, the random state that rank 0 has."""
+def broadcast_rng_state(group: ProcessGroup, tensors: Iterable[Tensor]) -> None:
+    """Give the host, and the GPU that has these tensors, the random state that rank 0 has."""
     if any(device._random_state is None for device in GENERATORS):
         tensor.rand(0)  # seeds them
-    devices = dict.fromkeys([host_device(), *(held.device for held in tensors)])
-    states = {f"device {place}": device._random_state for place, device in enumerate(devices)}
-    copy_from_first(job, "DistOpt", states)
+    devices = dict.fromkeys([host_device(), *(value.device for value in tensors)])
+    states = {f"device {index}": device._random_state for index, device in enumerate(devices)}
+    broadcast_tensors(group, "DistOpt", states)
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
     total = 0
-    for held in tensors:
-        total = zlib.crc32(tensor.to_numpy(held).tobytes(), total)
+    for value in tensors:
+        total = zlib.crc32(tensor.to_numpy(value).tobytes(), total)
     return total

@@ -36,8 +36,8 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str], run: Run, *, resume: bool) -> None:
         self.path, self._run = os.fspath(path), run
         self.epoch: int | None = None
-        self._on_first(lambda: check_writable(self.path))
-        if self._on_first(lambda: os.path.exists(self.path)) and not resume:
+        self._on_root(lambda: check_writable(self.path))
+        if self._on_root(lambda: os.path.exists(self.path)) and not resume:
             raise FileExistsError(
                 f"{self.path}: it holds an earlier run; pass resume=True to continue that, or "
                 "choose another path, or delete it"
@@ -47,12 +47,12 @@ class Checkpoint:
         self._data = settings.of_data(run)
         self._at_start = self._settings()
 
-    def _on_first(self, action: Callable[[], _T]) -> _T:
-        job = self._run.job
-        return action() if job is None else job.broadcast_from_root("the checkpoint", action)
+    def _on_root(self, action: Callable[[], _T]) -> _T:
+        group = self._run.group
+        return action() if group is None else group.broadcast_from_root("the checkpoint", action)
 
     def write(self) -> None:
-        self._on_first(self._write)
+        self._on_root(self._write)
         self.epoch = self._run.optimizer.epoch
 
     def _write(self) -> None:
@@ -61,8 +61,8 @@ class Checkpoint:
             raise FileExistsError(f"{self.path}: another run has written it since this one began")
         weights = run.model._named_tensors("fit")
         extras = _prefixed("optimizer", run.optimizer._named_state())
-        extras |= _prefixed("outside", self._outsiders())
-        extras |= _prefixed("remainder", run.remainders)
+        extras |= _prefixed("outside", self._extra_parameters())
+        extras |= _prefixed("remainder", run.residuals)
         run.require_finite(weights | extras)
         extras |= {
             f"random/{name}": device._random_state
@@ -70,10 +70,10 @@ class Checkpoint:
             if device._random_state is not None
         }
         plain_states = []
-        for place, callback in enumerate(settings.stateful_callbacks(run)):
+        for index, callback in enumerate(settings.stateful_callbacks(run)):
             state = callback.state_dict()
             tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-            extras |= _prefixed(f"callback{place}", tensors)
+            extras |= _prefixed(f"callback{index}", tensors)
             plain_states.append({key: value for key, value in state.items() if key not in tensors})
         progress = {
             "history": run.history,
@@ -95,13 +95,13 @@ class Checkpoint:
 
     def resume(self, epochs: int) -> bool:
         """Put the run where the file left off, if there is a file."""
-        if not self._on_first(lambda: os.path.exists(self.path)):
+        if not self._on_root(lambda: os.path.exists(self.path)):
             return False
-        if self._run.job is None:
+        if self._run.group is None:
             self._resume_from(self.path, epochs)
             return True
         with tempfile.NamedTemporaryFile(prefix="cysinga-") as copy:
-            copy.write(self._on_first(Path(self.path).read_bytes))
+            copy.write(self._on_root(Path(self.path).read_bytes))
             copy.flush()
             try:
                 self._resume_from(copy.name, epochs)
@@ -120,16 +120,16 @@ class Checkpoint:
                 for name, value in contents.extras.items()
                 if not name.startswith("optimizer/")
             }
-        if self._run.team is not None and isinstance(optimizer := self._run.optimizer, DistOpt):
-            optimizer._keep_in_step()
-            together.spread_remainders(self._run.team, optimizer, _under("remainder", extras))
+        if self._run.ddp is not None and isinstance(optimizer := self._run.optimizer, DistOpt):
+            optimizer._sync_if_changed()
+            together.split_residuals(self._run.ddp, optimizer, _under("remainder", extras))
         self._run.start_callbacks()
         callbacks = settings.stateful_callbacks(self._run)
         with fileformat.naming(path), run_record.as_damage():
             if len(callbacks) != len(progress["callbacks"]):
                 raise ValueError(run_record.DAMAGED)
-            for place, plain in enumerate(progress["callbacks"]):
-                callbacks[place].load_state_dict(plain | _under(f"callback{place}", extras))
+            for index, plain in enumerate(progress["callbacks"]):
+                callbacks[index].load_state_dict(plain | _under(f"callback{index}", extras))
         self._require_caught_up(progress["settings"])
         # Last, since building layers draws random numbers, and callbacks may.
         for name, device in self._devices().items():
@@ -182,20 +182,22 @@ class Checkpoint:
         run.model.load_state_dict(contents.weights)
         settings.restore(run, self._at_start, latest)
         run.optimizer.load_state_dict(_under("optimizer", contents.extras))
-        outsiders = self._outsiders()
-        for name, value in checked_state(_under("outside", contents.extras), outsiders).items():
-            outsiders[name].set_value(value)
+        extra_parameters = self._extra_parameters()
+        for name, value in checked_state(
+            _under("outside", contents.extras), extra_parameters
+        ).items():
+            extra_parameters[name].set_value(value)
         run.history[:], run.stopped = progress["history"], progress["stopped"]
         self.epoch, self._at_start = run.optimizer.epoch, progress["settings_at_start"]
 
     def _settings(self) -> dict[str, Any]:
         return settings.of_training(self._run) | self._data
 
-    def _outsiders(self) -> dict[str, Tensor]:
+    def _extra_parameters(self) -> dict[str, Tensor]:
         """What the optimizer trains besides the model, such as a weight of the loss."""
         inside = set(self._run.model._live_parameters())
         trained = enumerate(self._run.optimizer._parameters())
-        return {str(place): parameter for place, parameter in trained if parameter not in inside}
+        return {str(index): parameter for index, parameter in trained if parameter not in inside}
 
     def _devices(self) -> dict[str, Device]:
         """Those that draw for this run. A GPU goes by its role, as its number may change."""

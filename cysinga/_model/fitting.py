@@ -21,7 +21,7 @@ from cysinga._model.objective import Totals
 from cysinga._utils.launchers import launch_of
 from cysinga._utils.progress import epoch_line, progress_bar
 from cysinga.callback import Callback
-from cysinga.data._streams import Feed, Stream, shares_of
+from cysinga.data._streams import BatchSource, Stream, shards_of
 from cysinga.layer import Buffer
 from cysinga.layer._tree import walk
 from cysinga.loss import CrossEntropy
@@ -42,24 +42,24 @@ class Run:
     def __init__(
         self,
         model: Model,
-        training: Feed,
-        held_out: Feed | None,
+        training: BatchSource,
+        validation: BatchSource | None,
         *,
         batch_size: int,
         shuffle: bool,
         callbacks: Callback | Iterable[Callback] | None,
         verbose: bool,
     ) -> None:
-        self.model, self.training, self.held_out = model, training, held_out
+        self.model, self.training, self.validation = model, training, validation
         self.optimizer, self.objective = model._require_trainable("fit")
-        self.team = together.team_of(self.optimizer)
-        self.job = None if self.team is None else self.team.group
+        self.ddp = together.data_parallel_of(self.optimizer)
+        self.group = None if self.ddp is None else self.ddp.group
         if not isinstance(self.optimizer, DistOpt) and (launch := launch_of()) and launch.rank == 1:
             message = "fit: each rank trains a model of its own; to share one, use opt.DistOpt"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         self.batch_size, self.shuffle = batch_size, shuffle
-        self.verbose = verbose and (self.job is None or self.job.rank == 0)
-        self.remainders: dict[str, Tensor] = {}  # of compressed gradients, after the last epoch
+        self.verbose = verbose and (self.group is None or self.group.rank == 0)
+        self.residuals: dict[str, Tensor] = {}  # of compressed gradients, after the last epoch
         callbacks = () if callbacks is None else callbacks
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         for callback in self.callbacks:
@@ -70,16 +70,20 @@ class Run:
         self._checkpoint: Checkpoint | None = None
         # Such as a mask, whose infinities are meant.
         self._unchecked = {
-            held for held in model._census().tensors if type(held) is Buffer and not _finite(held)
+            value
+            for value in model._census().tensors
+            if type(value) is Buffer and not _finite(value)
         }
 
-    def put_in_step(self) -> None:
+    def sync(self) -> None:
         """Start every rank from rank 0's state."""
-        assert self.job is not None
+        assert self.group is not None
         assert isinstance(self.optimizer, DistOpt)
-        self.optimizer._put_in_step()
-        if isinstance(self.training, Stream) or isinstance(self.held_out, Stream):  # they may draw
-            states = self.job.broadcast_from_root(
+        self.optimizer._sync()
+        if isinstance(self.training, Stream) or isinstance(
+            self.validation, Stream
+        ):  # they may draw
+            states = self.group.broadcast_from_root(
                 "fit", lambda: (random.getstate(), np.random.get_state())
             )
             random.setstate(states[0])
@@ -92,13 +96,13 @@ class Run:
             self.start_callbacks()
         elif self.verbose:
             print(f"resuming {checkpoint.path} after epoch {self.optimizer.epoch}", flush=True)
-        for feed in (self.training, self.held_out):
-            if feed is not None:
-                feed.require_passes(epochs - len(self.history))
+        for source in (self.training, self.validation):
+            if source is not None:
+                source.require_passes(epochs - len(self.history))
         device, moved = self.model._input_device(), dict[int, Tensor]()
-        self.training, self.held_out = (
+        self.training, self.validation = (
             self.training.kept_on(device, moved),
-            None if self.held_out is None else self.held_out.kept_on(device, moved),
+            None if self.validation is None else self.validation.kept_on(device, moved),
         )
         last = self.optimizer.epoch + epochs - len(self.history)
         if epochs and not self.history:
@@ -114,8 +118,8 @@ class Run:
             callback.on_fit_start(self.model)
 
     def require_finite(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, held in tensors.items():
-            if held not in self._unchecked and not _finite(held):
+        for name, value in tensors.items():
+            if value not in self._unchecked and not _finite(value):
                 self._diverged(f"{name} became NaN or infinite", self.optimizer.epoch)
 
     def _warn_if_spent(self) -> None:
@@ -153,21 +157,21 @@ class Run:
         self._check_loss(record["loss"], epoch)
         if epoch == last or self.callbacks:  # otherwise the next loss will tell
             self.require_finite({n: t for n, t in walk(self.model) if isinstance(t, Tensor)})
-        if self.held_out is not None:
-            means = self.model._evaluate(self.held_out, self.batch_size, self.job)
+        if self.validation is not None:
+            means = self.model._evaluate(self.validation, self.batch_size, self.group)
             if math.isnan(means["loss"]):
                 self._diverged("the validation loss became nan", epoch)
             record |= {f"val_{name}": mean for name, mean in means.items()}
         record["seconds"] = time.perf_counter() - started
-        if self.job is not None:
-            record["seconds"] = max(self.job.gather("the end of an epoch", record["seconds"]))
+        if self.group is not None:
+            record["seconds"] = max(self.group.gather("the end of an epoch", record["seconds"]))
         self.history.append(record)
         if self.verbose:
             print(epoch_line(record, last), flush=True)
         for callback in self.callbacks:
             self.stopped |= self._asks_to_stop(callback)
-        if self.job is not None:
-            self.stopped = any(self.job.call("the end of the callbacks", self.stopped))
+        if self.group is not None:
+            self.stopped = any(self.group.check("the end of the callbacks", self.stopped))
         if self._checkpoint is not None:
             self._checkpoint.write()
         if self.stopped and self.verbose and epoch < last:
@@ -175,49 +179,51 @@ class Run:
 
     def _train(self, epoch: int, title: str | None) -> dict[str, float]:
         model, optimizer, objective = self.model, self.optimizer, self.objective
-        feed = self.training.shuffled() if self.shuffle else self.training
-        listeners = [
+        source = self.training.shuffled() if self.shuffle else self.training
+        batch_callbacks = [
             callback
             for callback in self.callbacks
             if getattr(callback.on_batch_end, "__func__", None) is not Callback.on_batch_end
         ]
-        totals, team, job = Totals(objective), self.team, self.job
-        is_heard = job is not None and any(job.call("the start of an epoch", len(listeners)))
+        totals, ddp, group = Totals(objective), self.ddp, self.group
+        wants_loss = group is not None and any(
+            group.check("the start of an epoch", len(batch_callbacks))
+        )
         with (
             model._in_use,
             model._mode(training=True),
-            closing(shares_of(feed, self.batch_size, model._input_device(), job)) as batches,
-            progress_bar(batches, feed.batch_count(self.batch_size), title, "batch") as shown,
+            closing(shards_of(source, self.batch_size, model._input_device(), group)) as batches,
+            progress_bar(batches, source.batch_count(self.batch_size), title, "batch") as shown,
         ):
             for step, (count, total, (inputs, targets)) in enumerate(shown):
-                if team is not None:
-                    team.shard.set(count, total)
+                if ddp is not None:
+                    ddp.shard.set(count, total)
                 means = model._train_batch(optimizer, objective, inputs, targets)
                 if count:
                     totals.add(means, count)
                 loss = means[0]
                 is_checked = not step % _STEPS_BETWEEN_CHECKS and loss.device is host_device()
-                if job is not None and (is_checked or is_heard):
-                    loss = together.pooled_loss(job, objective, means, count)
+                if group is not None and (is_checked or wants_loss):
+                    loss = together.reduced_loss(group, objective, means, count)
                 if is_checked:
                     self._check_loss(loss.item(), epoch)
-                for listener in listeners:
-                    listener.on_batch_end(model, loss)
+                for callback in batch_callbacks:
+                    callback.on_batch_end(model, loss)
                     if not model.training:  # it has had a look in evaluation mode
                         model.train()
-        if team is not None:
+        if ddp is not None:
             self._level_ranks()
-        return together.pooled_means(job, totals)
+        return together.reduced_means(group, totals)
 
     def _level_ranks(self) -> None:
         """After this the ranks hold the same, so that rank 0 can write all there is to know."""
-        assert self.team is not None
+        assert self.ddp is not None
         assert isinstance(self.optimizer, DistOpt)
-        self.team.shard.set(0, 0)
-        buffers = {name: held for name, held in walk(self.model) if isinstance(held, Buffer)}
-        replicas.copy_from_first(self.team.group, "fit", buffers)
-        self.optimizer._audit()
-        self.remainders = together.pool_remainders(self.team, self.optimizer)
+        self.ddp.shard.set(0, 0)
+        buffers = {name: value for name, value in walk(self.model) if isinstance(value, Buffer)}
+        replicas.broadcast_tensors(self.ddp.group, "fit", buffers)
+        self.optimizer._check_weights()
+        self.residuals = together.reduce_residuals(self.ddp, self.optimizer)
 
     def _check_loss(self, loss: float, epoch: int) -> None:
         if not math.isfinite(loss):

@@ -37,8 +37,8 @@ class History(list[dict[str, float]]):
         columns = min(len(names), _MOST_COLUMNS)
         rows = -(-len(names) // columns)
         figure = new_figure((4 * columns, 3.2 * rows), shown=path is None)
-        for place, name in enumerate(names, 1):
-            self._draw(figure.add_subplot(rows, columns, place), name)
+        for index, name in enumerate(names, 1):
+            self._draw(figure.add_subplot(rows, columns, index), name)
         if path is not None:
             save_figure(figure, path)
         return figure

@@ -24,21 +24,27 @@ from cysinga._model.history import History
 from cysinga._model.objective import Criterion, Metrics, Objective, Totals
 from cysinga._model.outputs import Outputs, as_arrays
 from cysinga._model.scores import ScoreKind, kind_trained_by
-from cysinga._model.summary import noting_outputs, table
+from cysinga._model.summary import recording_shapes, table
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
 from cysinga.callback import Callback
 from cysinga.data._encodings import Vocabulary
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._samples import Samples, as_batch, one_batch
-from cysinga.data._streams import Feed, inputs_feed, labelled_feed, shares_of, with_validation
+from cysinga.data._streams import (
+    BatchSource,
+    input_source,
+    labelled_source,
+    shards_of,
+    with_validation,
+)
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import TreeCache, walk
 from cysinga.opt import Optimizer
 from cysinga.tensor import Tensor
 
-_TRANSIENT = ("_in_use", "_last_census")
+_TRANSIENT = ("_in_use", "_tree_cache")
 _IS_TRAINING = attrgetter("training")
 _MODELS: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
 
@@ -72,16 +78,16 @@ class Model(Layer):
     """
 
     # Apart from the attributes, which the recordings hold on to: that would be a cycle.
-    __slots__ = ("_notice", "_replayers")
+    __slots__ = ("_replayers", "_warn_once")
 
     preprocessing: Preprocessing | None = None
     use_graph: bool | None = None
     _class_names: ClassNames | None = None
     _optimizer: Optimizer | None = None
     _objective: Objective | None = None
-    _last_census: TreeCache | None = None
+    _tree_cache: TreeCache | None = None
     _in_use: threading.RLock
-    _notice: Notice
+    _warn_once: Notice
     _replayers: dict[object, Replayer]
     _unwatched = (*_TRANSIENT, "_class_names", "_optimizer", "_objective")
 
@@ -90,7 +96,7 @@ class Model(Layer):
         # Or one thread's predict could restore training mode under another's.
         model._in_use = threading.RLock()
         _MODELS[id(model)] = model
-        model._replayers, model._notice = {}, Notice(cls.__name__)
+        model._replayers, model._warn_once = {}, Notice(cls.__name__)
         return model
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,9 +104,9 @@ class Model(Layer):
 
     def __copy__(self) -> Self:
         """The optimizer stays behind, since it would go on training the original's layers."""
-        twin = type(self).__new__(type(self))
-        vars(twin).update(self.__getstate__(), _optimizer=None)
-        return twin
+        clone = type(self).__new__(type(self))
+        vars(clone).update(self.__getstate__(), _optimizer=None)
+        return clone
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "preprocessing" and isinstance(value, Layer):
@@ -215,16 +221,16 @@ class Model(Layer):
             raise ValueError("fit: resume needs the path of a checkpoint")
         run = Run(
             self,
-            *with_validation(labelled_feed("fit", x, y), validation),
+            *with_validation(labelled_source("fit", x, y), validation),
             batch_size=validate.integer("fit", "batch_size", batch_size),
             shuffle=bool(shuffle),
             callbacks=callbacks,
             verbose=verbose,
         )
-        with run.job.reporting_failure() if run.job else nullcontext():
-            if run.job is not None:
+        with run.group.reporting_failure() if run.group else nullcontext():
+            if run.group is not None:
                 settings.require_same_on_ranks(run, epochs, checkpoint is not None, resume)
-                run.put_in_step()
+                run.sync()
             file = None if checkpoint is None else Checkpoint(checkpoint, run, resume=resume)
             return run.until(epochs, file)
 
@@ -236,15 +242,15 @@ class Model(Layer):
             list or dict of metrics the second is a tuple, and with none it is None.
         """
         optimizer, objective = self._require_trainable("train_on_batch")
-        census = self._census()
-        device = census.tensors[0].device if census.tensors else self._input_device()
+        tree = self._census()
+        device = tree.tensors[0].device if tree.tensors else self._input_device()
         inputs, targets = as_batch(x, device), as_batch(y, device)
         if isinstance(targets, Tensor) and not targets.size:
             raise ValueError("train_on_batch: there are no samples")
         with self._in_use:
             if parallel.active is not None:
-                together.prepare_share(optimizer, inputs)
-            if self.training and all(map(_IS_TRAINING, census.layers)):
+                together.prepare_shard(optimizer, inputs)
+            if self.training and all(map(_IS_TRAINING, tree.layers)):
                 means = self._train_batch(optimizer, objective, inputs, targets)
             else:
                 with self._mode(training=True):
@@ -255,7 +261,7 @@ class Model(Layer):
     def evaluate(self, x: Any, y: Any = None, *, batch_size: int = 128) -> dict[str, float]:
         """The means of the loss and the metrics over every sample, in evaluation mode."""
         batch_size = validate.integer("evaluate", "batch_size", batch_size)
-        return self._evaluate(labelled_feed("evaluate", x, y), batch_size)
+        return self._evaluate(labelled_source("evaluate", x, y), batch_size)
 
     def predict(self, x: Any, *, batch_size: int = 128) -> Any:
         """The raw outputs in evaluation mode: a NumPy array, or a tuple or dict of them.
@@ -267,9 +273,9 @@ class Model(Layer):
         with self._in_use, self._mode(training=False), autograd.no_grad():
             if (inputs := one_batch(x, batch_size, device)) is not None:
                 return as_arrays(self._run(Model._predict_step, inputs), len(inputs))
-            feed = inputs_feed("predict", x)
-            outputs = Outputs(len(feed) if isinstance(feed, Samples) else None)
-            with closing(feed.batches(batch_size, device)) as batches:
+            source = input_source("predict", x)
+            outputs = Outputs(len(source) if isinstance(source, Samples) else None)
+            with closing(source.batches(batch_size, device)) as batches:
                 for count, (inputs,) in batches:
                     outputs.add(self._run(Model._predict_step, inputs), count)
         return outputs.joined()
@@ -284,7 +290,7 @@ class Model(Layer):
         with self._in_use:
             outputs: dict[int, str] = {}
             if input_shape is not None:
-                with noting_outputs(self) as outputs:
+                with recording_shapes(self) as outputs:
                     self.build(input_shape, dtype)
             self._require_built("summary")
             print(table(self, outputs))
@@ -324,13 +330,13 @@ class Model(Layer):
         if optimizer._given is not None:
             optimizer._require_current(self)
             optimizer.zero_grad()
-        if parallel.active is None or (team := together.team_of(optimizer)) is None:
+        if parallel.active is None or (ddp := together.data_parallel_of(optimizer)) is None:
             means = self._evaluate_step(objective, inputs, targets)
         else:
-            team.has_rebalanced = False
+            ddp.has_rebalanced = False
             with parallel.rng(per_rank=True):
                 means = self._evaluate_step(objective, inputs, targets)
-            means[0] = together.weighted_loss(team, objective, means)
+            means[0] = together.weighted_loss(ddp, objective, means)
         if not means[0].requires_grad or not optimizer._parameters():
             raise ValueError(
                 f"{self._title}: the loss depends on no parameter that can be trained; they may "
@@ -361,8 +367,8 @@ class Model(Layer):
             return step(self, *arguments)
         replayer = self._replayers.get((step, use_graph))
         if replayer is None:
-            origin, notice = (type(self).forward, self._notice) if use_graph else (None, None)
-            replayer = self._replayers[step, use_graph] = Replayer(step, origin, notice)
+            origin, warn_once = (type(self).forward, self._warn_once) if use_graph else (None, None)
+            replayer = self._replayers[step, use_graph] = Replayer(step, origin, warn_once)
         return replayer(self, *arguments)
 
     def _train_batch(
@@ -374,17 +380,17 @@ class Model(Layer):
         return means
 
     def _evaluate(
-        self, feed: Feed, batch_size: int, job: ProcessGroup | None = None
+        self, source: BatchSource, batch_size: int, group: ProcessGroup | None = None
     ) -> dict[str, float]:
         if self._objective is None:
             raise ValueError("evaluate: the model has no loss yet; call compile first")
         totals = Totals(self._objective)
-        batches = shares_of(feed, batch_size, self._input_device(), job)
+        batches = shards_of(source, batch_size, self._input_device(), group)
         with self._in_use, self._mode(training=False), autograd.no_grad(), closing(batches):
             for count, _, batch in batches:
                 if count:
                     totals.add(self._run(Model._evaluate_step, self._objective, *batch), count)
-        return together.pooled_means(job, totals)
+        return together.reduced_means(group, totals)
 
     def _require_trainable(self, caller: str) -> tuple[Optimizer, Objective]:
         if self._optimizer is None or self._objective is None:
@@ -392,12 +398,10 @@ class Model(Layer):
         return self._optimizer, self._objective
 
     def _census(self) -> TreeCache:
-        census = self._last_census
-        if census is None or not census.is_current():
-            census = vars(self)["_last_census"] = TreeCache(
-                self
-            )  # assigning would count as an edit
-        return census
+        tree = self._tree_cache
+        if tree is None or not tree.is_current():
+            tree = vars(self)["_tree_cache"] = TreeCache(self)  # assigning would count as an edit
+        return tree
 
     def _live_parameters(self) -> list[Parameter]:
         """The parameters that exist by now. It is the same list until the model changes."""

@@ -1,4 +1,4 @@
-"""A model's loss and metrics: measuring one batch, and adding batches up."""
+"""A model's loss and metrics: computing them for one batch, and adding batches up."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard
@@ -20,7 +20,7 @@ NamedSums = list[tuple[str, list[NDArray[Any]]]]
 Metrics = Criterion | Sequence[Criterion] | Mapping[str, Criterion] | None
 
 _IN_FLOAT64 = (dtype_code(tensor.float64),)
-_TAKEN = ("epoch", "lr", "loss", "seconds")  # the other headings of a history
+_RESERVED = ("epoch", "lr", "loss", "seconds")  # the other headings of a history
 
 
 class Objective:
@@ -40,7 +40,7 @@ class Objective:
             named = [(_name_of(metric), metric) for metric in listed]
         for name, metric in named:
             _checked("a metric", metric)
-            if name in self.metrics or name in _TAKEN or name.startswith("val_"):
+            if name in self.metrics or name in _RESERVED or name.startswith("val_"):
                 raise ValueError(
                     f"compile: the metric name {name!r} is taken; pass the metrics as a dict"
                 )
@@ -55,12 +55,12 @@ class Objective:
         with running_as(self.loss):
             pair = (outputs, targets)
             for_loss = pair if scaling is None else map(scaling._for_loss, pair)
-            means: Means = [_measured("loss", self.loss, sums, *for_loss)]
+            means: Means = [_batch_mean("loss", self.loss, sums, *for_loss)]
         if self.metrics:
             detached = tree_map(_detached, outputs, data=True)
             for name, metric in self.metrics.items():
                 with running_as(metric):
-                    means.append(_measured(name, metric, sums, detached, targets))
+                    means.append(_batch_mean(name, metric, sums, detached, targets))
         return [*means, sums] if sums else means
 
     def as_given(self, means: Means) -> Tensor | tuple[Tensor, ...] | None:
@@ -80,8 +80,8 @@ class Totals:
     """Sums over batches, kept on the device until they are reported."""
 
     def __init__(self, objective: Objective) -> None:
-        self._measures = {"loss": objective.loss, **objective.metrics}
-        # Means are added up by kind of batch, its size and the measures that have sums instead, so
+        self._criteria = {"loss": objective.loss, **objective.metrics}
+        # Means are added up by kind of batch, its size and the criteria that have sums instead, so
         # that each costs one addition and is weighted only at the end.
         self._of_means: dict[tuple[Any, ...], list[Tensor]] = {}
         self._batches: dict[tuple[Any, ...], int] = {}
@@ -111,26 +111,26 @@ class Totals:
         return totals
 
     def sums(self) -> NamedSums:
-        """The totals, on the host. Those of several processes are pooled by joining the lists."""
+        """The totals, on the host. Those of several processes are combined by joining the lists."""
         found = [(name, [*map(tensor.to_numpy, sums)]) for name, sums in self._of_sums.items()]
         for kind, totals in self._of_means.items():
             size, *with_sums = kind
             samples = np.array(float(size * self._batches[kind]))
-            for name, total in zip(self._measures, totals, strict=True):
+            for name, total in zip(self._criteria, totals, strict=True):
                 if name not in with_sums:
                     found.append((name, [tensor.to_numpy(total) * size, samples]))
         return found
 
     def means(self, sums: NamedSums | None = None) -> dict[str, float]:
-        """The value of each measure over all the batches that were added, or that `sums` holds."""
+        """Each criterion's value over all the batches that were added, or that `sums` holds."""
         sums = self.sums() if sums is None else sums
         if not sums:
             raise ValueError("Model: there are no samples")
         values = {}
-        for name, measure in self._measures.items():
+        for name, criterion in self._criteria.items():
             parts = zip(*(arrays for key, arrays in sums if key == name), strict=True)
             totals = [tensor.from_numpy(np.asarray(sum(part))) for part in parts]
-            finish = measure if _gives_sums(measure) else BuiltInCriterion
+            finish = criterion if _gives_sums(criterion) else BuiltInCriterion
             values[name] = finish._from_sums(*totals).item()
         return values
 
@@ -144,25 +144,25 @@ def _add_to(totals: list[Tensor], terms: Sequence[Tensor]) -> None:
         launch("add", (total,), (total, term), _IN_FLOAT64)  # without the checks of +=
 
 
-def _gives_sums(measure: object) -> TypeGuard[BuiltInCriterion]:
+def _gives_sums(criterion: object) -> TypeGuard[BuiltInCriterion]:
     """A subclass of the user's that has its own ``__call__`` is called like any function."""
     return (
-        isinstance(measure, BuiltInCriterion)
-        and type(measure).__call__ is BuiltInCriterion.__call__
+        isinstance(criterion, BuiltInCriterion)
+        and type(criterion).__call__ is BuiltInCriterion.__call__
     )
 
 
-def _measured(
-    name: str, measure: Criterion, sums: dict[str, Sums], outputs: Any, targets: Any
+def _batch_mean(
+    name: str, criterion: Criterion, sums: dict[str, Sums], outputs: Any, targets: Any
 ) -> Tensor:
     """The batch's mean. What else the totals need goes into `sums`."""
     title = "the loss" if name == "loss" else name
-    if _gives_sums(measure):
-        value, own = measure._with_sums(outputs, targets)
+    if _gives_sums(criterion):
+        value, own = criterion._with_sums(outputs, targets)
         if own:
             sums[name] = own
         return _mean(title, value)
-    result = measure(outputs, targets)
+    result = criterion(outputs, targets)
     if not isinstance(result, tuple):
         return _mean(title, result)
     if len(result) != 2 or not all(isinstance(x, Tensor) and x.ndim == 0 for x in result):
@@ -172,15 +172,15 @@ def _measured(
     return result[0]
 
 
-def _checked(role: str, measure: Criterion) -> Criterion:
-    if isinstance(measure, type):
-        raise TypeError(f"compile: {role} is a class; write {measure.__name__}()")
-    if not callable(measure):
+def _checked(role: str, criterion: Criterion) -> Criterion:
+    if isinstance(criterion, type):
+        raise TypeError(f"compile: {role} is a class; write {criterion.__name__}()")
+    if not callable(criterion):
         raise TypeError(
-            f"compile: {role} must take (outputs, targets), unlike {measure!r}; see cysinga.loss "
+            f"compile: {role} must take (outputs, targets), unlike {criterion!r}; see cysinga.loss "
             "and cysinga.metric"
         )
-    return measure
+    return criterion
 
 
 def _name_of(metric: Criterion) -> str:

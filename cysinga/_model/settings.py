@@ -22,7 +22,7 @@ _LONGEST_SHOWN = 160
 def of_data(run: Run) -> dict[str, Any]:
     found = {
         "the training data": run.training.fingerprint(),
-        "the validation data": None if run.held_out is None else run.held_out.fingerprint(),
+        "the validation data": None if run.validation is None else run.validation.fingerprint(),
     }
     sums = {name: _checksum(value) for name, value in found.items()}
     if isinstance(run.training, Samples):
@@ -95,13 +95,13 @@ def unmatched(now: Mapping[str, Any], latest: Mapping[str, Any]) -> list[str]:
 
 
 def require_same_on_ranks(run: Run, epochs: int, has_checkpoint: bool, resume: bool) -> None:
-    assert run.job is not None
+    assert run.group is not None
     found = of_training(run) | of_data(run)
     for name, part in [("", run.model), *walk(run.model)]:
         if isinstance(part, Layer) and not is_saveable(part):  # it may note its rank
             found[_heading(name)] = type(part).__name__
     found |= {"epochs": epochs, "checkpoint": has_checkpoint, "resume": resume}
-    run.job.require_same("fit", found | {"batch_size": run.batch_size})
+    run.group.require_same("fit", found | {"batch_size": run.batch_size})
 
 
 def stateful_callbacks(run: Run) -> list[Callback]:

@@ -11,25 +11,25 @@ from cysinga.tensor import Tensor
 
 
 @contextmanager
-def noting_outputs(model: Layer) -> Iterator[dict[int, str]]:
+def recording_shapes(model: Layer) -> Iterator[dict[int, str]]:
     """The shapes that each layer, by its id, gives within the ``with`` block."""
     shapes: dict[int, str] = {}
 
-    def noting(layer: Layer) -> Callable[..., Any]:
+    def hooked(layer: Layer) -> Callable[..., Any]:
         forward = layer.forward
 
-        def noted(*inputs: Any, **named: Any) -> Any:
+        def hook(*inputs: Any, **named: Any) -> Any:
             outputs = forward(*inputs, **named)
             found = (x.shape for x in tree_leaves(outputs) if isinstance(x, Tensor))
             shapes.setdefault(id(layer), " ".join(map(str, found)))
             return outputs
 
-        return noted
+        return hook
 
     layers = [layer for layer in model._layers() if "forward" not in vars(layer)]
     try:
         for layer in layers:
-            vars(layer)["forward"] = noting(layer)
+            vars(layer)["forward"] = hooked(layer)
         yield shapes
     finally:
         for layer in layers:
@@ -65,6 +65,6 @@ def table(model: Layer, outputs: dict[int, str]) -> str:
     lines = ["  ".join([*map(str.ljust, row, widths), row[-1].rjust(last)]) for row in rows]
     total = sum(parameter.size for parameter in counted.values())
     trained = sum(parameter.size for parameter in counted.values() if parameter.requires_grad)
-    size = sum(held.size * held.dtype.itemsize for held in model._census().tensors)
+    size = sum(state.size * state.dtype.itemsize for state in model._census().tensors)
     shown = f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size:,} bytes"
     return "\n".join([*lines, f"{total:,} parameters, {trained:,} trainable, {shown}"])

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-_DRAFT = ".cysinga-{}.tmp"
+_TEMPORARY = ".cysinga-{}.tmp"
 
 
 def write_atomically(
     path: str | os.PathLike[str], content: bytes | Iterable[bytes | memoryview]
 ) -> None:
     """Afterwards `path` holds either all of `content` or what it held before."""
-    with _draft_of(path) as (file, target):
+    with _temporary_for(path) as (file, target):
         if target.exists():
             os.fchmod(file.fileno(), target.stat().st_mode)
         file.writelines([content] if isinstance(content, bytes) else content)
@@ -26,42 +26,42 @@ def write_atomically(
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now what writing to `path` would raise after hours of work."""
-    with _draft_of(path):
+    with _temporary_for(path):
         pass
 
 
 @contextmanager
-def _draft_of(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Path]]:
+def _temporary_for(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Path]]:
     """A new file beside the target. It is locked, which tells it from a killed writer's."""
     target = Path(os.path.realpath(path))  # write through a symbolic link, not over it
     try:
         if target.exists() and not target.is_file():
             raise OSError(f"{os.fspath(path)}: cannot be replaced, as it is not a regular file")
-        _remove_abandoned_drafts(target.parent)
+        _remove_stale_temporaries(target.parent)
         while True:
-            draft = target.parent / _DRAFT.format(os.urandom(8).hex())
+            temporary = target.parent / _TEMPORARY.format(os.urandom(8).hex())
             try:
-                with open(draft, "xb") as file:
-                    with suppress(OSError):  # without locks, nobody removes drafts either
+                with open(temporary, "xb") as file:
+                    with suppress(OSError):  # without locks, nobody removes stale files either
                         fcntl.flock(file, fcntl.LOCK_EX)
-                    if draft.exists():  # or another writer removed it before it was locked
+                    if temporary.exists():  # or another writer removed it before it was locked
                         yield file, target
                         return
             finally:
                 with suppress(OSError):
-                    draft.unlink()
+                    temporary.unlink()
     except OSError as error:
         if error.errno is None:
             raise
-        # Name the file that was asked for, not the draft.
+        # Name the file that was asked for, not the temporary one.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
-    for draft in folder.glob(_DRAFT.format("[0-9a-f]" * 16)):
-        with suppress(OSError), open(draft, "r+b") as file:
+def _remove_stale_temporaries(folder: Path) -> None:
+    for temporary in folder.glob(_TEMPORARY.format("[0-9a-f]" * 16)):
+        with suppress(OSError), open(temporary, "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            draft.unlink()
+            temporary.unlink()
 
 
 def _sync_folder(folder: Path) -> None:

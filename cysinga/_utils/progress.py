@@ -23,10 +23,10 @@ def progress_bar(
 
 
 def epoch_line(record: Mapping[str, float], last_epoch: int) -> str:
-    measures = (
+    means = (
         f"{name} {value:.4f}"
         for name, value in record.items()
         if name not in ("epoch", "lr", "seconds")
     )
     epoch = f"epoch {record['epoch']:>{len(str(last_epoch))}}/{last_epoch}"
-    return "  ".join([epoch, f"lr {record['lr']:.2e}", *measures, f"{record['seconds']:.1f} s"])
+    return "  ".join([epoch, f"lr {record['lr']:.2e}", *means, f"{record['seconds']:.1f} s"])

@@ -23,10 +23,10 @@ _Rows = slice | NDArray[np.int64]
 
 _TENSOR_INTEGERS = frozenset((tensor.uint8, tensor.int32, tensor.int64))
 _BATCHES_AHEAD = 2
-_SHARE_OF_CARD = 0.25  # of its free memory. Larger data goes there a batch at a time
+_GPU_FRACTION = 0.25  # of its free memory. Larger data goes there a batch at a time
 # A fingerprint covers all of an array up to this size, and evenly spaced rows of anything else.
 _FINGERPRINT_BYTES, _FINGERPRINT_LAZY_ROWS = 1 << 28, 16
-_PIECE_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 def is_lazy(value: Any) -> bool:
@@ -105,7 +105,7 @@ def fingerprint(column: Any) -> list[Any]:
     row_bytes = max(1, dtype.itemsize * int(np.prod(column.shape[1:])))
     wanted = _FINGERPRINT_LAZY_ROWS if is_lazy(column) else _FINGERPRINT_BYTES // row_bytes
     rows = np.linspace(0, count - 1, min(count, max(wanted, 2))).round().astype(np.int64)
-    checksum, at_once = 0, max(1, _PIECE_BYTES // row_bytes)
+    checksum, at_once = 0, max(1, _CHUNK_BYTES // row_bytes)
     for start in range(0, len(rows), at_once):
         part = column[rows[start : start + at_once]]
         part = tensor.to_numpy(part) if isinstance(part, Tensor) else np.asarray(part)
@@ -130,7 +130,7 @@ class Samples:
             )
         self._count: int = shapes[0][0]
         self._rows: NDArray[np.int64] | None = None  # None stands for all of them, in order
-        self._rank = 0, 1  # whose share of each batch to take, and of how many
+        self._rank = 0, 1  # whose shard of each batch to take, and of how many
         if self._count == 0:
             raise ValueError(f"{caller}: there are no samples")
 
@@ -139,15 +139,15 @@ class Samples:
 
     def split(self, fraction: float) -> tuple[Samples, Samples]:
         """What is left, and this fraction of the samples."""
-        held = round(fraction * self._count)
-        if not 0 < held < self._count:
+        count = round(fraction * self._count)
+        if not 0 < count < self._count:
             raise ValueError(
-                f"fit: validation={fraction} would hold out {held} of {self._count} samples"
+                f"fit: validation={fraction} would hold out {count} of {self._count} samples"
             )
         # Scattered, as data often comes sorted by class. The same for every seed and every call,
         # so that a second fit does not train on what the first one validated on.
         order = np.random.RandomState(0).permutation(self._count)
-        return self._taking(np.sort(order[held:])), self._taking(np.sort(order[:held]))
+        return self._taking(np.sort(order[count:])), self._taking(np.sort(order[:count]))
 
     def shuffled(self) -> Samples:
         return self._taking(tensor.to_numpy(tensor.permutation(self._count)))
@@ -158,14 +158,14 @@ class Samples:
             return self
         arrays = {id(x): x for x in tree_leaves(self._columns) if isinstance(x, np.ndarray)}
         waiting = {key: array for key, array in arrays.items() if key not in moved}
-        if sum(x.nbytes for x in waiting.values()) <= _SHARE_OF_CARD * device._free_bytes():
+        if sum(x.nbytes for x in waiting.values()) <= _GPU_FRACTION * device._free_bytes():
             moved.update({key: as_batch(array, device) for key, array in waiting.items()})
         kept = copy.copy(self)
         kept._columns = tree_map(lambda column: moved.get(id(column), column), self._columns)
         return kept
 
     def for_rank(self, rank: int, size: int) -> Samples:
-        """Batches then hold only this rank's share, and come with the size of the whole."""
+        """Batches then hold only this rank's shard, and come with the size of the whole."""
         part = copy.copy(self)
         part._rank = rank, size
         return part
@@ -200,8 +200,8 @@ class Samples:
             stop = min(start + size, self._count)
             rows = slice(start, stop)
             if self._rank[1] > 1:
-                share = rows_of(stop - start, *self._rank)
-                rows = slice(start + share.start, start + share.stop)
+                shard = rows_of(stop - start, *self._rank)
+                rows = slice(start + shard.start, start + shard.stop)
             yield stop - start, rows if self._rows is None else self._rows[rows]
 
     def _with_lazy_rows(self, size: int) -> Iterator[tuple[int, _Rows, dict[int, Any]]]:
@@ -223,7 +223,10 @@ class Samples:
 
         return tree_map(take, self._columns)
 
-    def _taking(self, places: NDArray[np.int64]) -> Samples:
+    def _taking(self, indices: NDArray[np.int64]) -> Samples:
         part = copy.copy(self)
-        part._count, part._rows = len(places), places if self._rows is None else self._rows[places]
+        part._count, part._rows = (
+            len(indices),
+            indices if self._rows is None else self._rows[indices],
+        )
         return part

@@ -51,11 +51,11 @@ class Stream:
         if is_empty:
             raise ValueError(f"{self._caller}: the iterable gave no batches; it may be used up")
 
-    def shares(self, job: ProcessGroup, device: Device) -> Generator[tuple[int, Any], None, None]:
-        """The number of samples in each batch, and this rank's share of it."""
+    def shards(self, group: ProcessGroup, device: Device) -> Generator[tuple[int, Any], None, None]:
+        """The number of samples in each batch, and this rank's shard of it."""
         source: Any = self._source
         if "_of_rank" in vars(type(source)):  # it can leave the rest of a batch unmade
-            for total, batch in source._of_rank(job.rank, job.size):
+            for total, batch in source._of_rank(group.rank, group.size):
                 yield total, Samples(self._caller, *batch).whole(device)
             return
         for batch in source:
@@ -63,15 +63,15 @@ class Stream:
             samples = Samples(self._caller, inputs, targets)
             # Not the inputs, which each rank may augment in its own way.
             labels = Samples(self._caller, targets).fingerprint()
-            self._require_same(job, zlib.crc32(repr(labels).encode()))
-            yield len(samples), samples.for_rank(job.rank, job.size).whole(device)
-        self._require_same(job, -1)
+            self._require_same(group, zlib.crc32(repr(labels).encode()))
+            yield len(samples), samples.for_rank(group.rank, group.size).whole(device)
+        self._require_same(group, -1)
 
-    def _require_same(self, job: ProcessGroup, checksum: int) -> None:
-        if len(set(job.call("the next batch", checksum))) > 1:
+    def _require_same(self, group: ProcessGroup, checksum: int) -> None:
+        if len(set(group.check("the next batch", checksum))) > 1:
             raise ValueError(
                 f"{self._caller}: the ranks have different batches. Each must give the same whole "
-                "batches in the same order, and fit takes its share; seed whatever shuffles them"
+                "batches in the same order, and fit takes its shard; seed whatever shuffles them"
             )
 
     def fingerprint(self) -> Any:
@@ -97,25 +97,25 @@ class Stream:
         return (batch,)
 
 
-Feed = Samples | Stream
+BatchSource = Samples | Stream
 
 
-def shares_of(
-    feed: Feed, size: int, device: Device, job: ProcessGroup | None
+def shards_of(
+    source: BatchSource, size: int, device: Device, group: ProcessGroup | None
 ) -> Generator[tuple[int, int, Any], None, None]:
-    """For each batch: how many of its samples are this rank's, how many it has, and the share."""
-    if job is None:
-        batches = feed.batches(size, device)
-    elif isinstance(feed, Samples):
-        batches = feed.for_rank(job.rank, job.size).batches(size, device)
+    """For each batch: how many of its samples are this rank's, how many it has, and the shard."""
+    if group is None:
+        batches = source.batches(size, device)
+    elif isinstance(source, Samples):
+        batches = source.for_rank(group.rank, group.size).batches(size, device)
     else:
-        batches = feed.shares(job, device)
+        batches = source.shards(group, device)
     with closing(batches):
         for total, batch in batches:
-            yield total if job is None else count_of(total, job.rank, job.size), total, batch
+            yield total if group is None else count_of(total, group.rank, group.size), total, batch
 
 
-def labelled_feed(caller: str, x: Any, y: Any) -> Feed:
+def labelled_source(caller: str, x: Any, y: Any) -> BatchSource:
     if y is not None:
         if _is_stream(x):
             raise TypeError(f"{caller}: an iterable of batches brings its own targets; leave y out")
@@ -125,14 +125,16 @@ def labelled_feed(caller: str, x: Any, y: Any) -> Feed:
     raise TypeError(f"{caller}: give y too, or pass an iterable of (x, y) batches as x")
 
 
-def inputs_feed(caller: str, x: Any) -> Feed:
+def input_source(caller: str, x: Any) -> BatchSource:
     is_list_of_batches = isinstance(x, list) and x and all(map(_is_batch, _ends(x)))
     if _is_stream(x) or (is_list_of_batches and isinstance(x[0], tuple)):
         return Stream(caller, x, targets=False)
     return Samples(caller, x)
 
 
-def with_validation(training: Feed, validation: Any) -> tuple[Feed, Feed | None]:
+def with_validation(
+    training: BatchSource, validation: Any
+) -> tuple[BatchSource, BatchSource | None]:
     """What to train on, and what to validate on."""
     if validation is None:
         return training, None

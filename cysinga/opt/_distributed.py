@@ -14,7 +14,7 @@ from cysinga.opt._optimizer import Optimizer
 from cysinga.tensor import Tensor
 
 _T = TypeVar("_T")
-_STEPS_BETWEEN_AUDITS = 1024
+_STEPS_BETWEEN_CHECKS = 1024
 
 
 class DistOpt(Optimizer):
@@ -35,7 +35,7 @@ class DistOpt(Optimizer):
         ImportError: If there are several ranks, but no mpi4py.
     """
 
-    _unwatched = ("_team", "_buckets", "_model", "_in_step", "_claims", "_taken")
+    _unwatched = ("_ddp", "_buckets", "_model", "_synced", "_managed", "_step_count")
     _OWN = frozenset((*_unwatched, "optimizer", "_compression"))
 
     def __init__(
@@ -51,17 +51,17 @@ class DistOpt(Optimizer):
         self.optimizer = optimizer
         self._compression = Compression.checked(float16, top_k, threshold)
         self._join(None)
-        if self._team is not None and optimizer._given is not None:
-            self._put_in_step()
+        if self._ddp is not None and optimizer._given is not None:
+            self._sync()
 
     def _join(self, model: Any) -> None:
-        ranks = process_group.current()
+        group = process_group.current()
         self._model: Any = None if model is None else weakref.ref(model)
-        self._in_step: list[int] | None = None  # the tensors that rank 0 last sent
-        self._claims: tuple[object, set[Tensor]] = None, set()
-        self._taken = 0
-        self._buckets = None if ranks is None else Buckets(ranks, self._compression)
-        self._team = None if ranks is None else data_parallel.join(ranks, self)
+        self._synced: list[int] | None = None  # the tensors that rank 0 last sent
+        self._managed: tuple[object, set[Tensor]] = None, set()
+        self._step_count = 0
+        self._buckets = None if group is None else Buckets(group, self._compression)
+        self._ddp = None if group is None else data_parallel.register(group, self)
 
     def __getattr__(self, name: str) -> Any:
         if name in self._OWN:
@@ -108,13 +108,13 @@ class DistOpt(Optimizer):
     def _bind(self, owner: Any) -> None:
         self.optimizer._bind(owner)
         self._model = weakref.ref(owner)
-        if self._team is not None:
-            self._put_in_step()
-            self._in_step = None  # and again before training, as weights may be loaded meanwhile
+        if self._ddp is not None:
+            self._sync()
+            self._synced = None  # and again before training, as weights may be loaded meanwhile
 
     def _step_around(self, launch: Callable[..., _T], *arguments: Any) -> _T:
         result = self.optimizer._step_around(launch, *arguments)
-        if self._team is not None:
+        if self._ddp is not None:
             on_host(self._after_step)
         return result
 
@@ -128,55 +128,55 @@ class DistOpt(Optimizer):
         owned = [] if model is None else model._census().tensors
         return list(dict.fromkeys([*owned, *self._parameters()]))
 
-    def _claimed(self) -> Collection[Tensor]:
+    def _managed_tensors(self) -> Collection[Tensor]:
         """The same, until its model has gone or has another optimizer."""
         model = None if self._model is None else self._model()
         if (self._model or self._owner) and getattr(model, "optimizer", None) is not self:
             return ()
-        census = None if model is None else model._census()
-        if self._claims[0] is not census or not self._claims[1]:
-            self._claims = census, set(self._tensors())
-        return self._claims[1]
+        tree = None if model is None else model._census()
+        if self._managed[0] is not tree or not self._managed[1]:
+            self._managed = tree, set(self._tensors())
+        return self._managed[1]
 
-    def _arranged_buckets(self) -> Buckets:
+    def _current_buckets(self) -> Buckets:
         assert self._buckets is not None
         parameters = self._parameters()
         if observer() is not None:
             observer().watch(list(parameters))
-        self._buckets.arrange(parameters)
+        self._buckets.rebuild(parameters)
         return self._buckets
 
-    def _put_in_step(self) -> None:
+    def _sync(self) -> None:
         """Give every rank rank 0's weights, buffers, optimizer state and random state."""
-        assert self._team is not None
-        ranks, tensors = self._team.group, self._tensors()
+        assert self._ddp is not None
+        group, tensors = self._ddp.group, self._tensors()
         with unobserved():
             kind = {"the optimizer": self._title, "the compression": tuple(self._compression)}
-            ranks.require_same("DistOpt", kind)
-            named = {f"tensor {place}": held for place, held in enumerate(tensors)}
-            replicas.copy_from_first(ranks, "DistOpt", named)
+            group.require_same("DistOpt", kind)
+            named = {f"tensor {index}": value for index, value in enumerate(tensors)}
+            replicas.broadcast_tensors(group, "DistOpt", named)
             state = self._named_state()
-            replicas.copy_from_first(ranks, "DistOpt", state)
+            replicas.broadcast_tensors(group, "DistOpt", state)
             self._steps, self._epoch = state["steps"].item(), state["epoch"].item()
-            replicas.copy_generators(ranks, tensors)
-        self._in_step = list(map(id, self._parameters()))
+            replicas.broadcast_rng_state(group, tensors)
+        self._synced = list(map(id, self._parameters()))
 
-    def _keep_in_step(self) -> None:
+    def _sync_if_changed(self) -> None:
         """For layers that have been built or replaced since."""
-        if self._in_step != list(map(id, self._parameters())):
-            self._put_in_step()
+        if self._synced != list(map(id, self._parameters())):
+            self._sync()
 
     def _after_step(self) -> None:
-        self._keep_in_step()
-        taken = self._taken = self._taken + 1
-        if not taken & (taken - 1) or not taken % _STEPS_BETWEEN_AUDITS:
-            self._audit()
+        self._sync_if_changed()
+        count = self._step_count = self._step_count + 1
+        if not count & (count - 1) or not count % _STEPS_BETWEEN_CHECKS:
+            self._check_weights()
 
-    def _audit(self) -> None:
-        assert self._team is not None
+    def _check_weights(self) -> None:
+        assert self._ddp is not None
         with unobserved():
             checksum = replicas.checksum(self._parameters())
-        if len(set(self._team.group.call("the comparison of the weights", checksum))) > 1:
+        if len(set(self._ddp.group.check("the comparison of the weights", checksum))) > 1:
             raise ValueError(
                 "DistOpt: the ranks no longer have the same weights. After it is made, whatever "
                 "changes the weights, the gradients or the optimizer must be done on every rank"

@@ -23,7 +23,7 @@ warnings.filterwarnings("error", "backward: shard|.* wrap it in")
 warnings.filterwarnings("ignore", "fit: each rank trains")
 warnings.simplefilter("error", graph.EagerWarning)
 buckets.LEAST_BYTES = 64  # so that these small nets have several
-JOB, RANK, SIZE = process_group.current(), distributed.rank(), distributed.size()
+GROUP, RANK, SIZE = process_group.current(), distributed.rank(), distributed.size()
 RNG = np.random.default_rng(0)
 X, IMAGES = RNG.normal(size=(45, 6)).astype("f4"), RNG.normal(3, 2, (45, 2, 6, 6)).astype("f4")
 Y = (X[:, 0] > 0) + 2 * (X[:, 1] > 0)
@@ -40,11 +40,11 @@ def normalized():
 
 
 def weights(net):
-    return {name: tensor.to_numpy(held) for name, held in net.state_dict().items()}
+    return {name: tensor.to_numpy(value) for name, value in net.state_dict().items()}
 
 
 def assert_same_everywhere(value):
-    first, *others = JOB.gather("a test", value)
+    first, *others = GROUP.gather("a test", value)
     for other in others:
         np.testing.assert_equal(other, first)
 
@@ -72,11 +72,11 @@ def compare_fit(make=mlp, source=lambda: (X, Y), optimizer=sgd, cost=None, graph
         )
     assert_close(nets[1], nets[0])
     assert_same_everywhere(list(histories[1]))
-    for alone, together in zip(*histories, strict=True):
-        assert together == pytest.approx(alone | {"seconds": together["seconds"]}, abs=2e-5)
+    for alone, parallel in zip(*histories, strict=True):
+        assert parallel == pytest.approx(alone | {"seconds": parallel["seconds"]}, abs=2e-5)
 
 
-def check_uneven_shares_and_a_last_batch_of_one():
+def check_uneven_shards_and_a_last_batch_of_one():
     compare_fit(validation=(X[:13], Y[:13]))
     compare_fit(graphed=False, validation=0.25, batch_size=4)
 
@@ -189,7 +189,7 @@ def check_train_on_batch_and_mean():
     assert copy.deepcopy(net).optimizer.steps == 3
 
 
-def check_a_stand_in_never_counts():
+def check_padding_never_counts():
     pair = built_pair()
     for net, optimizer, cut in pair:
         net.compile(optimizer, loss.SoftmaxCrossEntropy())
@@ -199,14 +199,14 @@ def check_a_stand_in_never_counts():
     assert_close(pair[1][0], pair[0][0])
 
 
-def check_that_shards_for_evaluation_cast_no_doubt():
+def check_that_shards_for_evaluation_leave_backward_unambiguous():
     _, (net, optimizer, shard) = built_pair()
     distributed.mean(net(shard(tensor.from_numpy(X[:5]))).mean())
     with cs.autograd.no_grad():
         net(shard(tensor.from_numpy(X[:11])))
-    share = shard(tensor.from_numpy(X[:7]))
+    local = shard(tensor.from_numpy(X[:7]))
     for _ in range(2):
-        net(share).mean().backward()
+        net(local).mean().backward()
     optimizer.step()
     assert_same_everywhere(weights(net))
 
@@ -252,7 +252,7 @@ def check_that_sums_start_during_backward():
 
 
 def check_that_a_large_sum_proceeds_unattended():
-    total = all_reduce.AllReduce(JOB, 1 << 19, tensor.float32, cs.device.get_default_device())
+    total = all_reduce.AllReduce(GROUP, 1 << 19, tensor.float32, cs.device.get_default_device())
     total.values.set_value(RANK + 1)
     total.start()
     deadline = time.monotonic() + 60
@@ -266,7 +266,7 @@ def check_that_a_large_sum_proceeds_unattended():
 def check_dropout_differs_and_shuffling_agrees():
     built_pair()
     mask = functional.dropout(tensor.ones(64 + 4000 * RANK))
-    assert len(set(JOB.gather("a test", tuple(mask[:64].tolist())))) == SIZE
+    assert len(set(GROUP.gather("a test", tuple(mask[:64].tolist())))) == SIZE
     assert_same_everywhere(tensor.permutation(20).tolist())
 
     class Noisy(cs.Model):
@@ -280,7 +280,7 @@ def check_dropout_differs_and_shuffling_agrees():
 
     net = Noisy().compile(opt.DistOpt(sgd()), loss.SoftmaxCrossEntropy())
     net.fit(X, Y, batch_size=11, verbose=False)
-    assert len(set().union(*JOB.gather("a test", net.drawn))) == 5 * SIZE
+    assert len(set().union(*GROUP.gather("a test", net.drawn))) == 5 * SIZE
 
 
 def check_callbacks_decide_together_and_one_rank_prints():
@@ -329,11 +329,11 @@ def check_what_is_refused():
         opt.DistOpt(sgd([tensor.ones(2 + RANK, requires_grad=True)]))
 
     _, (net, optimizer, shard) = built_pair()
-    shares = [shard(tensor.from_numpy(X[:n])) for n in (7, 4)]
+    shards = [shard(tensor.from_numpy(X[:n])) for n in (7, 4)]
     with pytest.warns(RuntimeWarning, match=r"batches of \[4, 7\] samples"):
-        net(shares[1]).sum().backward()
+        net(shards[1]).sum().backward()
     with pytest.raises(ValueError, match="call shard just before"):
-        net(shares[0]).sum().backward()
+        net(shards[0]).sum().backward()
     shard(X)
     optimizer.lr = 0.1 + RANK
     with pytest.raises(ValueError, match="no longer have the same weights"):
@@ -349,19 +349,19 @@ def check_compression_converges_and_loses_nothing():
     for options in COMPRESSIONS:
         cs.seed(3)
         net = mlp().compile(opt.DistOpt(opt.SGD(lr=0.3), **options), loss.SoftmaxCrossEntropy())
-        before = JOB.bytes_given
+        before = GROUP.bytes_sent
         history = net.fit(X, Y, epochs=25, batch_size=23, verbose=False)
         assert history[-1]["loss"] < 0.2 * history[0]["loss"]
-        assert JOB.bytes_given - before <= 50 * 2 * sum(p.size for p in net.parameters())
+        assert GROUP.bytes_sent - before <= 50 * 2 * sum(p.size for p in net.parameters())
         assert_same_everywhere(weights(net))
 
         w, sent = tensor.zeros(50, requires_grad=True), np.linspace(-0.05, 0.03, 50, dtype="f4")
         optimizer = opt.DistOpt(opt.SGD([w]), **options)
         for _ in range(4):
             (w * tensor.from_numpy(sent)).sum().backward()
-        held = sum(JOB.gather("a test", tensor.to_numpy(optimizer._buckets.remainders()[w])))
-        assert held.any()
-        assert_allclose(tensor.to_numpy(w.grad) + held, 4 * sent, atol=2e-4)
+        residual = sum(GROUP.gather("a test", tensor.to_numpy(optimizer._buckets.residuals()[w])))
+        assert residual.any()
+        assert_allclose(tensor.to_numpy(w.grad) + residual, 4 * sent, atol=2e-4)
 
 
 def check_resuming_bit_for_bit_from_a_folder_of_rank_0s():

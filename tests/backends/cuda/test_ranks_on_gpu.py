@@ -1,4 +1,4 @@
-"""Two ranks of a real MPI job, each with a card."""
+"""Two ranks of a real MPI job, each with a GPU."""
 
 import subprocess
 import sys
@@ -10,16 +10,16 @@ from ranks import run_ranks
 from cysinga._backends.cuda.requirements import card_count
 
 
-def test_two_cards_train_as_one_process_does(emulated, tmp_path):
+def test_two_gpus_train_as_one_process_does(emulated, tmp_path):
     if emulated is None and card_count() < 2:
-        pytest.skip("NCCL needs a card for each rank")
-    script = Path(__file__).with_name("on_ranks_with_cards.py")
+        pytest.skip("NCCL needs a GPU for each rank")
+    script = Path(__file__).with_name("on_ranks_with_gpus.py")
     variables = {} if emulated is None else {"EMULATED": "1"}
     status, output = run_ranks(2, script, folder=tmp_path, **variables)
     assert (status, output.count("all checks passed")) == (0, 2), output
 
 
-def test_the_stand_in_has_the_names_of_cupy():
+def test_the_fake_nccl_has_the_names_of_cupy():
     """CuPy's module only loads beside NCCL itself, so its names are looked for in its file."""
     from emulator import fake_nccl
 

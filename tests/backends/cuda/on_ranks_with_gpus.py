@@ -1,4 +1,4 @@
-"""What every rank checks on a card: a real one if each rank has its own, or else the emulator."""
+"""What every rank checks on a GPU: a real one if each rank has its own, or else the emulator."""
 
 import os
 import warnings
@@ -22,13 +22,13 @@ RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(25, 6)).astype("f4"), RNG.integers(0, 3, 25)
 
 
-def compare(card, tolerance=2e-5, **options):
+def compare(gpu, tolerance=2e-5, **options):
     """Four steps of one shape, so that the later ones are CUDA graphs, and one of a sample."""
     states = []
-    for place, wrap in ((device.get_default_device(), None), (card, opt.DistOpt)):
+    for where, wrap in ((device.get_default_device(), None), (gpu, opt.DistOpt)):
         cs.seed(0)
         net = cs.FeedForwardNet([layer.Linear(8), layer.BatchNorm1d(), layer.Linear(3)])
-        net.build((1, 6)).to_device(place)
+        net.build((1, 6)).to_device(where)
         sgd = opt.SGD(lr=0.02, momentum=0.9)
         net.compile(wrap(sgd, **options) if wrap else sgd, loss.SoftmaxCrossEntropy())
         net.fit(X, Y, batch_size=6, shuffle=False, verbose=False)
@@ -38,13 +38,13 @@ def compare(card, tolerance=2e-5, **options):
 
 
 def check_nccl():
-    card = device.create_cuda_gpu()
-    assert card is device.create_cuda_gpu(distributed.rank())
+    gpu = device.create_cuda_gpu()
+    assert gpu is device.create_cuda_gpu(distributed.rank())
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         warnings.filterwarnings("ignore", "fit: each rank trains")
-        compare(card)
-        compare(card, 1e-3, float16=True)
-        compare(card, top_k=1)
+        compare(gpu)
+        compare(gpu, 1e-3, float16=True)
+        compare(gpu, top_k=1)
     if IS_EMULATED:
         assert emulator.CARD.counts["sums"]
         assert emulator.CARD.counts["graphs"]
@@ -53,13 +53,13 @@ def check_nccl():
 def check_going_through_the_host():
     from cysinga._backends.cuda import collectives
 
-    def expect(reason, card):
-        all_reduce._between_cards.cache_clear()
+    def expect(reason, gpu):
+        all_reduce._nccl_communicator.cache_clear()
         with warnings.catch_warnings(record=True) as given:
-            compare(card)
+            compare(gpu)
         assert any(reason in str(each.message) for each in given) == (distributed.rank() == 0)
 
-    expect("share a card", device.create_cuda_gpu(0))
+    expect("does not let ranks share", device.create_cuda_gpu(0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(collectives, "_import_nccl", lambda: None)
         expect("NCCL is missing", device.create_cuda_gpu())
