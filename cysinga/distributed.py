@@ -10,6 +10,7 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._distributed import data_parallel, process_group, shards
+from cysinga._engine import parallel
 from cysinga._engine.autograd import is_grad_enabled
 from cysinga._engine.observer import host_read, on_host
 from cysinga._engine.pytree import tree_leaves, tree_map
@@ -63,13 +64,11 @@ def mean(value: Tensor | float) -> float:
     The ranks count by their samples, whatever class weights or ignored labels a loss has.
     """
     host_read()
-    number = float(
-        np.asarray(tensor.to_numpy(value) if isinstance(value, Tensor) else value).item()
-    )
+    array = tensor.to_numpy(value) if isinstance(value, Tensor) else np.asarray(value)
+    number = float(array.item())
     if (group := process_group.current()) is None:
         return number
-    current = data_parallel.shard_of(group)
+    current = shards.Shard(group.size) if parallel.active is None else parallel.active.shard
     current.on_mean()
-    return float(
-        sum(group.gather("a mean", number * current.fraction if current.fraction else 0.0))
-    )
+    weighted = number * current.fraction if current.fraction else 0.0
+    return float(sum(group.gather("a mean", weighted)))

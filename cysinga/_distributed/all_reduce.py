@@ -1,11 +1,10 @@
 """Sums over the ranks that run behind the kernels, in eager and in graph mode.
 
-An AllReduce owns a tensor. Kernels fill it, `start` and `finish` are steps on the host, and kernels
-then read the sum from it. Graph mode moves no use of a lasting tensor across a step on the host.
+Kernels fill a tensor, `start` and `finish` are steps on the host, and kernels then read the sum
+from it. Graph mode moves no use of a lasting tensor across a step on the host.
 """
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -22,26 +21,31 @@ _THREAD_BYTES = 1 << 20
 
 
 class AllReduce:
-    """Replaces `values` by their sum over the ranks."""
+    """Replaces `values`, which are contiguous, by their sum over the ranks."""
 
-    def __init__(
-        self, group: ProcessGroup, size: int, dtype: Any, device: Device, *, on_host: bool = False
-    ) -> None:
-        self._group, self._request = group, group.mpi.REQUEST_NULL
-        self._on_host = on_host or device is host_device()
+    _may_use_nccl = True
+
+    def __init__(self, group: ProcessGroup, values: Tensor) -> None:
+        self.values, self._group, self._request = values, group, group.mpi.REQUEST_NULL
+        self._is_on_host = values.device is host_device()
         self._staging: Tensor | None = None
-        with unobserved():
-            self.values = tensor.zeros(size, dtype, device=device)
+
+    def run(self, what: str) -> None:
+        """Start and finish, with a collective check."""
+        if self._is_on_host:
+            self._group.check(what, meanwhile=self.start)
+        else:  # a GPU would wait for ever for a lost rank
+            self._group.check(what)
+            self.start()
+        self.finish()
 
     def start(self) -> None:
-        if not self._on_host and (nccl := _nccl_communicator(self._group, self.values.device)):
+        wants_nccl = self._may_use_nccl and not self._is_on_host
+        if wants_nccl and (nccl := _nccl_communicator(self._group, self.values.device)):
             nccl.start_sum(self.values)
             return
         with unobserved():
-            if self.values.device is host_device():
-                self._staging = self.values
-            else:
-                self._staging = self.values.clone(host_device())
+            self._staging = self.values if self._is_on_host else self.values.clone(host_device())
             array = np.asarray(self._staging)
         self._request = self._send(array)
         is_worth_it = array.nbytes >= _THREAD_BYTES or not self._group.is_on_one_host
@@ -77,23 +81,17 @@ class AllReduce:
 class SparseAllReduce(AllReduce):
     """Each rank sends only its largest values, with their indices, and keeps the rest for later."""
 
+    _may_use_nccl = False
+
     def __init__(
-        self,
-        group: ProcessGroup,
-        size: int,
-        dtype: Any,
-        device: Device,
-        *,
-        sent_as: Any,
-        top_k: float | None,
-        threshold: float | None,
+        self, group: ProcessGroup, values: Tensor, sent_as: Any, k: int, threshold: float | None
     ) -> None:
-        super().__init__(group, size, dtype, device, on_host=True)
-        self._k, self._threshold = top_k and math.ceil(top_k * size), threshold
+        """It sends the `k` largest or, if `k` is 0, those of at least `threshold`."""
+        super().__init__(group, values)
+        self._k, self._threshold = k, threshold
         self._entry = np.dtype([("index", np.uint32), ("value", sent_as)])
-        with unobserved():
-            self.residual = tensor.zeros(size, dtype)
-            self._unsent = np.asarray(self.residual)
+        self.residual = tensor.zeros(values.size, values.dtype)
+        self._unsent = np.asarray(self.residual)
         self._outgoing = self._incoming = np.empty(0, self._entry)
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -48,19 +49,16 @@ class Bucket:
         dtype = _summed_as(parameters[0])
         half, top_k, threshold = compression
         sent_as = tensor.float16 if half else dtype
-        self.residual: Tensor | None = None
-        self._rounds = half and top_k is threshold is None
+        self._rounding_error: Tensor | None = None
         if top_k is threshold is None:
-            self.all_reduce = AllReduce(group, size, sent_as, device)
-            if half:
-                self.residual = tensor.zeros(size, dtype, device=device)
+            self.all_reduce = AllReduce(group, tensor.zeros(size, sent_as, device=device))
+            kept = self._rounding_error = tensor.zeros(size, dtype, device=device) if half else None
         else:
-            self.all_reduce = SparseAllReduce(
-                group, size, dtype, device, sent_as=sent_as, top_k=top_k, threshold=threshold
-            )
-            self.residual = self.all_reduce.residual
+            values, k = tensor.zeros(size, dtype, device=device), math.ceil((top_k or 0) * size)
+            self.all_reduce = SparseAllReduce(group, values, sent_as, k, threshold)
+            kept = self.all_reduce.residual
         self.sums = self._parts(self.all_reduce.values)
-        self.residuals = {} if self.residual is None else self._parts(self.residual)
+        self.residuals = {} if kept is None else self._parts(kept)
 
     def _parts(self, whole: Tensor) -> dict[Tensor, Tensor]:
         parts, start = {}, 0
@@ -70,13 +68,12 @@ class Bucket:
         return parts
 
     def send(self, gradients: Mapping[Tensor, Tensor]) -> None:
-        if self._rounds:
-            assert self.residual is not None
-            exactly = (dtype_code(self.residual.dtype),)
+        if (error := self._rounding_error) is not None:
+            exactly = (dtype_code(error.dtype),)
             for parameter, part in self.residuals.items():
                 launch("add", (part,), (part, gradients.get(parameter, 0)), exactly)
-            launch("copy", (self.all_reduce.values,), (self.residual,))
-            launch("subtract", (self.residual,), (self.residual, self.all_reduce.values), exactly)
+            launch("copy", (self.all_reduce.values,), (error,))
+            launch("subtract", (error,), (error, self.all_reduce.values), exactly)
         else:
             for parameter, part in self.sums.items():
                 launch("copy", (part,), (gradients.get(parameter, 0),))
@@ -104,7 +101,7 @@ class Buckets:
         with unobserved():
             previous = self.residuals()
             self.buckets = [
-                Bucket(self._group, members, self._compression) for members in _partition(trained)
+                Bucket(self._group, ps, self._compression) for ps in _partition(trained)
             ]
             for parameter, part in self.residuals().items():
                 if parameter in previous and previous[parameter].shape == part.shape:
@@ -182,7 +179,7 @@ def _wait(
     group: ProcessGroup, what: str, buckets: list[Bucket], used: bytearray, is_recorded: bool
 ) -> None:
     """`used` becomes true of the parameters that any rank has a gradient for."""
-    is_unanimous = len(set(group.check(what, zlib.crc32(used)))) == 1
+    is_unanimous = group.all_agree(what, zlib.crc32(used))
     for bucket in buckets:
         bucket.all_reduce.finish()
     if is_unanimous:

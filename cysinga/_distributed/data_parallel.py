@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from cysinga import tensor
-from cysinga._core import Device, Tensor, empty, host_device, launch
+from cysinga._core import Device, Tensor, empty, launch
 from cysinga._distributed.all_reduce import AllReduce
 from cysinga._distributed.buckets import Buckets, Reducer
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._distributed.shards import Shard
 from cysinga._engine import autograd, parallel
 from cysinga._engine.function import Function
-from cysinga._engine.observer import on_host
+from cysinga._engine.observer import on_host, unobserved
 from cysinga._graph.recording import forget_recordings
 
 
@@ -25,11 +25,6 @@ class DistributedOptimizer(Protocol):
 
     def _managed_tensors(self) -> Collection[Tensor]: ...
     def _current_buckets(self) -> Buckets: ...
-
-
-@functools.cache
-def shard_of(group: ProcessGroup) -> Shard:
-    return Shard(group.size)
 
 
 @functools.cache
@@ -56,7 +51,7 @@ class DataParallel:
     """
 
     def __init__(self, group: ProcessGroup) -> None:
-        self.group, self.shard = group, shard_of(group)
+        self.group, self.shard = group, Shard(group.size)
         self.optimizers: list[Callable[[], DistributedOptimizer | None]] = []
         self.per_rank_rng = self.has_rebalanced = False
         self._reducer: Callable[[], Reducer | None] = lambda: None
@@ -64,12 +59,10 @@ class DataParallel:
 
     def _optimizers_of(self, tensors: Collection[Tensor]) -> list[DistributedOptimizer]:
         found, left = [], set(tensors)
-        for reference in self.optimizers:
-            if (optimizer := reference()) is not None and not left.isdisjoint(
-                optimizer._managed_tensors()
-            ):
+        for optimizer in filter(None, (reference() for reference in self.optimizers)):
+            if not left.isdisjoint(managed := optimizer._managed_tensors()):
                 found.append(optimizer)
-                left.difference_update(optimizer._managed_tensors())
+                left.difference_update(managed)
         return found
 
     def backward_hook(
@@ -105,22 +98,15 @@ class DataParallel:
     def all_reduce(self, what: str, parts: Sequence[Tensor]) -> list[Tensor]:
         """The sums over the ranks of vectors, in float64. The step waits for them."""
         lengths = [part.size for part in parts]
-        total = AllReduce(self.group, sum(lengths), tensor.float64, parts[0].device)
-        views = [total.values._view((n,), (1,), sum(lengths[:i])) for i, n in enumerate(lengths)]
+        with unobserved():
+            total = tensor.zeros(sum(lengths), tensor.float64, device=parts[0].device)
+        views = [total._view((n,), (1,), sum(lengths[:i])) for i, n in enumerate(lengths)]
         for view, part in zip(views, parts, strict=True):
             launch("copy", (view,), (part,))
-        on_host(functools.partial(self.exchange, f"{what} ({sum(lengths)} values)", total))
+        on_host(
+            functools.partial(AllReduce(self.group, total).run, f"{what} ({total.size} values)")
+        )
         return views
-
-    def exchange(self, what: str, total: AllReduce) -> None:
-        if total.values.device is not host_device():  # a GPU would wait for ever for a lost rank
-            self.group.check(what)
-            total.start()
-        else:
-            check = self.group.start_check(what)
-            total.start()
-            self.group.finish_check(check)
-        total.finish()
 
     def rebalanced(self, mean: Tensor, weight: Tensor) -> Tensor:
         """A mean over `weight`, whose gradient is to count by that and not by its samples."""
@@ -165,9 +151,7 @@ class DataParallel:
         if rows > 1:
             squares = squares + unbiased.as_type(tensor.float64) * ((rows - 1) / rows)
         # The running values go along, so that they are rank 0's even if they began otherwise.
-        from_root = [
-            buffer if self.group.rank == 0 else tensor.zeros_like(buffer) for buffer in running
-        ]
+        from_root = running if self.group.rank == 0 else list(map(tensor.zeros_like, running))
         total, sums, square_sums, *before = self.all_reduce(
             "batch normalization", [count, mean * count, squares * count, *from_root]
         )

@@ -45,14 +45,6 @@ class _StopMessage(NamedTuple):
     is_final: bool
 
 
-class Check(NamedTuple):
-    """A collective check that has been started."""
-
-    what: str
-    request: Any
-    rows: NDArray[np.int64]  # for each rank: a checksum of `what`, and its number
-
-
 @functools.cache
 def current() -> ProcessGroup | None:
     """The process group, which the first call joins. None in a process that is alone."""
@@ -157,7 +149,10 @@ class ProcessGroup:
 
     # Collectives.
 
-    def start_check(self, what: str, number: int = 0) -> Check:
+    def check(
+        self, what: str, number: int = 0, meanwhile: Callable[[], object] = lambda: None
+    ) -> list[int]:
+        """Abort unless every rank is at the same collective. Returns each rank's number."""
         if os.getpid() != self._pid:
             raise RuntimeError(
                 f"distributed: a process forked from rank {self.rank} cannot take part in {what}"
@@ -165,22 +160,20 @@ class ProcessGroup:
         rows = np.zeros((self.size, 2), np.int64)
         rows[self.rank] = zlib.crc32(what.encode()), number
         self._checks += 1
-        return Check(what, self._check_comm.Iallgather(self.mpi.IN_PLACE, rows), rows)
-
-    def finish_check(self, check: Check) -> list[int]:
-        """Abort unless every rank is at the same collective. Returns each rank's number."""
-        self.wait(check.request)
-        tags, numbers = check.rows.T.tolist()
+        request = self._check_comm.Iallgather(self.mpi.IN_PLACE, rows)
+        meanwhile()
+        self.wait(request)
+        tags, numbers = rows.T.tolist()
         if len(set(tags)) > 1:
             other = next(r for r, it in enumerate(tags) if it != tags[self.rank])
             self.abort(
-                f"distributed: rank {self.rank} is at {check.what}, and rank {other} is not. Every "
+                f"distributed: rank {self.rank} is at {what}, and rank {other} is not. Every "
                 "rank must run the same steps, on the same model"
             )
         return list(numbers)
 
-    def check(self, what: str, number: int = 0) -> list[int]:
-        return self.finish_check(self.start_check(what, number))
+    def all_agree(self, what: str, checksum: int) -> bool:
+        return len(set(self.check(what, checksum))) == 1
 
     def gather(self, what: str, value: _T) -> list[_T]:
         """Each rank's value, on every rank."""
@@ -218,7 +211,7 @@ class ProcessGroup:
     def require_same(self, caller: str, settings: Mapping[str, Any]) -> None:
         """Raise on every rank, unless all have these settings."""
         what = f"{caller}'s comparison of the ranks"
-        if len(set(self.check(what, zlib.crc32(repr(settings).encode())))) == 1:
+        if self.all_agree(what, zlib.crc32(repr(settings).encode())):
             return
         first, *others = self.gather(what, settings)
         for rank, theirs in enumerate(others, 1):

@@ -60,10 +60,9 @@ def reduce_residuals(ddp: DataParallel, optimizer: DistOpt) -> dict[str, Tensor]
     """
     totals = {}
     for index, own in _residuals(optimizer).items():
-        total = AllReduce(ddp.group, own.size, own.dtype, own.device)
-        totals[index] = total.values.reshape(own.shape)
+        totals[index] = tensor.zeros(own.shape, own.dtype, device=own.device)
         launch("copy", (totals[index],), (own,))
-        ddp.exchange("the residuals", total)
+        AllReduce(ddp.group, totals[index]).run("the residuals")
     split_residuals(ddp, optimizer, totals)
     return totals
 

@@ -176,7 +176,7 @@ class DistOpt(Optimizer):
         assert self._ddp is not None
         with unobserved():
             checksum = replicas.checksum(self._parameters())
-        if len(set(self._ddp.group.check("the comparison of the weights", checksum))) > 1:
+        if not self._ddp.group.all_agree("the comparison of the weights", checksum):
             raise ValueError(
                 "DistOpt: the ranks no longer have the same weights. After it is made, whatever "
                 "changes the weights, the gradients or the optimizer must be done on every rank"

@@ -252,7 +252,7 @@ def check_that_sums_start_during_backward():
 
 
 def check_that_a_large_sum_proceeds_unattended():
-    total = all_reduce.AllReduce(GROUP, 1 << 19, tensor.float32, cs.device.get_default_device())
+    total = all_reduce.AllReduce(GROUP, tensor.zeros(1 << 19))
     total.values.set_value(RANK + 1)
     total.start()
     deadline = time.monotonic() + 60
