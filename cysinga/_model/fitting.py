@@ -15,13 +15,14 @@ import numpy as np
 from cysinga import tensor
 from cysinga._core import host_device
 from cysinga._distributed import replicas
+from cysinga._distributed.shards import count_of
 from cysinga._model import together
 from cysinga._model.history import History
 from cysinga._model.objective import Totals
 from cysinga._utils.launchers import launch_of
 from cysinga._utils.progress import epoch_line, progress_bar
 from cysinga.callback import Callback
-from cysinga.data._streams import BatchSource, Stream, shards_of
+from cysinga.data._streams import BatchSource, Stream
 from cysinga.layer import Buffer
 from cysinga.layer._tree import walk
 from cysinga.loss import CrossEntropy
@@ -192,10 +193,11 @@ class Run:
         with (
             model._in_use,
             model._mode(training=True),
-            closing(shards_of(source, self.batch_size, model._input_device(), group)) as batches,
+            closing(source.batches(self.batch_size, model._input_device(), group)) as batches,
             progress_bar(batches, source.batch_count(self.batch_size), title, "batch") as shown,
         ):
-            for step, (count, total, (inputs, targets)) in enumerate(shown):
+            for step, (total, (inputs, targets)) in enumerate(shown):
+                count = total if group is None else count_of(total, group.rank, group.size)
                 if ddp is not None:
                     ddp.shard.set(count, total)
                 means = model._train_batch(optimizer, objective, inputs, targets)

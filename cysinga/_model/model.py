@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from cysinga import autograd, tensor
 from cysinga._distributed.process_group import ProcessGroup
+from cysinga._distributed.shards import count_of
 from cysinga._engine import parallel
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
@@ -35,7 +36,6 @@ from cysinga.data._streams import (
     BatchSource,
     input_source,
     labelled_source,
-    shards_of,
     with_validation,
 )
 from cysinga.device import Device
@@ -385,10 +385,10 @@ class Model(Layer):
         if self._objective is None:
             raise ValueError("evaluate: the model has no loss yet; call compile first")
         totals = Totals(self._objective)
-        batches = shards_of(source, batch_size, self._input_device(), group)
+        batches = source.batches(batch_size, self._input_device(), group)
         with self._in_use, self._mode(training=False), autograd.no_grad(), closing(batches):
-            for count, _, batch in batches:
-                if count:
+            for total, batch in batches:
+                if count := total if group is None else count_of(total, group.rank, group.size):
                     totals.add(self._run(Model._evaluate_step, self._objective, *batch), count)
         return together.reduced_means(group, totals)
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._core import copy_from_array, copy_of, host_device
+from cysinga._distributed.process_group import ProcessGroup
 from cysinga._distributed.shards import rows_of
 from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga._utils.prefetch import prefetched
@@ -20,6 +21,8 @@ from cysinga.device import Device
 from cysinga.tensor import Tensor
 
 _Rows = slice | NDArray[np.int64]
+# The number of samples in each whole batch, and this rank's shard of its columns as Tensors.
+Epoch = Generator[tuple[int, Any], None, None]
 
 _TENSOR_INTEGERS = frozenset((tensor.uint8, tensor.int32, tensor.int64))
 _BATCHES_AHEAD = 2
@@ -130,7 +133,6 @@ class Samples:
             )
         self._count: int = shapes[0][0]
         self._rows: NDArray[np.int64] | None = None  # None stands for all of them, in order
-        self._rank = 0, 1  # whose shard of each batch to take, and of how many
         if self._count == 0:
             raise ValueError(f"{caller}: there are no samples")
 
@@ -164,12 +166,6 @@ class Samples:
         kept._columns = tree_map(lambda column: moved.get(id(column), column), self._columns)
         return kept
 
-    def for_rank(self, rank: int, size: int) -> Samples:
-        """Batches then hold only this rank's shard, and come with the size of the whole."""
-        part = copy.copy(self)
-        part._rank = rank, size
-        return part
-
     def batch_count(self, size: int) -> int:
         return -(-self._count // size)
 
@@ -179,35 +175,26 @@ class Samples:
     def fingerprint(self) -> list[Any]:
         return [self._count, *map(fingerprint, tree_leaves(self._columns))]
 
-    def batches(self, size: int, device: Device) -> Generator[tuple[int, Any], None, None]:
-        """The number of samples in each batch, and its columns as Tensors."""
-        if any(map(is_lazy, tree_leaves(self._columns))):
-            ahead = _BATCHES_AHEAD if self._count > size else 0
-            with closing(prefetched(self._with_lazy_rows(size), ahead)) as fetched:
-                for count, rows, lazy in fetched:
-                    yield count, self._batch(rows, device, lazy)
-        else:
-            for count, rows in self._cut(size):
-                yield count, self._batch(rows, device, {})
+    def batches(self, size: int, device: Device, group: ProcessGroup | None = None) -> Epoch:
+        is_slow = self._count > size and any(map(is_lazy, tree_leaves(self._columns)))
+        with closing(prefetched(self._cut(size, group), _BATCHES_AHEAD if is_slow else 0)) as cuts:
+            for total, rows, lazy in cuts:
+                yield total, self._batch(rows, device, lazy)
 
-    def whole(self, device: Device) -> Any:
+    def whole(self, device: Device, group: ProcessGroup | None = None) -> Any:
         """The columns as a single batch."""
-        ((_, rows, lazy),) = self._with_lazy_rows(self._count)
+        ((_, rows, lazy),) = self._cut(self._count, group)
         return self._batch(rows, device, lazy)
 
-    def _cut(self, size: int) -> Iterator[tuple[int, _Rows]]:
+    def _cut(self, size: int, group: ProcessGroup | None) -> Iterator[tuple[int, _Rows, Any]]:
+        """For each batch: its size, this rank's rows, and those of each lazy column, by its id."""
+        lazy = {id(column): column for column in tree_leaves(self._columns) if is_lazy(column)}
         for start in range(0, self._count, size):
-            stop = min(start + size, self._count)
-            rows = slice(start, stop)
-            if self._rank[1] > 1:
-                shard = rows_of(stop - start, *self._rank)
-                rows = slice(start + shard.start, start + shard.stop)
-            yield stop - start, rows if self._rows is None else self._rows[rows]
-
-    def _with_lazy_rows(self, size: int) -> Iterator[tuple[int, _Rows, dict[int, Any]]]:
-        sources = {id(column): column for column in tree_leaves(self._columns) if is_lazy(column)}
-        for count, rows in self._cut(size):
-            yield count, rows, {k: _fetched(it, rows, self._caller) for k, it in sources.items()}
+            total = min(size, self._count - start)
+            shard = slice(0, total) if group is None else rows_of(total, group.rank, group.size)
+            span = slice(start + shard.start, start + shard.stop)
+            rows = span if self._rows is None else self._rows[span]
+            yield total, rows, lazy and {k: _fetched(lazy[k], rows, self._caller) for k in lazy}
 
     def _batch(self, rows: _Rows, device: Device, lazy: dict[int, Any]) -> Any:
         def take(column: Any) -> Any:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from cysinga._distributed.process_group import ProcessGroup
-from cysinga._distributed.shards import count_of
 from cysinga._utils import validate
-from cysinga.data._samples import Samples, is_lazy
+from cysinga.data._samples import Epoch, Samples, is_lazy
 from cysinga.device import Device
 
 
@@ -41,34 +39,26 @@ class Stream:
                 f"{count} are wanted; pass a list, or an object whose __iter__ starts afresh"
             )
 
-    def batches(self, size: int, device: Device) -> Generator[tuple[int, Any], None, None]:
-        """The number of samples in each batch, and its columns as Tensors."""
-        is_empty = True
-        for batch in self._source:
-            is_empty = False
-            samples = Samples(self._caller, *self._columns(batch))
-            yield len(samples), samples.whole(device)
-        if is_empty:
-            raise ValueError(f"{self._caller}: the iterable gave no batches; it may be used up")
-
-    def shards(self, group: ProcessGroup, device: Device) -> Generator[tuple[int, Any], None, None]:
-        """The number of samples in each batch, and this rank's shard of it."""
+    def batches(self, size: int, device: Device, group: ProcessGroup | None = None) -> Epoch:
         source: Any = self._source
-        if "_of_rank" in vars(type(source)):  # it can leave the rest of a batch unmade
+        if group is not None and "_of_rank" in vars(type(source)):  # it makes only the shard
             for total, batch in source._of_rank(group.rank, group.size):
                 yield total, Samples(self._caller, *batch).whole(device)
             return
-        for batch in source:
-            inputs, targets = self._columns(batch)
-            samples = Samples(self._caller, inputs, targets)
-            # Not the inputs, which each rank may augment in its own way.
-            labels = Samples(self._caller, targets).fingerprint()
-            self._require_same(group, zlib.crc32(repr(labels).encode()))
-            yield len(samples), samples.for_rank(group.rank, group.size).whole(device)
-        self._require_same(group, -1)
+        samples = None
+        for columns in map(self._columns, source):
+            samples = Samples(self._caller, *columns)
+            if group is not None:  # not the inputs, which each rank may augment in its own way
+                labels = Samples(self._caller, columns[1]).fingerprint()
+                self._require_same(group, zlib.crc32(repr(labels).encode()))
+            yield len(samples), samples.whole(device, group)
+        if group is not None:
+            self._require_same(group, -1)
+        elif samples is None:
+            raise ValueError(f"{self._caller}: the iterable gave no batches; it may be used up")
 
     def _require_same(self, group: ProcessGroup, checksum: int) -> None:
-        if len(set(group.check("the next batch", checksum))) > 1:
+        if not group.all_agree("the next batch", checksum):
             raise ValueError(
                 f"{self._caller}: the ranks have different batches. Each must give the same whole "
                 "batches in the same order, and fit takes its shard; seed whatever shuffles them"
@@ -98,21 +88,6 @@ class Stream:
 
 
 BatchSource = Samples | Stream
-
-
-def shards_of(
-    source: BatchSource, size: int, device: Device, group: ProcessGroup | None
-) -> Generator[tuple[int, int, Any], None, None]:
-    """For each batch: how many of its samples are this rank's, how many it has, and the shard."""
-    if group is None:
-        batches = source.batches(size, device)
-    elif isinstance(source, Samples):
-        batches = source.for_rank(group.rank, group.size).batches(size, device)
-    else:
-        batches = source.shards(group, device)
-    with closing(batches):
-        for total, batch in batches:
-            yield total if group is None else count_of(total, group.rank, group.size), total, batch
 
 
 def labelled_source(caller: str, x: Any, y: Any) -> BatchSource:
