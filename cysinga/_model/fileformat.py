@@ -83,9 +83,9 @@ class Contents(NamedTuple):
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Contents]:
+def opened(path: str, shown_as: str | None = None) -> Iterator[Contents]:
     """Whatever is found wrong within the ``with`` block is a ValueError that names the file."""
-    with naming(path), tensor_file.opened(path) as (entries, metadata):
+    with naming(shown_as or path), tensor_file.opened(path) as (entries, metadata):
         description = _description(metadata[_KEY]) if _KEY in metadata else None
         names = [name for name in entries if description and name.startswith(_EXTRA)]
         extras = {name.removeprefix(_EXTRA): entries.pop(name) for name in names}

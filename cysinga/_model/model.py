@@ -6,26 +6,25 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from operator import attrgetter
 from typing import Any, Self
 
 from cysinga import autograd, tensor
-from cysinga._distributed.process_group import ProcessGroup
 from cysinga._distributed.shards import count_of
 from cysinga._engine import parallel
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
 from cysinga._graph.replayer import Notice, Replayer
-from cysinga._model import fileformat, settings, together
-from cysinga._model.checkpoint import Checkpoint
+from cysinga._model import fileformat
 from cysinga._model.class_names import ClassNames
-from cysinga._model.fitting import Run
 from cysinga._model.history import History
-from cysinga._model.objective import Criterion, Metrics, Objective, Totals
+from cysinga._model.objective import Criterion, Means, Metrics, Objective, Totals
 from cysinga._model.outputs import Outputs, as_arrays
 from cysinga._model.scores import ScoreKind, kind_trained_by
+from cysinga._model.state import TrainState
 from cysinga._model.summary import recording_shapes, table
+from cysinga._model.trainer import Trainer
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
 from cysinga.callback import Callback
@@ -41,7 +40,7 @@ from cysinga.data._streams import (
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import TreeCache, walk
-from cysinga.opt import Optimizer
+from cysinga.opt import DistOpt, Optimizer
 from cysinga.tensor import Tensor
 
 _TRANSIENT = ("_in_use", "_tree_cache")
@@ -215,24 +214,16 @@ class Model(Layer):
                 other settings or data.
             FileExistsError: If the checkpoint exists, and is not to be resumed.
         """
-        self._require_trainable("fit")
+        optimizer, objective = self._require_trainable("fit")
         epochs = validate.integer("fit", "epochs", epochs, minimum=0)
         if validate.flag("fit", "resume", resume) and checkpoint is None:
             raise ValueError("fit: resume needs the path of a checkpoint")
-        run = Run(
-            self,
-            *with_validation(labelled_source("fit", x, y), validation),
-            batch_size=validate.integer("fit", "batch_size", batch_size),
-            shuffle=bool(shuffle),
-            callbacks=callbacks,
-            verbose=verbose,
-        )
-        with run.group.reporting_failure() if run.group else nullcontext():
-            if run.group is not None:
-                settings.require_same_on_ranks(run, epochs, checkpoint is not None, resume)
-                run.sync()
-            file = None if checkpoint is None else Checkpoint(checkpoint, run, resume=resume)
-            return run.until(epochs, file)
+        sources = with_validation(labelled_source("fit", x, y), validation)
+        batch_size = validate.integer("fit", "batch_size", batch_size)
+        callbacks = () if callbacks is None else callbacks
+        listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+        state = TrainState(self, optimizer, objective, *sources, batch_size, bool(shuffle), listed)
+        return Trainer(state, verbose=verbose).fit(epochs, checkpoint, resume)
 
     def train_on_batch(self, x: Any, y: Any) -> tuple[Tensor, Any]:
         """Take one step, in training mode. With `opt.DistOpt`, these are this rank's samples.
@@ -248,8 +239,8 @@ class Model(Layer):
         if isinstance(targets, Tensor) and not targets.size:
             raise ValueError("train_on_batch: there are no samples")
         with self._in_use:
-            if parallel.active is not None:
-                together.prepare_shard(optimizer, inputs)
+            if parallel.active is not None and isinstance(optimizer, DistOpt):
+                optimizer._before_batch(inputs)
             if self.training and all(map(_IS_TRAINING, tree.layers)):
                 means = self._train_batch(optimizer, objective, inputs, targets)
             else:
@@ -305,6 +296,10 @@ class Model(Layer):
             if parallel.active is None or parallel.active.group.rank == 0:
                 fileformat.write(path, *contents)
 
+    def _named_members(self) -> list[tuple[str, Any]]:
+        """The model itself, whose name is empty, and every layer and tensor below it."""
+        return [("", self), *walk(self)]
+
     def _named_tensors(self, caller: str) -> dict[str, Tensor]:
         """The state dict, without copying."""
         self._require_built(caller)
@@ -322,21 +317,22 @@ class Model(Layer):
     # The three steps take Tensors and give Tensors. Once the layers are built, they do nothing
     # but launch kernels.
 
-    def _train_step(
-        self, optimizer: Optimizer, objective: Objective, inputs: Any, targets: Any
-    ) -> list[Tensor]:
+    def _train_step(self, optimizer: Optimizer, objective: Objective, x: Any, y: Any) -> Means:
         for parameter in self._live_parameters():
             parameter.grad = None
         if optimizer._given is not None:
             optimizer._require_current(self)
             optimizer.zero_grad()
-        if parallel.active is None or (ddp := together.data_parallel_of(optimizer)) is None:
-            means = self._evaluate_step(objective, inputs, targets)
+        ddp = optimizer._ddp if isinstance(optimizer, DistOpt) else None
+        if ddp is None:
+            means = self._evaluate_step(objective, x, y)
         else:
             ddp.has_rebalanced = False
             with parallel.rng(per_rank=True):
-                means = self._evaluate_step(objective, inputs, targets)
-            means[0] = together.weighted_loss(ddp, objective, means)
+                means = self._evaluate_step(objective, x, y)
+            weight = objective.loss_weight(means, 0)
+            if isinstance(weight, Tensor) and not ddp.has_rebalanced:  # as the library's losses do
+                means[0] = ddp.rebalanced(means[0], weight)
         if not means[0].requires_grad or not optimizer._parameters():
             raise ValueError(
                 f"{self._title}: the loss depends on no parameter that can be trained; they may "
@@ -347,8 +343,8 @@ class Model(Layer):
         means[0] = means[0].detach()
         return means
 
-    def _evaluate_step(self, objective: Objective, inputs: Any, targets: Any) -> list[Tensor]:
-        return objective.measure(self._predict_step(inputs), targets, self._target_scaling())
+    def _evaluate_step(self, objective: Objective, x: Any, y: Any) -> Means:
+        return objective.measure(self._predict_step(x), y, self._target_scaling())
 
     def _target_scaling(self) -> Preprocessing | None:
         scaling = self.preprocessing
@@ -371,26 +367,20 @@ class Model(Layer):
             replayer = self._replayers[step, use_graph] = Replayer(step, origin, warn_once)
         return replayer(self, *arguments)
 
-    def _train_batch(
-        self, optimizer: Optimizer, objective: Objective, inputs: Any, targets: Any
-    ) -> list[Tensor]:
-        means: list[Tensor] = optimizer._step_around(
-            self._run, Model._train_step, optimizer, objective, inputs, targets
-        )
-        return means
+    def _train_batch(self, optimizer: Optimizer, objective: Objective, x: Any, y: Any) -> Means:
+        run: Callable[..., Means] = self._run
+        return optimizer._step_around(run, Model._train_step, optimizer, objective, x, y)
 
-    def _evaluate(
-        self, source: BatchSource, batch_size: int, group: ProcessGroup | None = None
-    ) -> dict[str, float]:
+    def _evaluate(self, source: BatchSource, size: int, group: Any = None) -> dict[str, float]:
         if self._objective is None:
             raise ValueError("evaluate: the model has no loss yet; call compile first")
         totals = Totals(self._objective)
-        batches = source.batches(batch_size, self._input_device(), group)
+        batches = source.batches(size, self._input_device(), group)
         with self._in_use, self._mode(training=False), autograd.no_grad(), closing(batches):
             for total, batch in batches:
                 if count := total if group is None else count_of(total, group.rank, group.size):
                     totals.add(self._run(Model._evaluate_step, self._objective, *batch), count)
-        return together.reduced_means(group, totals)
+        return totals.global_means(group)
 
     def _require_trainable(self, caller: str) -> tuple[Optimizer, Objective]:
         if self._optimizer is None or self._objective is None:

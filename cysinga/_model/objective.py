@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._core import dtype_code, launch
+from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
 from cysinga.data._preprocessing import Preprocessing
@@ -121,9 +122,12 @@ class Totals:
                     found.append((name, [tensor.to_numpy(total) * size, samples]))
         return found
 
-    def means(self, sums: NamedSums | None = None) -> dict[str, float]:
-        """Each criterion's value over all the batches that were added, or that `sums` holds."""
-        sums = self.sums() if sums is None else sums
+    def global_means(self, group: ProcessGroup | None) -> dict[str, float]:
+        """Each criterion's value over all the batches that were added, on any rank."""
+        by_rank = [self.sums()] if group is None else group.gather("the metrics", self.sums())
+        return self.means([entry for sums in by_rank for entry in sums])
+
+    def means(self, sums: NamedSums) -> dict[str, float]:
         if not sums:
             raise ValueError("Model: there are no samples")
         values = {}

@@ -9,38 +9,36 @@ from typing import Any
 
 from cysinga._io.config import Configurable, decode, is_saveable
 from cysinga._model.fileformat import checked_class_names
-from cysinga._model.fitting import Run
-from cysinga.callback import Callback
+from cysinga._model.state import TrainState
 from cysinga.data._samples import Samples
 from cysinga.layer import Layer, Parameter
-from cysinga.layer._tree import walk
 
 _USERS = "your own "
 _LONGEST_SHOWN = 160
 
 
-def of_data(run: Run) -> dict[str, Any]:
+def of_data(state: TrainState) -> dict[str, Any]:
     found = {
-        "the training data": run.training.fingerprint(),
-        "the validation data": None if run.validation is None else run.validation.fingerprint(),
+        "the training data": state.training.fingerprint(),
+        "the validation data": None if state.validation is None else state.validation.fingerprint(),
     }
     sums = {name: _checksum(value) for name, value in found.items()}
-    if isinstance(run.training, Samples):
-        sums |= {"batch_size": run.batch_size, "shuffle": run.shuffle}
+    if isinstance(state.training, Samples):
+        sums |= {"batch_size": state.batch_size, "shuffle": state.shuffle}
     return sums
 
 
-def of_training(run: Run) -> dict[str, Any]:
-    parts = [("", run.model), *walk(run.model)]
+def of_training(state: TrainState) -> dict[str, Any]:
+    parts = state.model._named_members()
     layers = [(name, part) for name, part in parts if isinstance(part, Layer)]
     found = {
-        "the optimizer": type(getattr(run.optimizer, "optimizer", run.optimizer)).__name__,
-        **{name: _plain(value) for name, value in run.optimizer._settings().items()},
-        "the loss": _plain(run.objective.loss),
-        "the metrics": list(run.objective.metrics),
-        "the callbacks": list(map(_plain, stateful_callbacks(run))),
-        "class_names": _plain(checked_class_names(run.model.class_names)),
-        "the preprocessing": _checksum(_plain(run.model.preprocessing)),
+        "the optimizer": type(getattr(state.optimizer, "optimizer", state.optimizer)).__name__,
+        **{name: _plain(value) for name, value in state.optimizer._settings().items()},
+        "the loss": _plain(state.objective.loss),
+        "the metrics": list(state.objective.metrics),
+        "the callbacks": list(map(_plain, state.stateful_callbacks)),
+        "class_names": _plain(checked_class_names(state.model.class_names)),
+        "the preprocessing": _checksum(_plain(state.model.preprocessing)),
         "frozen": [name for name, layer in layers if layer._frozen],
         "untrained": [n for n, p in parts if isinstance(p, Parameter) and not p.requires_grad],
         **{_heading(name): _outline(layer) for name, layer in layers},
@@ -50,9 +48,9 @@ def of_training(run: Run) -> dict[str, Any]:
     return plain
 
 
-def restore(run: Run, given: Mapping[str, Any], latest: Mapping[str, Any]) -> None:
+def restore(state: TrainState, given: Mapping[str, Any], latest: Mapping[str, Any]) -> None:
     """Repeat the changes that callbacks made to plain settings. `given` is what they are now."""
-    for name, part in [("", run.model), *walk(run.model)]:
+    for name, part in state.model._named_members():
         if isinstance(part, Parameter):
             part.requires_grad = name not in latest["untrained"]
             if (spec := latest.get(f"parameter {name}")) is not None:
@@ -63,9 +61,9 @@ def restore(run: Run, given: Mapping[str, Any], latest: Mapping[str, Any]) -> No
             if outline.get("type") == type(part).__name__:
                 defaults = _defaults(type(part)) if is_saveable(part) else {}
                 _assign(part, _outline(part), outline, defaults)
-    for name in run.optimizer._settings():
+    for name in state.optimizer._settings():
         if name in latest and latest[name] != given[name] and not _is_users(latest[name]):
-            setattr(run.optimizer, name, decode(latest[name], object))
+            setattr(state.optimizer, name, decode(latest[name], object))
 
 
 def _assign(
@@ -94,19 +92,12 @@ def unmatched(now: Mapping[str, Any], latest: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def require_same_on_ranks(run: Run, epochs: int, has_checkpoint: bool, resume: bool) -> None:
-    assert run.group is not None
-    found = of_training(run) | of_data(run)
-    for name, part in [("", run.model), *walk(run.model)]:
+def shared_by_ranks(state: TrainState, asked: Mapping[str, Any]) -> dict[str, Any]:
+    found = of_training(state) | of_data(state)
+    for name, part in state.model._named_members():
         if isinstance(part, Layer) and not is_saveable(part):  # it may note its rank
             found[_heading(name)] = type(part).__name__
-    found |= {"epochs": epochs, "checkpoint": has_checkpoint, "resume": resume}
-    run.group.require_same("fit", found | {"batch_size": run.batch_size})
-
-
-def stateful_callbacks(run: Run) -> list[Callback]:
-    """The others can come and go between one sitting and the next."""
-    return [each for each in run.callbacks if type(each).state_dict is not Callback.state_dict]
+    return {**found, **asked, "batch_size": state.batch_size}
 
 
 def _is_users(value: Any) -> bool:

@@ -169,9 +169,6 @@ class Samples:
     def batch_count(self, size: int) -> int:
         return -(-self._count // size)
 
-    def require_passes(self, count: int) -> None:
-        """Rows can be read any number of times."""
-
     def fingerprint(self) -> list[Any]:
         return [self._count, *map(fingerprint, tree_leaves(self._columns))]
 

@@ -1,15 +1,15 @@
 """The optimizer that makes the ranks of an MPI job train one model."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from cysinga._core import observer
 from cysinga._distributed import data_parallel, process_group, replicas
+from cysinga._distributed.all_reduce import AllReduce
 from cysinga._distributed.buckets import Buckets, Compression
 from cysinga._engine.observer import on_host, unobserved
+from cysinga._engine.pytree import tree_leaves
 from cysinga.opt._optimizer import Optimizer
 from cysinga.tensor import Tensor
 
@@ -166,6 +166,13 @@ class DistOpt(Optimizer):
         if self._synced != list(map(id, self._parameters())):
             self._sync()
 
+    def _before_batch(self, inputs: Any) -> None:
+        """For a batch that the caller has cut, with `shard` or in another way."""
+        if (ddp := self._ddp) is not None:
+            self._sync_if_changed()
+            sizes = (len(x) for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.ndim)
+            ddp.shard.set_counts(ddp.group.check("train_on_batch", next(sizes, 1)), ddp.group.rank)
+
     def _after_step(self) -> None:
         self._sync_if_changed()
         count = self._step_count = self._step_count + 1
@@ -181,3 +188,29 @@ class DistOpt(Optimizer):
                 "DistOpt: the ranks no longer have the same weights. After it is made, whatever "
                 "changes the weights, the gradients or the optimizer must be done on every rank"
             )
+
+    def _end_epoch(self, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Make the ranks hold the same, so that rank 0 can write all there is to know.
+
+        Returns the sums of the ranks' residuals, of which each then keeps an equal part.
+        """
+        assert self._ddp is not None
+        self._ddp.shard.set(0, 0)
+        replicas.broadcast_tensors(self._ddp.group, "fit", buffers)
+        self._check_weights()
+        totals = {name: own.clone().contiguous() for name, own in self._residuals().items()}
+        for total in totals.values():
+            AllReduce(self._ddp.group, total).run("the residuals")
+        self._split_residuals(totals)
+        return totals
+
+    def _split_residuals(self, totals: Mapping[str, Tensor]) -> None:
+        assert self._ddp is not None
+        for name, own in self._residuals().items():
+            if name in totals and totals[name].shape == own.shape:
+                own.set_value(totals[name].clone(own.device) / self._ddp.group.size)
+
+    def _residuals(self) -> dict[str, Tensor]:
+        """What compression has held back on this rank, by the parameter's position."""
+        found = self._current_buckets().residuals()
+        return {str(index): found[p] for index, p in enumerate(self._parameters()) if p in found}

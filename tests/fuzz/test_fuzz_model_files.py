@@ -187,7 +187,7 @@ def test_resume(tmp_path, monkeypatch):
     np.random.seed(0)
     fit(1)
     content = path.read_bytes()
-    monkeypatch.setattr("cysinga._model.checkpoint.Checkpoint.write", lambda _: None)
+    monkeypatch.setattr("cysinga._model.checkpoint.Checkpoint.write", lambda *_: None)
 
     def case(rng, log):
         path.write_bytes(damaged_file(rng, log, content, "checkpoint"))
