@@ -24,6 +24,7 @@ from cysinga.tensor import Tensor
 _T = TypeVar("_T")
 _Check = Callable[[Mapping[str, Tensor]], None]
 _Saved = tuple[dict[str, Any], dict[str, Tensor]]  # the record of the run, and its tensors
+_EXTRA_PARAMETERS, _RESIDUALS = "outside", "remainder"  # as the file names them
 
 
 class Checkpoint:
@@ -61,8 +62,8 @@ class Checkpoint:
             raise FileExistsError(f"{self.path}: another run has written it since this one began")
         weights = state.model._named_tensors("fit")
         extras = _prefixed("optimizer", state.optimizer._named_state())
-        extras |= _prefixed("outside", self._extra_parameters())
-        extras |= _prefixed("remainder", state.residuals)
+        extras |= _prefixed(_EXTRA_PARAMETERS, self._extra_parameters())
+        extras |= _prefixed(_RESIDUALS, state.residuals)
         require_finite(weights | extras)
         extras |= {
             f"random/{name}": device._random_state
@@ -118,7 +119,7 @@ class Checkpoint:
             }
         if state.group is not None and isinstance(state.optimizer, DistOpt):
             state.optimizer._sync_if_changed()
-            state.optimizer._split_residuals(_under("remainder", extras))
+            state.optimizer._split_residuals(_under(_RESIDUALS, extras))
         return record, extras
 
     def restore_callbacks_and_rng(self, record: dict[str, Any], extras: dict[str, Tensor]) -> None:
@@ -147,21 +148,11 @@ class Checkpoint:
         self._undrawn = {name: it for name, it in self._undrawn.items() if name not in drawn}
 
     def _require_same_run(self, record: Mapping[str, Any], epochs: int) -> None:
-        """Callbacks may change settings, so those at the start and the latest are both right."""
         first, latest, given = record["settings_at_start"], record["settings"], self._at_start
-        problems = [
-            settings.difference(name, first.get(name), given.get(name))
-            for name in first | given
-            if given.get(name) not in (first.get(name), latest.get(name))
-            and (name in first or name.startswith("layer "))  # not one of a later release
-            and not (name in ("frozen", "untrained") and not given[name])
-            and (name in given or not name.startswith("parameter "))  # its size is not known yet
-        ]
-        lr = self._state.optimizer.lr
-        is_function = callable(lr) and not isinstance(lr, Schedule)
-        if is_function and first.get("lr") == latest.get("lr") == given["lr"]:
-            assert callable(lr)
-            if any(lr(row["epoch"] - 1) != row["lr"] for row in record["history"]):
+        problems, lr = settings.conflicts(first, latest, given), self._state.optimizer.lr
+        if callable(lr) and not isinstance(lr, Schedule):
+            seems_same = first.get("lr") == latest.get("lr") == given["lr"]
+            if seems_same and any(lr(row["epoch"] - 1) != row["lr"] for row in record["history"]):
                 problems.append("the function for lr gives other rates than it did")
         if problems:
             raise ValueError(
@@ -179,7 +170,9 @@ class Checkpoint:
         settings.restore(state, self._at_start, latest)
         state.optimizer.load_state_dict(_under("optimizer", contents.extras))
         targets = self._extra_parameters()
-        for name, value in checked_state(_under("outside", contents.extras), targets).items():
+        for name, value in checked_state(
+            _under(_EXTRA_PARAMETERS, contents.extras), targets
+        ).items():
             targets[name].set_value(value)
         state.history[:], state.stopped = record["history"], record["stopped"]
         self.epoch, self._at_start = state.optimizer.epoch, record["settings_at_start"]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cysinga._model.fileformat import Contents
+from cysinga._model.settings import is_layer
 
 DAMAGED = "its record of the run is damaged"
 _KINDS = {
@@ -31,25 +32,21 @@ def read(contents: Contents) -> dict[str, Any]:
     if contents.description is None or "checkpoint" not in contents.description:
         raise ValueError("it holds a model but is not a checkpoint, so it cannot be resumed")
     try:
-        progress: dict[str, Any] = json.loads(contents.description["checkpoint"])
+        record: dict[str, Any] = json.loads(contents.description["checkpoint"])
         states = [it for name, it in contents.extras.items() if name.startswith("random/")]
+        layers = [it for key, it in record["settings"].items() if is_layer(key)]
         is_sound = (
-            all(isinstance(progress[name], kind) for name, kind in _KINDS.items())
-            and all(isinstance(record["epoch"], int) for record in progress["history"])
-            and all(map(_is_setting, progress["settings"].items()))
+            all(isinstance(record[name], kind) for name, kind in _KINDS.items())
+            and all(isinstance(row["epoch"], int) for row in record["history"])
+            and all(isinstance(it["type"], str) for it in layers)
             and all(it.shape == (2,) and np.asarray(it).dtype == np.int64 for it in states)
-            and _are_generators(progress.get("generators", {}))
+            and _are_generators(record.get("generators", {}))
         )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
         is_sound = False
     if not is_sound:
         raise ValueError(DAMAGED)
-    return progress
-
-
-def _is_setting(entry: tuple[str, Any]) -> bool:
-    name, value = entry
-    return not name.startswith(("layer ", "the model")) or isinstance(value["type"], str)
+    return record
 
 
 def _are_generators(states: Any) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -13,62 +13,78 @@ from cysinga._model.state import TrainState
 from cysinga.data._samples import Samples
 from cysinga.layer import Layer, Parameter
 
-_USERS = "your own "
+Settings = dict[str, Any]
+
+# Checkpoints hold these keys and prefixes, so they cannot change. Errors show them too.
+_OPTIMIZER, _LOSS, _METRICS = "the optimizer", "the loss", "the metrics"
+_CALLBACKS, _PREPROCESSING = "the callbacks", "the preprocessing"
+_TRAINING_DATA, _VALIDATION_DATA = "the training data", "the validation data"
+_MODEL, _LAYER, _PARAMETER, _USERS = "the model", "layer ", "parameter ", "your own "
+
 _LONGEST_SHOWN = 160
 
 
-def of_data(state: TrainState) -> dict[str, Any]:
-    found = {
-        "the training data": state.training.fingerprint(),
-        "the validation data": None if state.validation is None else state.validation.fingerprint(),
+def of_data(state: TrainState) -> Settings:
+    sums = {
+        _TRAINING_DATA: _checksum(state.training.fingerprint()),
+        _VALIDATION_DATA: _checksum(state.validation and state.validation.fingerprint()),
     }
-    sums = {name: _checksum(value) for name, value in found.items()}
     if isinstance(state.training, Samples):
         sums |= {"batch_size": state.batch_size, "shuffle": state.shuffle}
     return sums
 
 
-def of_training(state: TrainState) -> dict[str, Any]:
+def of_training(state: TrainState) -> Settings:
     parts = state.model._named_members()
     layers = [(name, part) for name, part in parts if isinstance(part, Layer)]
     found = {
-        "the optimizer": type(getattr(state.optimizer, "optimizer", state.optimizer)).__name__,
+        _OPTIMIZER: type(getattr(state.optimizer, "optimizer", state.optimizer)).__name__,
         **{name: _plain(value) for name, value in state.optimizer._settings().items()},
-        "the loss": _plain(state.objective.loss),
-        "the metrics": list(state.objective.metrics),
-        "the callbacks": list(map(_plain, state.stateful_callbacks)),
+        _LOSS: _plain(state.objective.loss),
+        _METRICS: list(state.objective.metrics),
+        _CALLBACKS: list(map(_plain, state.stateful_callbacks)),
         "class_names": _plain(checked_class_names(state.model.class_names)),
-        "the preprocessing": _checksum(_plain(state.model.preprocessing)),
+        _PREPROCESSING: _checksum(_plain(state.model.preprocessing)),
         "frozen": [name for name, layer in layers if layer._frozen],
         "untrained": [n for n, p in parts if isinstance(p, Parameter) and not p.requires_grad],
-        **{_heading(name): _outline(layer) for name, layer in layers},
-        **{f"parameter {n}": _spec_of(p) for n, p in parts if isinstance(p, Parameter)},
+        **{_layer_key(name): _layer_settings(layer) for name, layer in layers},
+        **{_PARAMETER + n: _spec_of(p) for n, p in parts if isinstance(p, Parameter)},
     }
-    plain: dict[str, Any] = json.loads(json.dumps(found))  # as it will be read back
+    plain: Settings = json.loads(json.dumps(found))  # as it will be read back
     return plain
 
 
-def restore(state: TrainState, given: Mapping[str, Any], latest: Mapping[str, Any]) -> None:
+def conflicts(first: Settings, latest: Settings, given: Settings) -> list[str]:
+    """Callbacks may change settings, so those at the start and the latest are both right."""
+    return [
+        _difference(name, first.get(name), given.get(name))
+        for name in first | given
+        if given.get(name) not in (first.get(name), latest.get(name))
+        and (name in first or name.startswith(_LAYER))  # not one of a later release
+        and not (name in ("frozen", "untrained") and not given[name])
+        and (name in given or not name.startswith(_PARAMETER))  # its size is not known yet
+    ]
+
+
+def restore(state: TrainState, given: Settings, latest: Settings) -> None:
     """Repeat the changes that callbacks made to plain settings. `given` is what they are now."""
     for name, part in state.model._named_members():
         if isinstance(part, Parameter):
             part.requires_grad = name not in latest["untrained"]
-            if (spec := latest.get(f"parameter {name}")) is not None:
+            if (spec := latest.get(_PARAMETER + name)) is not None:
                 _assign(part, _spec_of(part), spec, _defaults(Parameter))
         elif isinstance(part, Layer):
             part._frozen = name in latest["frozen"]
-            outline = latest.get(_heading(name), {})
-            if outline.get("type") == type(part).__name__:
+            found = latest.get(_layer_key(name), {})
+            if found.get("type") == type(part).__name__:
                 defaults = _defaults(type(part)) if is_saveable(part) else {}
-                _assign(part, _outline(part), outline, defaults)
+                _assign(part, _layer_settings(part), found, defaults)
     for name in state.optimizer._settings():
         if name in latest and latest[name] != given[name] and not _is_users(latest[name]):
             setattr(state.optimizer, name, decode(latest[name], object))
 
 
-def _assign(
-    part: object, now: Mapping[str, Any], wanted: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> None:
+def _assign(part: object, now: Settings, wanted: Settings, defaults: Settings) -> None:
     """`wanted` leaves out what is at its default."""
     for key in wanted.keys() | (now.keys() & defaults.keys()):
         value = wanted.get(key, defaults.get(key))
@@ -80,23 +96,23 @@ def _assign(
             setattr(part, key, decode(value, object))
 
 
-def unmatched(now: Mapping[str, Any], latest: Mapping[str, Any]) -> list[str]:
+def unmatched(now: Settings, latest: Settings) -> list[str]:
     """How the settings still differ after `restore`."""
     found = []
     for name, then in latest.items():
         value = now.get(name)
-        if name.startswith(("layer ", "the model")) and value and value["type"] == then["type"]:
+        if is_layer(name) and value and value["type"] == then["type"]:
             value = {key: value.get(key) for key in then}  # a number may have become a tensor
         if json.dumps(then, sort_keys=True) != json.dumps(value, sort_keys=True):
-            found.append(difference(name, then, value))
+            found.append(_difference(name, then, value))
     return found
 
 
-def shared_by_ranks(state: TrainState, asked: Mapping[str, Any]) -> dict[str, Any]:
+def shared_by_ranks(state: TrainState, asked: Settings) -> Settings:
     found = of_training(state) | of_data(state)
     for name, part in state.model._named_members():
         if isinstance(part, Layer) and not is_saveable(part):  # it may note its rank
-            found[_heading(name)] = type(part).__name__
+            found[_layer_key(name)] = type(part).__name__
     return {**found, **asked, "batch_size": state.batch_size}
 
 
@@ -107,26 +123,30 @@ def _is_users(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(_USERS)
 
 
-def difference(name: str, then: Any, now: Any) -> str:
-    is_sum = name.endswith(("data", "preprocessing")) and name.startswith("the ")
-    if is_sum or len(f"{then}{now}") > 2 * _LONGEST_SHOWN:
+def _difference(name: str, then: Any, now: Any) -> str:
+    is_checksum = name in (_TRAINING_DATA, _VALIDATION_DATA, _PREPROCESSING)
+    if is_checksum or len(f"{then}{now}") > 2 * _LONGEST_SHOWN:
         return f"{name} changed"
     return f"{name} was {_shown(then)} and is now {_shown(now)}"
 
 
-def _heading(name: str) -> str:
-    return f"layer {name}" if name else "the model"
+def is_layer(key: str) -> bool:
+    return key == _MODEL or key.startswith(_LAYER)
+
+
+def _layer_key(name: str) -> str:
+    return _LAYER + name if name else _MODEL
 
 
 def _checksum(value: Any) -> Any:
     return value and zlib.crc32(json.dumps(value).encode())
 
 
-def _spec_of(parameter: Parameter) -> dict[str, Any]:
+def _spec_of(parameter: Parameter) -> Settings:
     return {key: _plain(value) for key, value in parameter.spec.items() if key != "initializer"}
 
 
-def _defaults(kind: type) -> dict[str, Any]:
+def _defaults(kind: type) -> Settings:
     return {name: it.default for name, it in inspect.signature(kind).parameters.items()}
 
 
@@ -150,10 +170,10 @@ def _plain(value: Any) -> Any:
         return value
     if not is_saveable(value):
         return _USERS + type(value).__name__
-    return {"type": type(value).__name__.lstrip("_"), **_plain(_chosen(value))}
+    return {"type": type(value).__name__.lstrip("_"), **_plain(_non_defaults(value))}
 
 
-def _chosen(value: Configurable) -> dict[str, Any]:
+def _non_defaults(value: Configurable) -> Settings:
     """Without the defaults, so that a release that adds an argument can resume older runs."""
     defaults = _defaults(type(value))
     return {
@@ -163,17 +183,17 @@ def _chosen(value: Configurable) -> dict[str, Any]:
     }
 
 
-def _outline(layer: Layer) -> dict[str, Any]:
+def _layer_settings(layer: Layer) -> Settings:
     """A layer's own settings. They must be the same before and after it learns its input size."""
-    outline: dict[str, Any] = {"type": type(layer).__name__}
-    simple: dict[str, Any]
+    found: Settings = {"type": type(layer).__name__}
+    simple: Settings
     if not is_saveable(layer):
         own = vars(layer).items()
         simple = {key: value for key, value in own if isinstance(value, bool | int | float | str)}
     elif isinstance(layer, Iterable) or not layer._is_as_made():  # its parts tell the rest
-        return outline
+        return found
     else:
-        simple = _chosen(layer)
+        simple = _non_defaults(layer)
     skipped = ("training", "use_graph", "name", getattr(layer, "_size_name", None))
     for key, value in simple.items():
         if isinstance(value, dict) and key.endswith("_spec"):
@@ -181,8 +201,8 @@ def _outline(layer: Layer) -> dict[str, Any]:
             value = {
                 k: v for k, v in value.items() if k != "initializer" and (k, v) not in defaults
             }
-        if isinstance(value, Layer):  # it has an outline of its own
+        if isinstance(value, Layer):  # it has an entry of its own
             continue
         if key not in skipped and not key.startswith("_") and value not in (None, {}):
-            outline[key] = _plain(value)
-    return outline
+            found[key] = _plain(value)
+    return found

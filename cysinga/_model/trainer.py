@@ -71,7 +71,7 @@ class Trainer:
                 callback.on_fit_end(self._model, state.history)
         return state.history
 
-    def _sync_at_start(self, group: ProcessGroup, asked: Mapping[str, Any]) -> None:
+    def _sync_at_start(self, group: ProcessGroup, asked: settings.Settings) -> None:
         """Start every rank from rank 0's state."""
         assert self._dist_opt is not None
         group.require_same("fit", settings.shared_by_ranks(self._state, asked))
