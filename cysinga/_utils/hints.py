@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -52,7 +52,8 @@ def with_hints(function: _Function, title: str | None = None) -> _Function:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise  # from the function's body
             problem = re.sub(r"^\S+\(\) ", "", str(error))
-        raise TypeError(f"{title or function.__name__}: {_explanation(function, problem)}")
+        explanation = _explanation(function, len(arguments), named, problem)
+        raise TypeError(f"{title or function.__name__}: {explanation}")
 
     return cast(_Function, call)
 
@@ -64,15 +65,15 @@ def init_with_hints(cls: _Class) -> _Class:
     return cls
 
 
-def _explanation(function: Callable[..., Any], problem: str) -> str:
-    _, *taken = inspect.signature(function).parameters.values()
-    names = [parameter.name for parameter in taken]
-    if unexpected := re.search(r"unexpected keyword argument '(\w+)'", problem):
-        given = unexpected[1]
+def _explanation(method: Callable[..., Any], count: int, named: Iterable[str], problem: str) -> str:
+    """For a call with `count` positional arguments, with self. `problem` is Python's message."""
+    _, *taken = inspect.signature(method).parameters.values()
+    names, spec = [parameter.name for parameter in taken], inspect.getfullargspec(method)
+    if not spec.varkw and (given := next((name for name in named if name not in names), None)):
         meant = next((name for name in _RENAMED.get(given, ()) if name in names), None)
         advice = _ADVICE.get(given) if meant is None else f"write {meant}"
         problem = f"there is no argument {given!r}" + (f"; {advice}" if advice else "")
-    elif problem.startswith("takes"):
+    elif not spec.varargs and count > len(spec.args):
         problem = "too many positional arguments"
     bare = [p.replace(default=p.empty, annotation=p.empty) for p in taken]
     return f"{problem}. It takes {inspect.Signature(bare)}"
