@@ -20,10 +20,10 @@ from cysinga._model import fileformat
 from cysinga._model.class_names import ClassNames
 from cysinga._model.history import History
 from cysinga._model.objective import Criterion, Means, Metrics, Objective, Totals
-from cysinga._model.outputs import Outputs, as_arrays
+from cysinga._model.outputs import as_arrays, concatenated
 from cysinga._model.scores import ScoreKind, kind_trained_by
 from cysinga._model.state import TrainState
-from cysinga._model.summary import recording_shapes, table
+from cysinga._model.summary import output_shapes, table
 from cysinga._model.trainer import Trainer
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
@@ -265,11 +265,11 @@ class Model(Layer):
             if (inputs := one_batch(x, batch_size, device)) is not None:
                 return as_arrays(self._run(Model._predict_step, inputs), len(inputs))
             source = input_source("predict", x)
-            outputs = Outputs(len(source) if isinstance(source, Samples) else None)
             with closing(source.batches(batch_size, device)) as batches:
-                for count, (inputs,) in batches:
-                    outputs.add(self._run(Model._predict_step, inputs), count)
-        return outputs.joined()
+                outputs = (
+                    (n, as_arrays(self._run(Model._predict_step, *x), n)) for n, x in batches
+                )
+                return concatenated(outputs, len(source) if isinstance(source, Samples) else None)
 
     def summary(
         self, input_shape: Sequence[int | None] | None = None, dtype: Any = tensor.float32
@@ -279,10 +279,7 @@ class Model(Layer):
         Given the arguments of `build`, it builds the model and lists each output's shape too.
         """
         with self._in_use:
-            outputs: dict[int, str] = {}
-            if input_shape is not None:
-                with recording_shapes(self) as outputs:
-                    self.build(input_shape, dtype)
+            outputs = {} if input_shape is None else output_shapes(self, input_shape, dtype)
             self._require_built("summary")
             print(table(self, outputs))
 

@@ -1,5 +1,6 @@
 """Gathering the outputs of `predict`, batch by batch."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,37 +10,29 @@ from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga.tensor import Tensor
 
 
-class Outputs:
-    """With the `total` number of samples known, each batch goes straight to its place."""
+def concatenated(batches: Iterable[tuple[int, Any]], total: int | None) -> Any:
+    """The pytrees of arrays of several batches, each with its number of samples, as one.
 
-    def __init__(self, total: int | None) -> None:
-        self._total, self._done = total, 0
-        self._first: Any = None
-        self._pieces: list[list[Any]] = []  # for each output
-
-    def add(self, outputs: Any, count: int) -> None:
-        arrays = as_arrays(outputs, count)
-        if not self._done:
-            self._first = arrays
-            self._pieces = [
-                [] if self._total is None else [np.empty((self._total, *a.shape[1:]), a.dtype)]
-                for a in tree_leaves(arrays)
-            ]
-        for pieces, part in zip(self._pieces, tree_leaves(arrays), strict=True):
-            if pieces and part.shape[1:] != pieces[0].shape[1:]:
+    With the `total` number of samples known, each batch goes straight to its rows.
+    """
+    done = 0
+    for count, arrays in batches:
+        if not done:
+            first, leaves = arrays, tree_leaves(arrays)
+            pieces = [[np.empty((total, *a.shape[1:]), a.dtype)] if total else [] for a in leaves]
+        for earlier, part in zip(pieces, tree_leaves(arrays), strict=True):
+            if earlier and part.shape[1:] != earlier[0].shape[1:]:
                 raise ValueError(
-                    f"predict: a sample's output has shape {pieces[0].shape[1:]} in one batch "
+                    f"predict: a sample's output has shape {earlier[0].shape[1:]} in one batch "
                     f"and {part.shape[1:]} in another"
                 )
-            if self._total is None:
-                pieces.append(part)
+            if total is None:
+                earlier.append(part)
             else:
-                pieces[0][self._done : self._done + count] = part
-        self._done += count
-
-    def joined(self) -> Any:
-        wholes = (each[0] if len(each) == 1 else np.concatenate(each) for each in self._pieces)
-        return tree_map(lambda _: next(wholes), self._first)
+                earlier[0][done : done + count] = part
+        done += count
+    wholes = (each[0] if len(each) == 1 else np.concatenate(each) for each in pieces)
+    return tree_map(lambda _: next(wholes), first)
 
 
 def as_arrays(outputs: Any, count: int) -> Any:

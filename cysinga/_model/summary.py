@@ -1,7 +1,6 @@
 """A table of a model's layers, shapes and parameter counts."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from cysinga._engine.pytree import tree_leaves
@@ -10,9 +9,8 @@ from cysinga.layer._tree import members, walk
 from cysinga.tensor import Tensor
 
 
-@contextmanager
-def recording_shapes(model: Layer) -> Iterator[dict[int, str]]:
-    """The shapes that each layer, by its id, gives within the ``with`` block."""
+def output_shapes(model: Layer, input_shape: Any, dtype: Any) -> dict[int, str]:
+    """Build the model. Returns the shapes that each layer, by its id, gave meanwhile."""
     shapes: dict[int, str] = {}
 
     def hooked(layer: Layer) -> Callable[..., Any]:
@@ -30,7 +28,8 @@ def recording_shapes(model: Layer) -> Iterator[dict[int, str]]:
     try:
         for layer in layers:
             vars(layer)["forward"] = hooked(layer)
-        yield shapes
+        model.build(input_shape, dtype)
+        return shapes
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
