@@ -20,6 +20,7 @@ from cysinga._model.state import TrainState
 from cysinga._utils.launchers import launch_of
 from cysinga._utils.progress import epoch_line, progress_bar
 from cysinga.callback import Callback
+from cysinga.data._samples import Samples
 from cysinga.data._streams import Stream
 from cysinga.layer import Buffer
 from cysinga.loss import CrossEntropy
@@ -91,13 +92,12 @@ class Trainer:
             checkpoint.restore_callbacks_and_rng(*saved)
             if self._verbose:
                 print(f"resuming {checkpoint.path} after epoch {state.optimizer.epoch}", flush=True)
+        moved: dict[int, Tensor] = {}
         for source in (state.training, state.validation):
             if isinstance(source, Stream):
                 source.require_passes(epochs - len(state.history))
-        device, moved = state.model._input_device(), dict[int, Tensor]()
-        state.training = state.training.kept_on(device, moved)
-        if state.validation is not None:
-            state.validation = state.validation.kept_on(device, moved)
+            elif source is not None:
+                source.keep_on(state.model._input_device(), moved)
 
     def _epoch(self, epoch: int, last: int) -> None:
         state, model, group = self._state, self._state.model, self._group
@@ -135,7 +135,8 @@ class Trainer:
 
     def _train(self, epoch: int, title: str | None) -> dict[str, float]:
         state, model, group = self._state, self._state.model, self._group
-        source = state.training.shuffled() if state.shuffle else state.training
+        data = state.training  # a stream's order is its own business
+        source = data.shuffled() if state.shuffle and isinstance(data, Samples) else data
         hooked = list(filter(_has_batch_hook, state.callbacks))
         wants_loss = group is not None and any(group.check("the start of an epoch", len(hooked)))
         totals, ddp = Totals(state.objective), self._dist_opt and self._dist_opt._ddp

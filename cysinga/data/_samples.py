@@ -154,17 +154,15 @@ class Samples:
     def shuffled(self) -> Samples:
         return self._taking(tensor.to_numpy(tensor.permutation(self._count)))
 
-    def kept_on(self, device: Any, moved: dict[int, Tensor]) -> Samples:
-        """The same rows, with the arrays on a GPU if they fit well. `moved` has those, by id."""
+    def keep_on(self, device: Any, moved: dict[int, Tensor]) -> None:
+        """Move the arrays to a GPU, if they fit well. `moved` has those that are there, by id."""
         if device is host_device():
-            return self
+            return
         arrays = {id(x): x for x in tree_leaves(self._columns) if isinstance(x, np.ndarray)}
         waiting = {key: array for key, array in arrays.items() if key not in moved}
         if sum(x.nbytes for x in waiting.values()) <= _GPU_FRACTION * device._free_bytes():
             moved.update({key: as_batch(array, device) for key, array in waiting.items()})
-        kept = copy.copy(self)
-        kept._columns = tree_map(lambda column: moved.get(id(column), column), self._columns)
-        return kept
+        self._columns = tree_map(lambda column: moved.get(id(column), column), self._columns)
 
     def batch_count(self, size: int) -> int:
         return -(-self._count // size)

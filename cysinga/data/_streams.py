@@ -20,12 +20,6 @@ class Stream:
     def __init__(self, caller: str, source: Iterable[Any], *, targets: bool) -> None:
         self._caller, self._source, self._targets = caller, source, targets
 
-    def shuffled(self) -> Stream:
-        return self  # the order is the source's business
-
-    def kept_on(self, device: Device, moved: dict[int, Any]) -> Stream:
-        return self
-
     def batch_count(self, size: int) -> int | None:
         try:
             return len(self._source) if isinstance(self._source, Sized) else None
