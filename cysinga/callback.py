@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from cysinga._io.config import Configurable, saveable
+from cysinga._io.state import add_prefix, under_prefix
 from cysinga._utils import validate
-from cysinga._utils.validate import real_number
 from cysinga.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class _Monitor(Callback, Configurable):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         title, best, epoch = type(self).__name__, state["best"], state["best_epoch"]
-        self.best = None if best is None else real_number(title, "best", best)
+        self.best = None if best is None else validate.real_number(title, "best", best)
         self.best_epoch = None if epoch is None else validate.integer(title, "best_epoch", epoch)
 
     def _improves(self, record: Mapping[str, float], margin: float = 0.0) -> bool:
@@ -158,12 +158,8 @@ class KeepBest(_Monitor):
             model.load_state_dict(self.weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {f"weights.{name}": t for name, t in self.weights.items()}
+        return super().state_dict() | add_prefix("weights.", self.weights)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.weights = {
-            name.removeprefix("weights."): value
-            for name, value in state.items()
-            if name.startswith("weights.")
-        }
+        self.weights = under_prefix("weights.", state)

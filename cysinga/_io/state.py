@@ -1,4 +1,4 @@
-"""Checking a whole state against the tensors it is meant for, before any is overwritten."""
+"""State dicts: nesting them by prefix, and checking a whole one before any of it is loaded."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +13,15 @@ from cysinga.tensor import Tensor
 
 def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
+
+
+def add_prefix(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + name: value for name, value in state.items()}
+
+
+def under_prefix(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries whose names have this prefix, without it."""
+    return {name.removeprefix(prefix): it for name, it in state.items() if name.startswith(prefix)}
 
 
 def checked_state(state: Mapping[str, Any], targets: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

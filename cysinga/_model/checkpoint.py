@@ -12,7 +12,7 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._core import host_device
-from cysinga._io.state import checked_state
+from cysinga._io.state import add_prefix, checked_state, under_prefix
 from cysinga._model import fileformat, run_record, settings
 from cysinga._model.state import TrainState
 from cysinga._utils.files import check_writable
@@ -24,7 +24,7 @@ from cysinga.tensor import Tensor
 _T = TypeVar("_T")
 _Check = Callable[[Mapping[str, Tensor]], None]
 _Saved = tuple[dict[str, Any], dict[str, Tensor]]  # the record of the run, and its tensors
-_EXTRA_PARAMETERS, _RESIDUALS = "outside", "remainder"  # as the file names them
+_EXTRA_PARAMETERS, _RESIDUALS = "outside/", "remainder/"  # as the file names them
 
 
 class Checkpoint:
@@ -61,9 +61,9 @@ class Checkpoint:
         if self.epoch is None and os.path.exists(self.path):
             raise FileExistsError(f"{self.path}: another run has written it since this one began")
         weights = state.model._named_tensors("fit")
-        extras = _prefixed("optimizer", state.optimizer._named_state())
-        extras |= _prefixed(_EXTRA_PARAMETERS, self._extra_parameters())
-        extras |= _prefixed(_RESIDUALS, state.residuals)
+        extras = add_prefix("optimizer/", state.optimizer._named_state())
+        extras |= add_prefix(_EXTRA_PARAMETERS, self._extra_parameters())
+        extras |= add_prefix(_RESIDUALS, state.residuals)
         require_finite(weights | extras)
         extras |= {
             f"random/{name}": device._random_state
@@ -74,7 +74,7 @@ class Checkpoint:
         for index, callback in enumerate(state.stateful_callbacks):
             saved = callback.state_dict()
             tensors = {key: value for key, value in saved.items() if isinstance(value, Tensor)}
-            extras |= _prefixed(f"callback{index}", tensors)
+            extras |= add_prefix(f"callback{index}/", tensors)
             plain_states.append({key: value for key, value in saved.items() if key not in tensors})
         record = {
             "history": state.history,
@@ -119,7 +119,7 @@ class Checkpoint:
             }
         if state.group is not None and isinstance(state.optimizer, DistOpt):
             state.optimizer._sync_if_changed()
-            state.optimizer._split_residuals(_under(_RESIDUALS, extras))
+            state.optimizer._split_residuals(under_prefix(_RESIDUALS, extras))
         return record, extras
 
     def restore_callbacks_and_rng(self, record: dict[str, Any], extras: dict[str, Tensor]) -> None:
@@ -129,7 +129,7 @@ class Checkpoint:
             if len(callbacks) != len(record["callbacks"]):
                 raise ValueError(run_record.DAMAGED)
             for index, plain in enumerate(record["callbacks"]):
-                callbacks[index].load_state_dict(plain | _under(f"callback{index}", extras))
+                callbacks[index].load_state_dict(plain | under_prefix(f"callback{index}/", extras))
         # A file cannot repeat every change that a callback made, such as a new kind of layer.
         if problems := settings.unmatched(self._settings(), record["settings"]):
             raise ValueError(
@@ -168,10 +168,10 @@ class Checkpoint:
         state, latest = self._state, record["settings"]
         state.model.load_state_dict(contents.weights)
         settings.restore(state, self._at_start, latest)
-        state.optimizer.load_state_dict(_under("optimizer", contents.extras))
+        state.optimizer.load_state_dict(under_prefix("optimizer/", contents.extras))
         targets = self._extra_parameters()
         for name, value in checked_state(
-            _under(_EXTRA_PARAMETERS, contents.extras), targets
+            under_prefix(_EXTRA_PARAMETERS, contents.extras), targets
         ).items():
             targets[name].set_value(value)
         state.history[:], state.stopped = record["history"], record["stopped"]
@@ -190,15 +190,6 @@ class Checkpoint:
         """Those that draw for this run. A GPU goes by its role, as its number may change."""
         host, device = host_device(), self._state.model._input_device()
         return {"host": host} if device is host else {"host": host, "device": device}
-
-
-def _prefixed(part: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{part}/{name}": value for name, value in tensors.items()}
-
-
-def _under(part: str, entries: Mapping[str, Any]) -> dict[str, Any]:
-    prefix = f"{part}/"
-    return {n.removeprefix(prefix): value for n, value in entries.items() if n.startswith(prefix)}
 
 
 def _as_number(value: object) -> object:
