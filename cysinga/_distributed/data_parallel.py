@@ -103,9 +103,8 @@ class DataParallel:
         views = [total._view((n,), (1,), sum(lengths[:i])) for i, n in enumerate(lengths)]
         for view, part in zip(views, parts, strict=True):
             launch("copy", (view,), (part,))
-        on_host(
-            functools.partial(AllReduce(self.group, total).run, f"{what} ({total.size} values)")
-        )
+        what = f"{what} ({total.size} values)"
+        on_host(functools.partial(AllReduce(self.group, total).run, what))
         return views
 
     def rebalanced(self, mean: Tensor, weight: Tensor) -> Tensor:

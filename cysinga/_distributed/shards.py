@@ -93,11 +93,8 @@ class Shard:
         """The fraction of the batch that is here, and a mask: 1, or 0 for padding."""
         if device not in self._tensors:
             with unobserved():
-                fraction, mask = (
-                    tensor.full((), value, tensor.float64, device=device)
-                    for value in (self.fraction, float(self.fraction > 0))
-                )
-            self._tensors[device] = fraction, mask
+                fraction = tensor.full((), self.fraction, tensor.float64, device=device)
+                self._tensors[device] = fraction, tensor.full_like(fraction, self.fraction > 0)
         return self._tensors[device]
 
     def is_one_sample(self) -> bool:

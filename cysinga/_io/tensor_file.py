@@ -4,6 +4,7 @@ The safetensors package checks each header. It cannot give NumPy a bfloat16, nor
 holding every tensor on the host, so the bytes are moved here.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -85,13 +86,8 @@ def write(
         header[name] = {"dtype": code, "shape": value.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-
-    def pieces() -> Iterator[bytes | memoryview]:
-        yield len(text).to_bytes(8, "little") + text
-        for name in names:
-            yield _bytes_of(tensor.to_numpy(tensors[name]))
-
-    write_atomically(path, pieces())
+    contents = (_bytes_of(tensor.to_numpy(tensors[name])) for name in names)
+    write_atomically(path, itertools.chain([len(text).to_bytes(8, "little") + text], contents))
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:

@@ -76,22 +76,18 @@ class Checkpoint:
             tensors = {key: value for key, value in saved.items() if isinstance(value, Tensor)}
             extras |= add_prefix(f"callback{index}/", tensors)
             plain_states.append({key: value for key, value in saved.items() if key not in tensors})
+        shared = run_record.shared_generators().items()
         record = {
             "history": state.history,
             "stopped": state.stopped,
             "settings_at_start": self._at_start,
             "settings": self._settings(),
             "callbacks": plain_states,
-            "generators": {
-                name: saved
-                for name, saved in run_record.shared_generators().items()
-                if saved != self._undrawn.get(name)
-            },
+            "generators": {name: it for name, it in shared if it != self._undrawn.get(name)},
         }
         # As text of its own, since a metric may be NaN, which the description's JSON cannot hold.
-        description = state.model._description() | {
-            "checkpoint": json.dumps(record, default=_as_number)
-        }
+        text = json.dumps(record, default=_as_number)
+        description = state.model._description() | {"checkpoint": text}
         fileformat.write(self.path, weights, description, extras)
 
     def restore_training(self, epochs: int) -> _Saved | None:

@@ -1,7 +1,7 @@
 """Class names, tied to the layer whose outputs they name."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from cysinga.layer import Layer
@@ -18,9 +18,8 @@ class ClassNames:
 
     def of(self, model: Layer) -> Sequence[str] | None:
         """The names, unless their layer has been replaced or had another put after it."""
-        if not hasattr(self._names, "__len__"):
+        if not isinstance(self._names, Sized):
             return self._names  # None, or a mistake that saving will name
-        assert self._names is not None
         heads = [layer for layer in model._layers() if _width(layer) is not None]
         if self._head is None:  # the names may come before the layer does
             widths = (1, 2) if len(self._names) == 2 else (len(self._names),)

@@ -38,7 +38,7 @@ def load(path: str | os.PathLike[str], *, into: Model | None = None) -> Model:
         if into is not None:
             return _load(state, description, into)
         try:
-            with observed_by(_Allowance(state)):
+            with observed_by(_MemoryLimit(state)):
                 return _load(state, description, None)
         except MemoryError:
             raise ValueError(
@@ -46,7 +46,7 @@ def load(path: str | os.PathLike[str], *, into: Model | None = None) -> Model:
             ) from None
 
 
-class _Allowance(Observer):
+class _MemoryLimit(Observer):
     """Stops an architecture from filling memory with more weights than its file could hold."""
 
     def __init__(self, state: Mapping[str, StoredTensor]) -> None:

@@ -31,12 +31,7 @@ from cysinga.callback import Callback
 from cysinga.data._encodings import Vocabulary
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._samples import Samples, as_batch, one_batch
-from cysinga.data._streams import (
-    BatchSource,
-    input_source,
-    labelled_source,
-    with_validation,
-)
+from cysinga.data._streams import BatchSource, input_source, labelled_source, with_validation
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._tree import TreeCache, walk
@@ -266,10 +261,8 @@ class Model(Layer):
                 return as_arrays(self._run(Model._predict_step, inputs), len(inputs))
             source = input_source("predict", x)
             with closing(source.batches(batch_size, device)) as batches:
-                outputs = (
-                    (n, as_arrays(self._run(Model._predict_step, *x), n)) for n, x in batches
-                )
-                return concatenated(outputs, len(source) if isinstance(source, Samples) else None)
+                parts = ((n, as_arrays(self._run(Model._predict_step, *x), n)) for n, x in batches)
+                return concatenated(parts, len(source) if isinstance(source, Samples) else None)
 
     def summary(
         self, input_shape: Sequence[int | None] | None = None, dtype: Any = tensor.float32

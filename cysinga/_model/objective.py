@@ -94,22 +94,17 @@ class Totals:
             *means, own = means
             kind += tuple(own)
             for name, terms in own.items():
-                _add_to(self._totals_of(name, terms), terms)
+                totals = self._of_sums[name] = self._of_sums.get(name) or _zeros_like(terms)
+                if totals[0].shape != terms[0].shape:
+                    raise ValueError(
+                        f"Model: {name} needs outputs of one shape, but a sample has "
+                        f"{totals[0].shape} in one batch and {terms[0].shape} in another"
+                    )
+                _add_to(totals, terms)
         if kind not in self._batches:
             self._of_means[kind], self._batches[kind] = _zeros_like(means), 0
         _add_to(self._of_means[kind], means)
         self._batches[kind] += 1
-
-    def _totals_of(self, name: str, terms: Sums) -> list[Tensor]:
-        if name not in self._of_sums:
-            self._of_sums[name] = _zeros_like(terms)
-        totals = self._of_sums[name]
-        if totals[0].shape != terms[0].shape:
-            raise ValueError(
-                f"Model: {name} needs outputs of one shape, but a sample has {totals[0].shape} in "
-                f"one batch and {terms[0].shape} in another"
-            )
-        return totals
 
     def sums(self) -> NamedSums:
         """The totals, on the host. Those of several processes are combined by joining the lists."""

@@ -207,8 +207,6 @@ class Samples:
 
     def _taking(self, indices: NDArray[np.int64]) -> Samples:
         part = copy.copy(self)
-        part._count, part._rows = (
-            len(indices),
-            indices if self._rows is None else self._rows[indices],
-        )
+        part._count = len(indices)
+        part._rows = indices if self._rows is None else self._rows[indices]
         return part
