@@ -23,7 +23,19 @@ _HIGHER_IS_BETTER = re.compile(r"(.*_)?(accuracy|r2|f1|precision|recall)", re.IG
 
 
 class Callback:
-    """Subclass it, and override the methods that you need."""
+    """The base of what `Model.fit` calls as it goes. Subclass it, and override what you need.
+
+    Example:
+        >>> class StopAfterTwo(callback.Callback):
+        ...     def on_epoch_end(self, model, history):
+        ...         print("after", model.optimizer.steps, "steps")
+        ...         return len(history) == 2
+        >>> x = np.ones((8, 2), np.float32)
+        >>> net = cs.FeedForwardNet([layer.Linear(2)]).compile(opt.SGD(), loss.MSE())
+        >>> _ = net.fit(x, x, epochs=9, batch_size=2, callbacks=StopAfterTwo(), verbose=False)
+        after 4 steps
+        after 8 steps
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -104,7 +116,16 @@ class EarlyStopping(_Monitor):
 
     Args:
         monitor: A key of the history.
+        patience: How many epochs without an improvement end the run.
+        min_delta: The change that an improvement must exceed.
         mode: "min" or "max". It is known for the names of the usual losses and metrics.
+
+    Example:
+        >>> x = np.ones((8, 2), np.float32)
+        >>> net = cs.FeedForwardNet([layer.Linear(2)]).compile(opt.SGD(lr=0), loss.MSE())
+        >>> stop = callback.EarlyStopping(patience=2)  # nothing is learnt, so epoch 1 is the best
+        >>> len(net.fit(x, x, epochs=9, validation=0.25, callbacks=stop, verbose=False))
+        3
     """
 
     def __init__(
@@ -130,12 +151,23 @@ class EarlyStopping(_Monitor):
 class KeepBest(_Monitor):
     """Gives the model the weights of its best epoch when `fit` ends.
 
-    `monitor` and `mode` are as in `EarlyStopping`.
+    Args:
+        monitor: A key of the history.
+        mode: "min" or "max". It is known for the names of the usual losses and metrics.
 
     Attributes:
         best: The best value so far, or None.
         best_epoch: The epoch that gave it.
         weights: That epoch's state dict. It is still here after an error or an interrupt.
+
+    Example:
+        >>> x = np.ones((8, 2), np.float32)
+        >>> lr = opt.Piecewise([0.1, 2], epochs=[2])  # too large from epoch 3 on
+        >>> net = cs.FeedForwardNet([layer.Linear(2)]).compile(opt.SGD(lr=lr), loss.MSE())
+        >>> keep = callback.KeepBest()
+        >>> _ = net.fit(x, x, epochs=4, validation=(x, x), callbacks=keep, verbose=False)
+        >>> keep.best_epoch, net.evaluate(x, x)["loss"] == keep.best
+        (2, True)
     """
 
     def __init__(

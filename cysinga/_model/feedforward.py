@@ -19,6 +19,17 @@ class FeedForwardNet(Chain, Model):
 
     ``net.add(layer)`` appends a layer, and ``net[i]`` reads or replaces one. One with a name is
     also the attribute of that name, and its parameters are "name.weight" in place of "0.weight".
+
+    Args:
+        layers: In order. Each takes the output of the one before it.
+        name: Its own name, within another net.
+
+    Example:
+        >>> net = cs.FeedForwardNet([layer.Linear(8), layer.ReLU(), layer.Linear(3, name="head")])
+        >>> net(tensor.ones((5, 4))).shape
+        (5, 3)
+        >>> [name for name, _ in net.named_parameters()]
+        ['0.weight', '0.bias', 'head.weight', 'head.bias']
     """
 
     def compile(

@@ -12,7 +12,19 @@ _MOST_MARKERS = 40
 
 
 class History(list[dict[str, float]]):
-    """What `fit` returns: a list with a dict for each epoch."""
+    """What `fit` returns: a list with a dict for each epoch.
+
+    The keys are `epoch`, `lr`, `loss`, each metric's name, and `seconds`. With validation data,
+    the loss and the metrics also come with ``val_`` in front.
+
+    Example:
+        >>> x = np.ones((8, 2), np.float32)
+        >>> net = cs.FeedForwardNet([layer.Linear(2)])
+        >>> net = net.compile(opt.SGD(lr=opt.Step(0.1, gamma=0.5, epochs=1)), loss.MSE())
+        >>> history = net.fit(x, x, epochs=3, verbose=False)
+        >>> [(record["epoch"], record["lr"]) for record in history]
+        [(1, 0.1), (2, 0.05), (3, 0.025)]
+    """
 
     if not TYPE_CHECKING:  # a type checker is best left with the list's own
 

@@ -28,9 +28,19 @@ def load(path: str | os.PathLike[str], *, into: Model | None = None) -> Model:
     """The model of a saved file or a checkpoint, in evaluation mode. No code from it is run.
 
     Args:
+        path: A file that `Model.save` or `Model.fit` has written.
         into: The model to fill and return, in the mode it is in. It is needed for classes of
             your own, and for another library's safetensors. If the file does not fit, it is
             left unchanged.
+
+    Raises:
+        ValueError: If the file is damaged, does not fit `into`, or needs `into`.
+
+    Example:
+        >>> net, x = cs.FeedForwardNet([layer.Linear(4, 2)]), np.ones((3, 4), np.float32)
+        >>> net.save("net.safetensors")
+        >>> np.array_equal(cs.load("net.safetensors").predict(x), net.predict(x))
+        True
     """
     if not isinstance(into, Model | None):
         raise TypeError(f"load: into must be an instance of a Model, not {into!r}")

@@ -69,6 +69,17 @@ class Model(Layer):
         preprocessing: Applied to the input whenever the model is called, and saved with it.
         use_graph: Whether steps are recorded and replayed. None, the default, does so if all the
             code that they run is the library's.
+
+    Example:
+        >>> class MLP(cs.Model):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.hidden, self.out = layer.Linear(8), layer.Linear(3)
+        ...
+        ...     def forward(self, x):
+        ...         return self.out(functional.relu(self.hidden(x)))
+        >>> MLP().predict(np.ones((5, 4), np.float32)).shape
+        (5, 3)
     """
 
     # Apart from the attributes, which the recordings hold on to: that would be a cycle.
@@ -157,7 +168,7 @@ class Model(Layer):
     def compile(
         self, optimizer: Optimizer | None, loss: Criterion, metrics: Metrics = None
     ) -> Self:
-        """Choose how to train.
+        """Choose the optimizer, the loss and the metrics. It runs nothing, and returns the model.
 
         Args:
             optimizer: One made without parameters trains all of the model's. None is enough
@@ -165,6 +176,12 @@ class Model(Layer):
             loss: A function of (outputs, targets) that gives the batch's mean, or one value per
                 sample.
             metrics: Functions of the same kind: one, a list, or a dict by name.
+
+        Example:
+            >>> net = cs.FeedForwardNet([layer.Linear(3)])
+            >>> net = net.compile(opt.Adam(lr=0.01), loss.SoftmaxCrossEntropy(), metric.Accuracy())
+            >>> net.optimizer.lr
+            0.01
         """
         objective = Objective(loss, metrics)
         self.optimizer = optimizer
@@ -189,8 +206,11 @@ class Model(Layer):
         """Train for `epochs` more passes over the samples, each of which is used once per pass.
 
         Args:
-            x: The inputs or, without `y`, an iterable of (x, y) batches. Those are used as they
-                come, whatever `batch_size` and `shuffle` say.
+            x: The inputs, of shape (samples, ...) or, without `y`, an iterable of (x, y) batches.
+                Those are used as they come, whatever `batch_size` and `shuffle` say.
+            y: The targets, of shape (samples, ...), as the loss takes them.
+            epochs: The number of passes.
+            batch_size: The samples in each step, on all ranks. The last batch may have fewer.
             validation: An (x, y) pair or batches to evaluate after each epoch, or the fraction of
                 the samples to hold out for that. They are scattered, and the same on every call.
             shuffle: Whether to take the samples in a new order each epoch.
@@ -208,6 +228,15 @@ class Model(Layer):
             ValueError: If the loss or a weight becomes NaN or infinite, or the run to resume had
                 other settings or data.
             FileExistsError: If the checkpoint exists, and is not to be resumed.
+
+        Example:
+            >>> x = np.linspace(-1, 1, 40, dtype=np.float32).reshape(40, 1)
+            >>> net = cs.FeedForwardNet([layer.Linear(1)]).compile(opt.SGD(lr=0.2), loss.MSE())
+            >>> history = net.fit(x, 3 * x, epochs=20, batch_size=8, validation=0.2, verbose=False)
+            >>> list(history[-1])
+            ['epoch', 'lr', 'loss', 'val_loss', 'seconds']
+            >>> round(net[0].weight.item(), 2)
+            3.0
         """
         optimizer, objective = self._require_trainable("fit")
         epochs = validate.integer("fit", "epochs", epochs, minimum=0)
@@ -221,11 +250,22 @@ class Model(Layer):
         return Trainer(state, verbose=verbose).fit(epochs, checkpoint, resume)
 
     def train_on_batch(self, x: Any, y: Any) -> tuple[Tensor, Any]:
-        """Take one step, in training mode. With `opt.DistOpt`, these are this rank's samples.
+        """Take one optimizer step on one batch, in training mode.
+
+        Args:
+            x: The inputs, of shape (batch, ...). With `opt.DistOpt`, they are this rank's shard.
+            y: The targets, of shape (batch, ...).
 
         Returns:
             The batch's loss and its metric before the step, as Tensors on the device. With a
             list or dict of metrics the second is a tuple, and with none it is None.
+
+        Example:
+            >>> x, y = np.zeros((4, 2), np.float32), np.ones((4, 1), np.float32)
+            >>> net = cs.FeedForwardNet([layer.Linear(1, bias_spec={"initializer": "constant"})])
+            >>> net = net.compile(opt.SGD(lr=0.25), loss.MSE())
+            >>> [net.train_on_batch(x, y)[0].item() for _ in range(3)]
+            [1.0, 0.25, 0.0625]
         """
         optimizer, objective = self._require_trainable("train_on_batch")
         tree = self._census()
@@ -245,14 +285,40 @@ class Model(Layer):
 
     @with_hints
     def evaluate(self, x: Any, y: Any = None, *, batch_size: int = 128) -> dict[str, float]:
-        """The means of the loss and the metrics over every sample, in evaluation mode."""
+        """The means of the loss and the metrics over every sample, in evaluation mode.
+
+        Args:
+            x: The inputs, of shape (samples, ...) or, without `y`, an iterable of (x, y) batches.
+            y: The targets, of shape (samples, ...).
+            batch_size: How many samples to run at a time.
+
+        Returns:
+            A dict of `loss` and of each metric by its name.
+
+        Example:
+            >>> net = cs.FeedForwardNet([layer.ReLU()]).compile(None, loss.MSE(), metric.MAE())
+            >>> net.evaluate(np.float32([[-1], [3]]), np.float32([[0], [1]]))
+            {'loss': 2.0, 'mae': 1.0}
+        """
         batch_size = validate.integer("evaluate", "batch_size", batch_size)
         return self._evaluate(labelled_source("evaluate", x, y), batch_size)
 
     def predict(self, x: Any, *, batch_size: int = 128) -> Any:
-        """The raw outputs in evaluation mode: a NumPy array, or a tuple or dict of them.
+        """The raw outputs in evaluation mode, without gradients.
 
-        An iterable may give batches of inputs, or (x, y) pairs whose y is ignored.
+        Args:
+            x: The inputs, of shape (samples, ...). An iterable may give batches of inputs, or
+                (x, y) pairs whose y is ignored.
+            batch_size: How many samples to run at a time.
+
+        Returns:
+            A NumPy array of shape (samples, ...), or a tuple or dict of them as `forward` gives.
+
+        Example:
+            >>> net = cs.FeedForwardNet([layer.Linear(3), layer.Softmax()])
+            >>> probabilities = net.predict(np.ones((200, 4), np.float32))
+            >>> probabilities.shape, np.allclose(probabilities.sum(axis=1), 1)
+            ((200, 3), True)
         """
         batch_size = validate.integer("predict", "batch_size", batch_size)
         device = self._input_device()
@@ -270,6 +336,14 @@ class Model(Layer):
         """Print the layers, with their parameters' shapes and counts.
 
         Given the arguments of `build`, it builds the model and lists each output's shape too.
+
+        Example:
+            >>> cs.FeedForwardNet([layer.Linear(8), layer.ReLU(), layer.Linear(3)]).summary((1, 4))
+            layer  type    output  weights      parameters
+            0      Linear  (1, 8)  (8, 4) (8,)          40
+            1      ReLU    (1, 8)                        0
+            2      Linear  (1, 3)  (3, 8) (3,)          27
+            67 parameters, 67 trainable, 268 bytes
         """
         with self._in_use:
             outputs = {} if input_shape is None else output_shapes(self, input_shape, dtype)
@@ -279,7 +353,22 @@ class Model(Layer):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file for `cysinga.load`. It appears whole or not at all.
 
-        Among ranks that train together, only rank 0 writes.
+        It holds the weights, the architecture, the preprocessing, the class names, and the loss
+        and metrics if they are the library's, but not the optimizer. With `opt.DistOpt`, only
+        rank 0 writes.
+
+        Args:
+            path: The file to write or replace.
+
+        Raises:
+            ValueError: If a layer's input size is not known yet; see `build`.
+
+        Example:
+            >>> net = cs.FeedForwardNet([layer.Linear(4, 2)])
+            >>> net.class_names = ["cat", "dog"]
+            >>> net.save("pets.safetensors")
+            >>> cs.load("pets.safetensors").class_names
+            ['cat', 'dog']
         """
         with self._in_use:
             contents = self._named_tensors("save"), self._description()

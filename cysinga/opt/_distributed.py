@@ -27,12 +27,23 @@ class DistOpt(Optimizer):
     The options send less. What they leave out of a gradient is added to the next one.
 
     Args:
+        optimizer: The one that takes the steps, on every rank.
         float16: Whether to send values as float16.
         top_k: Send only this fraction of each rank's values, the largest in magnitude.
         threshold: Send only the values of at least this magnitude.
 
     Raises:
         ImportError: If there are several ranks, but no mpi4py.
+
+    Example:
+        Under ``mpiexec -n 4 python train.py``, each rank takes 4 samples of each batch of 16.
+
+        >>> x = np.ones((64, 2), np.float32)
+        >>> net = cs.FeedForwardNet([layer.Linear(2)])
+        >>> net = net.compile(opt.DistOpt(opt.SGD(lr=0.1)), loss.MSE())
+        >>> _ = net.fit(x, x, batch_size=16, verbose=False)
+        >>> net.optimizer.steps
+        4
     """
 
     _unwatched = ("_ddp", "_buckets", "_model", "_synced", "_managed", "_step_count")
