@@ -27,8 +27,6 @@ COMPRESSIONS = {
     "top_k=0.01, float16": {"top_k": 0.01, "float16": True},
     "threshold=0.001": {"threshold": 0.001},
 }
-# For the projection: a message's latency in seconds, and a link's bytes per second.
-NETWORKS = {"10 Gb/s, 50 us": (50e-6, 1.25e9), "100 Gb/s, 2 us": (2e-6, 12.5e9)}
 
 GROUP, RANKS = process_group.current(), distributed.size()
 Timer = Callable[[], float]  # runs some steps, and gives the seconds of one
@@ -96,23 +94,6 @@ def table(*rows: list[object]) -> None:
         print(flush=True)
 
 
-def projection(times: dict[object, float], nets: dict[str, Ours]) -> None:
-    """Each host has one such rank with 100 samples, and nothing overlaps."""
-    rows = [["Network", "Compression", "8 hosts", "64 hosts"]]
-    for network, (latency, speed) in NETWORKS.items():
-        for name in list(COMPRESSIONS)[:3]:
-            ours, cells = nets[name], []
-            exchanges = 1 + len(ours.net.optimizer._buckets.buckets)
-            for hosts in (8, 64):
-                copies = hosts - 1 if "top_k" in name else 2 * (hosts - 1) / hosts
-                step = times[name] + 2 * exchanges * math.log2(hosts) * latency
-                step += copies * ours.bytes / speed
-                speed_up = hosts * times["cysinga", "alone", BATCH] / step
-                cells.append(f"{1e3 * step:.1f} ms, {speed_up:.1f}x")
-            rows.append([network, name, *cells])
-    table(*rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
@@ -160,7 +141,6 @@ def main() -> None:
         ["Compression", "Bytes from each rank per step", "Time per step"],
         *([name, f"{it.bytes:,.0f}", f"{1e3 * times[name]:.2f} ms"] for name, it in nets.items()),
     )
-    projection(times, nets)
 
 
 if __name__ == "__main__":
