@@ -1,7 +1,7 @@
 """The AlexNet recipe on single-threaded ranks, beside PyTorch's DistributedDataParallel.
 
 Run it as `mpiexec -n 2 python benchmarks/ranks.py`, on one host with a core for each rank. The same
-processes take turns at training alone and together, so both meet the same machine.
+processes take turns at training alone and in parallel, so both meet the same machine.
 """
 
 import argparse
@@ -55,14 +55,14 @@ class Ours:
         return epoch["seconds"] / self.steps
 
 
-def theirs(local: int, steps: int, together: bool) -> Timer:
+def theirs(local: int, steps: int, parallel: bool) -> Timer:
     import peers
     import torch
 
     x, y = pixels(local)
     net = zoo.alexnet().build(x.shape)
     module = peers.to_torch(net).to(memory_format=torch.channels_last)
-    if together:
+    if parallel:
         wrapped = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
         wrapped.get_parameter = module.get_parameter  # by the names without "module."
         module = wrapped
@@ -77,7 +77,7 @@ def theirs(local: int, steps: int, together: bool) -> Timer:
     return timer
 
 
-def measure(timers: dict[object, Timer], rounds: int) -> dict[object, float]:
+def median_times(timers: dict[object, Timer], rounds: int) -> dict[object, float]:
     """Median seconds per step. Runs that are alone count by their combined speed."""
     times = {name: [] for name in timers}
     for _ in range(1 + rounds):
@@ -108,7 +108,7 @@ def main() -> None:
     nets = {name: Ours(BATCH * RANKS, given.steps, it) for name, it in COMPRESSIONS.items()}
     timers: dict[object, Timer] = {
         ("cysinga", "alone", local): Ours(local, given.steps),
-        ("cysinga", "together", local): Ours(BATCH, given.steps, {}),
+        ("cysinga", "parallel", local): Ours(BATCH, given.steps, {}),
         ("cysinga", "alone", BATCH): Ours(BATCH, given.steps),
         **nets,
     }
@@ -120,21 +120,21 @@ def main() -> None:
             meeting = GROUP.broadcast_from_root("a file", lambda: f"file://{folder}/meeting")
             torch.distributed.init_process_group("gloo", meeting, rank=GROUP.rank, world_size=RANKS)
             for size in (BATCH, local):
-                for how in ("alone", "together"):
+                for how in ("alone", "parallel"):
                     steps = math.ceil(given.steps / 5)
-                    timers["PyTorch", how, size] = theirs(size, steps, how == "together")
-        times = measure(timers, given.rounds)
+                    timers["PyTorch", how, size] = theirs(size, steps, how == "parallel")
+        times = median_times(timers, given.rounds)
         if not given.no_peer:
             torch.distributed.destroy_process_group()
             distributed.barrier()
-    times["cysinga", "together", BATCH] = times["none"]
+    times["cysinga", "parallel", BATCH] = times["none"]
 
-    rows = [["Library", "Batch alone", "Global batch", "Samples/s alone", "Together", "Ratio"]]
+    rows = [["Library", "Batch alone", "Global batch", "Samples/s alone", "Data parallel", "Ratio"]]
     for library in ("cysinga", "PyTorch")[: 2 - given.no_peer]:
         for own, each in ((BATCH, BATCH), (local, local), (BATCH, local)):
             alone = RANKS * own / times[library, "alone", own]
-            together = RANKS * each / times[library, "together", each]
-            speeds = f"{alone:,.0f}", f"{together:,.0f}", f"{together / alone:.2f}"
+            parallel = RANKS * each / times[library, "parallel", each]
+            speeds = f"{alone:,.0f}", f"{parallel:,.0f}", f"{parallel / alone:.2f}"
             rows.append([library, own, RANKS * each, *speeds])
     table(*rows)
     table(

@@ -1,7 +1,7 @@
 """Sums over the ranks that run behind the kernels, in eager and in graph mode.
 
 Kernels fill a tensor, `start` and `finish` are steps on the host, and kernels then read the sum
-from it. Graph mode moves no use of a lasting tensor across a step on the host.
+from it. Graph mode moves no use of a persistent tensor across a step on the host.
 """
 
 import functools

@@ -84,11 +84,11 @@ def _model_states(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
 
     states = {}
     with zipfile.ZipFile(io.BytesIO(content)) as arrays:
-        held = set(arrays.namelist())
-        if unlisted := held - {f"{name}.npy" for name in listed}:
+        stored = set(arrays.namelist())
+        if unlisted := stored - {f"{name}.npy" for name in listed}:
             raise ValueError(f"it holds {min(unlisted)}, which its {_ATTRIBUTES} does not list")
         for name, shape in wanted.items():
-            if f"{name}.npy" not in held:
+            if f"{name}.npy" not in stored:
                 raise ValueError(f"it lists the state {name}, but does not hold it")
             with naming(name), _opened(arrays, f"{name}.npy") as member:
                 array = states[name] = _streamed(member, *_npy_header(member))

@@ -30,15 +30,15 @@ _CLAIM = "CYSINGA_RANK_PROCESS"
 
 def launch_of(environment: Mapping[str, str] = os.environ) -> Launch | None:
     """None for a process that was started alone, or by a rank whose variables it has inherited."""
-    process, _, place = environment.get(_CLAIM, "").partition(" ")
-    if place and process != str(os.getpid()) and place == _place(environment):
+    process, _, identity = environment.get(_CLAIM, "").partition(" ")
+    if identity and process != str(os.getpid()) and identity == _identity(environment):
         return None
     return _as_described(environment)
 
 
 def claim() -> None:
     """This process is the rank that its variables describe, and so none that it starts can be."""
-    os.environ[_CLAIM] = f"{os.getpid()} {_place(os.environ)}"
+    os.environ[_CLAIM] = f"{os.getpid()} {_identity(os.environ)}"
 
 
 def variable_of(launch: Launch) -> str:
@@ -46,7 +46,7 @@ def variable_of(launch: Launch) -> str:
     return _VARIABLES[launch.launcher][1] if launch.size else "PMIX_RANK"
 
 
-def _place(environment: Mapping[str, str]) -> str:
+def _identity(environment: Mapping[str, str]) -> str:
     """A job that a rank submits inherits the claim, but is somewhere else."""
     names = "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PMI_FD"
     return repr([_as_described(environment), *map(environment.get, names)])
