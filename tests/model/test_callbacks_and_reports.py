@@ -23,9 +23,9 @@ class Scripted(callback.Callback):
 
 
 @pytest.fixture
-def net():
-    net = cs.FeedForwardNet([layer.Linear(3)])
-    return net.compile(opt.SGD(lr=0.1), loss.SoftmaxCrossEntropy(), metric.Accuracy())
+def linear_net():
+    linear_net = cs.FeedForwardNet([layer.Linear(3)])
+    return linear_net.compile(opt.SGD(lr=0.1), loss.SoftmaxCrossEntropy(), metric.Accuracy())
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def problem(rng):
     return rng.normal(size=(20, 4)), rng.integers(0, 3, 20)
 
 
-def test_the_order_of_calls(net, problem):
+def test_the_order_of_calls(linear_net, problem):
     calls = []
 
     class Spy(callback.Callback):
@@ -51,7 +51,7 @@ def test_the_order_of_calls(net, problem):
         def on_fit_end(self, model, history):
             calls.append("end")
 
-    history = net.fit(*problem, epochs=5, batch_size=10, callbacks=[Spy()])
+    history = linear_net.fit(*problem, epochs=5, batch_size=10, callbacks=[Spy()])
     assert [calls[place] for place in (0, 3, 6, 7)] == ["start", "epoch", "epoch", "end"]
     assert [r["loss"] for r in history] == [sum(calls[1:3]) / 2, sum(calls[4:6]) / 2]
     assert [r["lr"] for r in history] == [0.1, 0.05]
@@ -67,29 +67,31 @@ def test_the_order_of_calls(net, problem):
         ([np.nan, 1, np.nan, np.nan, 0, 0, 0], "min", 0, 4, 2),
     ],
 )
-def test_early_stopping_and_keeping_the_best(scores, mode, min_delta, epochs, best, net, problem):
+def test_early_stopping_and_keeping_the_best(
+    scores, mode, min_delta, epochs, best, linear_net, problem
+):
     stop = callback.EarlyStopping("score", patience=2, min_delta=min_delta, mode=mode)
     keep = callback.KeepBest("score", mode=mode)
     for earlier in (0, epochs):  # a callback starts afresh in each fit
         script = Scripted(scores)
-        assert len(net.fit(*problem, epochs=7, callbacks=[script, stop, keep])) == epochs
+        assert len(linear_net.fit(*problem, epochs=7, callbacks=[script, stop, keep])) == epochs
         assert (keep.best, keep.best_epoch) == (scores[best - 1], earlier + best)
-        assert_equal(np.asarray(net[0].weight), script.weights[best - 1])
+        assert_equal(np.asarray(linear_net[0].weight), script.weights[best - 1])
 
 
-def test_what_to_monitor(net, problem):
+def test_what_to_monitor(linear_net, problem):
     names = ("val_loss", "val_top5_accuracy", "rmse", "val_r2")
     assert [callback.KeepBest(name).mode for name in names] == ["min", "max", "min", "max"]
     with pytest.raises(ValueError, match="mode='min' or 'max'"):
         callback.KeepBest("score")
     with pytest.raises(ValueError, match="need validation data"):
-        net.fit(*problem, callbacks=callback.EarlyStopping())
+        linear_net.fit(*problem, callbacks=callback.EarlyStopping())
     with pytest.raises(TypeError, match="instance of callback"):
-        net.fit(*problem, callbacks=[callback.EarlyStopping])
+        linear_net.fit(*problem, callbacks=[callback.EarlyStopping])
 
 
-def test_the_history_plots_itself(net, problem, tmp_path, monkeypatch):
-    history = net.fit(*problem, epochs=3, validation=0.25)
+def test_the_history_plots_itself(linear_net, problem, tmp_path, monkeypatch):
+    history = linear_net.fit(*problem, epochs=3, validation=0.25)
     losses, accuracies, rates = history.plot(tmp_path / "curves.png").axes
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert [list(line.get_ydata()) for line in losses.lines] == [
@@ -104,10 +106,10 @@ def test_the_history_plots_itself(net, problem, tmp_path, monkeypatch):
 def test_summary(capsys):
     tied = layer.Linear(8, 8)
     body = cs.FeedForwardNet([layer.Conv2d(2, 3), layer.BatchNorm2d()], name="body").freeze()
-    net = cs.FeedForwardNet([body, layer.Flatten(), tied, tied])
+    linear_net = cs.FeedForwardNet([body, layer.Flatten(), tied, tied])
     with pytest.raises(ValueError, match=r"summary: .* not known yet"):
-        net.summary()
-    net.summary((None, 1, 4, 4))
+        linear_net.summary()
+    linear_net.summary((None, 1, 4, 4))
     assert capsys.readouterr().out.splitlines() == [
         "layer   type                 output        weights            parameters",
         "body.0  Conv2d, frozen       (1, 2, 2, 2)  (2, 1, 3, 3) (2,)          20",
@@ -117,6 +119,35 @@ def test_summary(capsys):
         "3       Linear               (1, 8)        (8, 8) (8,)            shared",
         "96 parameters, 72 trainable, 408 bytes",
     ]
-    net.summary()
+    linear_net.summary()
     assert "output" not in capsys.readouterr().out
     assert "forward" not in vars(tied)
+
+
+def calling(hook, action):
+    return type("Mine", (callback.Callback,), {hook: lambda _, model, __: action(model)})()
+
+
+def test_a_callback_that_leaves_evaluation_mode_on_does_not_end_training_mode(net, fit):
+    fit(net.eval(), callbacks=calling("on_batch_end", lambda model: model.eval()))
+    assert net[1].num_batches_tracked.item() == 3
+    assert not net.training
+
+
+def test_a_callback_cannot_replace_the_optimizer(net, fit):
+    swap = calling("on_epoch_end", lambda model: setattr(model, "optimizer", opt.SGD()))
+    with pytest.raises(ValueError, match="cannot compile the model or replace"):
+        fit(net, epochs=2, callbacks=swap)
+
+
+def test_only_true_stops_training(net, fit):
+    assert len(fit(net, epochs=2, callbacks=calling("on_epoch_end", lambda _: np.True_))) == 1
+    assert len(fit(net, epochs=2, callbacks=None)) == 2
+    with pytest.raises(TypeError, match="must return True to stop"):
+        fit(net, epochs=2, callbacks=calling("on_epoch_end", lambda _: {"loss": 1}))
+
+
+@pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_start", "on_train_batch_end"])
+def test_a_hook_that_would_never_be_called(hook):
+    with pytest.raises(TypeError, match=f"never call {hook}; it calls on_fit_start"):
+        calling(hook, print)

@@ -294,8 +294,8 @@ def test_version_2_still_loads_and_resumes(path):
     assert [r["loss"] for r in resumed] == pytest.approx([r["loss"] for r in whole], rel=1e-4)
 
 
-# Each job is a fork of one process, which spares starting Python again and again.
-JOBS = """
+# Each run is a fork of one process, which spares starting Python again and again.
+FORK_SERVER = """
 import os, resource, signal, sys, time
 import numpy as np
 import cysinga as cs
@@ -313,10 +313,10 @@ def train(path, epochs, limit):
             verbose=False)
 
 for line in sys.stdin:
-    *job, seconds = line.strip().split("|")
+    *arguments, seconds = line.strip().split("|")
     if not (child := os.fork()):
         try:
-            train(*job)
+            train(*arguments)
         except OSError as error:
             os._exit(error.errno)
         os._exit(0)
@@ -328,50 +328,50 @@ for line in sys.stdin:
 
 
 @pytest.fixture(scope="module")
-def job():
-    command = [sys.executable, "-P", "-c", JOBS]
+def train():
+    command = [sys.executable, "-P", "-c", FORK_SERVER]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as jobs:
+    ) as server:
 
         def run(path, epochs, size_limit=0, kill_after=0):
-            print(path, epochs, size_limit, kill_after, sep="|", file=jobs.stdin, flush=True)
-            return int(jobs.stdout.readline())
+            print(path, epochs, size_limit, kill_after, sep="|", file=server.stdin, flush=True)
+            return int(server.stdout.readline())
 
         yield run
 
 
-def assert_same_as_unbroken(job, path, epochs):
-    assert job(path, epochs) == 0
+def assert_same_as_unbroken(train, path, epochs):
+    assert train(path, epochs) == 0
     assert list(path.parent.iterdir()) == [path]
     unbroken = path.with_name("unbroken")
-    assert job(unbroken, epochs) == 0
+    assert train(unbroken, epochs) == 0
     assert_equal(safetensors.numpy.load_file(path), safetensors.numpy.load_file(unbroken))
 
 
-def test_a_run_killed_at_random_moments(job, path):
+def test_a_run_killed_at_random_moments(train, path):
     def epochs_done():
         cs.load(path)
         return int(safetensors.numpy.load_file(path)["checkpoint/optimizer/epoch"])
 
-    assert job(path, 1) == 0
+    assert train(path, 1) == 0
     started = time.perf_counter()
-    assert job(path, 4) == 0
+    assert train(path, 4) == 0
     longest, moments, reached = time.perf_counter() - started, random.Random(0), set()
     while len(reached) < 8:
-        assert job(path, 10**6, kill_after=moments.uniform(0.3, 1.5) * longest) == -9
+        assert train(path, 10**6, kill_after=moments.uniform(0.3, 1.5) * longest) == -9
         reached.add(epochs_done())
         longest *= 1.05
-    assert_same_as_unbroken(job, path, max(reached) + 1)
+    assert_same_as_unbroken(train, path, max(reached) + 1)
 
 
-def test_a_disk_that_fills(job, path):
-    assert job(path, 2) == 0
+def test_a_disk_that_fills(train, path):
+    assert train(path, 2) == 0
     content = path.read_bytes()
     for limit in (10, len(content) // 2, len(content) - 1):
-        assert job(path, 4, size_limit=limit) == errno.EFBIG
+        assert train(path, 4, size_limit=limit) == errno.EFBIG
         assert (path.read_bytes(), list(path.parent.iterdir())) == (content, [path])
-    assert_same_as_unbroken(job, path, 4)
+    assert_same_as_unbroken(train, path, 4)
 
 
 class Edit(callback.Callback):

@@ -311,3 +311,32 @@ def test_fine_tuning(names_first, path, rng, weights_of):
     assert_equal(weights_of(net.conv), body)
     copy.deepcopy(net).save(path)
     assert cs.load(path).class_names == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: setattr(block.norm2, "eps", 1.0),
+        lambda block: setattr(block, "dropout2", layer.Tanh()),
+        lambda block: setattr(block.self_attn, "add_zero_attn", True),
+        lambda block: setattr(block.linear1, "forward", abs),
+    ],
+)
+def test_a_file_does_not_claim_an_architecture_that_was_changed(change, tmp_path):
+    net = cs.FeedForwardNet([layer.TransformerEncoderLayer(4, 2, 4, batch_first=True)])
+    change(net[0])
+    net.save(tmp_path / "net")
+    with pytest.raises(ValueError, match=r"changes made to .* into=model"):
+        cs.load(tmp_path / "net")
+
+
+def test_an_onnx_file_given_to_load(tmp_path):
+    (tmp_path / "net.onnx").write_bytes(b"\x08\x08" * 20)
+    with pytest.raises(ValueError, match=r"cysinga\.onnx\.load"):
+        cs.load(tmp_path / "net.onnx")
+
+
+def test_a_file_of_torch_save(net, tmp_path):
+    np.savez(tmp_path / "archive.npz", weight=np.ones(3))  # both are zip archives
+    with pytest.raises(ValueError, match=r"zip archive.*save_file"):
+        cs.load(tmp_path / "archive.npz", into=net)

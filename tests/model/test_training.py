@@ -1,5 +1,6 @@
 """compile, fit, train_on_batch, evaluate and predict."""
 
+import copy
 import gc
 import tracemalloc
 import weakref
@@ -299,10 +300,12 @@ def test_an_optimizer_serves_one_model():
         second.compile(opt.SGD(first.parameters()), loss.MSE())
 
 
-def test_a_double_softmax_is_pointed_out():
+def test_a_double_softmax_or_sigmoid_is_pointed_out():
     net = cs.FeedForwardNet([layer.Linear(3), layer.Softmax()])
     with pytest.warns(UserWarning, match="ends in Softmax"):
         net.compile(opt.SGD(), loss.SoftmaxCrossEntropy())
+    with pytest.warns(UserWarning, match="ends in Sigmoid"):
+        cs.FeedForwardNet([layer.Sigmoid()]).compile(None, loss.BinaryCrossEntropyWithLogits())
 
 
 def test_an_optimizer_whose_parameters_were_replaced_is_refused():
@@ -313,3 +316,52 @@ def test_an_optimizer_whose_parameters_were_replaced_is_refused():
     net[-1] = layer.Linear(4, 2)
     with pytest.raises(ValueError, match="parameters that the model no longer has"):
         net.train_on_batch(x, y)
+
+
+def test_a_layer_added_after_the_optimizer_was_given_the_parameters(net, fit):
+    fit(net.compile(opt.SGD(net.parameters()), loss.SoftmaxCrossEntropy()))
+    fit(net.add(layer.Linear(3, 3).freeze()))
+    with pytest.raises(ValueError, match="has gained parameters"):
+        fit(net.unfreeze())
+
+
+def test_a_shallow_copy_does_not_train_the_original_instead(net, fit):
+    twin = copy.copy(net)
+    twin[-1] = layer.Linear(5, 3)
+    assert twin[0] is net[0]
+    assert twin[-1] is not net[-1]
+    with pytest.raises(ValueError, match="call compile first"):
+        fit(twin)
+
+
+def test_a_second_fit_after_the_rate_has_come_down_to_zero(net, fit):
+    net.optimizer.lr = opt.Cosine(0.1, epochs=1)
+    fit(net)
+    with pytest.warns(UserWarning, match="nothing will be learnt"):
+        fit(net)
+
+
+def test_layers_made_inside_forward(fit):
+    class Forgetful(cs.Model):
+        def forward(self, x):
+            return layer.Linear(3)(x)
+
+    with pytest.raises(ValueError, match="made inside forward"):
+        fit(Forgetful().compile(opt.SGD(), loss.SoftmaxCrossEntropy()))
+
+
+def test_scores_and_targets_that_are_not_probabilities():
+    x, labels = np.random.default_rng(0).normal(size=(16, 3)).astype("float32"), np.arange(16) % 2
+    net = cs.FeedForwardNet([layer.Linear(2)]).compile(opt.SGD(lr=0.1), loss.SoftmaxCrossEntropy())
+    for targets in (np.eye(2)[labels] * 2 - 1, np.eye(2)[labels] * 255):
+        with pytest.raises(ValueError, match="targets must be from 0 to 1"):
+            net.fit(x, targets, verbose=False)
+    net.fit(x, np.eye(2)[labels] * (1 + 1e-6), verbose=False)
+    with pytest.raises(ValueError, match="raw scores need SoftmaxCrossEntropy"):
+        net.compile(opt.SGD(lr=0.1), loss.CrossEntropy()).fit(x, labels, verbose=False)
+
+
+@pytest.mark.parametrize("kind", [loss.SoftmaxCrossEntropy, loss.CrossEntropy])
+def test_cross_entropy_of_a_single_score(kind):
+    with pytest.raises(ValueError, match="use BinaryCrossEntropyWithLogits"):
+        kind()(tensor.ones((4, 1)), tensor.zeros((4, 1)))
