@@ -25,6 +25,12 @@ def grad(
 
     `grad_outputs` weighs each output, and may be left out for outputs of one element. An input
     that the outputs do not depend on is an error or, with `allow_unused`, gives None.
+
+    Example:
+        >>> x = tensor.from_numpy(3.0, requires_grad=True)
+        >>> (dx,) = autograd.grad(x**2, x)
+        >>> dx.item(), x.grad
+        (6.0, None)
     """
     outputs, inputs = _tensors("outputs", outputs), _tensors("inputs", inputs)
     if grad_outputs is None:
@@ -58,6 +64,11 @@ def gradcheck(
 
     Every input with ``requires_grad`` must be float64. Each is moved along a few fixed random
     directions, so the cost does not grow with its size. Returns True, or raises `GradientError`.
+
+    Example:
+        >>> x = tensor.randn((3, 4), tensor.float64, requires_grad=True)
+        >>> autograd.gradcheck(functional.softmax, x)
+        True
     """
     arguments: list[object] = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     checked = {i: x for i, x in enumerate(arguments) if isinstance(x, Tensor) and x.requires_grad}

@@ -143,6 +143,12 @@ def scaled_dot_product_attention(
     `scale` is ``1 / sqrt(E)`` unless given. `attn_mask` broadcasts to (..., L, S); a boolean one is
     True where a query may attend. With `is_causal`, query i also sees no key after i. A query that
     sees no key at all gives zeros. `dropout_p` always applies: pass 0 outside training.
+
+    Example:
+        >>> query, key = tensor.randn((2, 8, 5, 16)), tensor.randn((2, 8, 7, 16))  # 8 heads
+        >>> value = tensor.randn((2, 8, 7, 32))
+        >>> functional.scaled_dot_product_attention(query, key, value, is_causal=True).shape
+        (2, 8, 5, 32)
     """
     require_floats(_NAME, query=query, key=key, value=value)
     operands = query, key, value

@@ -33,6 +33,12 @@ def backward(y: Tensor, dy: Operand | None = None, *, retain_graph: bool = False
 
     `dy` may be left out if `y` has one element. What the recorded calls saved is freed along the
     way, unless `retain_graph` keeps it for another call.
+
+    Example:
+        >>> x = tensor.from_numpy([1.0, 2.0], requires_grad=True)
+        >>> (x * x).sum().backward()
+        >>> x.grad.tolist()
+        [2.0, 4.0]
     """
     accumulate_gradients([y], [starting_gradient("backward", y, dy)], retain_graph)
 

@@ -68,13 +68,28 @@ def _softmax(name: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
 
 @method
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    """``exp(x) / sum(exp(x))`` along an axis, with the maximum subtracted against overflow."""
+    """``exp(x) / sum(exp(x))`` along an axis, with the maximum subtracted against overflow.
+
+    The result has the shape of `x`, and sums to 1 along `axis`. Integers give float32.
+
+    Example:
+        >>> y = functional.softmax(tensor.from_numpy([[0.0, 0.0], [1000.0, 1001.0]]))
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[0.5, 0.5], [0.269, 0.731]]
+    """
     return _softmax("softmax", x, axis, False)
 
 
 @method
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
-    """The logarithm of `softmax`, accurate even where that rounds to 0."""
+    """The logarithm of `softmax`, accurate even where that rounds to 0.
+
+    The result has the shape of `x`.
+
+    Example:
+        >>> functional.log_softmax(tensor.from_numpy([0.0, -1000.0])).tolist()
+        [0.0, -1000.0]
+    """
     return _softmax("log_softmax", x, axis, True)
 
 

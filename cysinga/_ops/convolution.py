@@ -183,7 +183,13 @@ def conv1d(
     dilation: ShapeLike = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`conv2d` for `x` of (batch, channels, length), and filters with one axis less to match."""
+    """`conv2d` for `x` of (batch, channels, length), and filters with one axis less to match.
+
+    Example:
+        >>> x = tensor.from_numpy([[[1.0, 2.0, 4.0, 8.0]]])
+        >>> functional.conv1d(x, tensor.from_numpy([[[-1.0, 1.0]]])).tolist()
+        [[[1.0, 2.0, 4.0]]]
+    """
     return _convolve("conv1d", 1, x, weight, bias, stride, padding, dilation, groups)
 
 
@@ -196,11 +202,25 @@ def conv2d(
     dilation: ShapeLike = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Slide filters over images, as PyTorch does.
+    """Slide filters over images, as PyTorch does: a cross-correlation, plus a bias.
 
-    `x` is (batch, channels, height, width), and `weight` is (filters, channels / groups, height,
-    width). `stride`, `padding` and `dilation` are one number or a (height, width) pair. With a
-    stride of 1, ``padding="same"`` keeps the size. The result is channels-last in memory.
+    The result is (batch, filters, height, width), and channels-last in memory. A side of n pixels
+    becomes ``(n + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1``.
+
+    Args:
+        x: (batch, channels, height, width).
+        weight: (filters, channels / groups, kernel height, kernel width).
+        bias: (filters,).
+        stride: One number or a (height, width) pair, as `padding` and `dilation` are.
+        padding: The zeros on each side. "valid" is none, and "same", with a stride of 1, keeps the
+            size.
+        dilation: The distance between the pixels that a filter reads.
+        groups: The channels and the filters are split into this many, and paired off.
+
+    Example:
+        >>> x, weight = tensor.randn((8, 3, 32, 32)), tensor.randn((16, 3, 3, 3))
+        >>> functional.conv2d(x, weight, stride=2, padding=1).shape
+        (8, 16, 16, 16)
     """
     return _convolve("conv2d", 2, x, weight, bias, stride, padding, dilation, groups)
 
@@ -257,7 +277,13 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: ShapeLike = 1,
 ) -> Tensor:
-    """`conv_transpose2d` for `x` of (batch, channels, length)."""
+    """`conv_transpose2d` for `x` of (batch, channels, length).
+
+    Example:
+        >>> x = tensor.from_numpy([[[1.0, 2.0]]])
+        >>> functional.conv_transpose1d(x, tensor.ones((1, 1, 2), x.dtype), stride=2).tolist()
+        [[[1.0, 1.0, 2.0, 2.0]]]
+    """
     settings = stride, padding, output_padding, groups, dilation
     return _convolve_transposed("conv_transpose1d", 1, x, weight, bias, *settings)
 
@@ -276,6 +302,11 @@ def conv_transpose2d(
 
     `weight` is (channels, filters / groups, height, width). A side of n pixels becomes
     ``(n - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1``.
+
+    Example:
+        >>> x, weight = tensor.randn((8, 16, 7, 7)), tensor.randn((16, 3, 4, 4))
+        >>> functional.conv_transpose2d(x, weight, stride=2, padding=1).shape
+        (8, 3, 14, 14)
     """
     settings = stride, padding, output_padding, groups, dilation
     return _convolve_transposed("conv_transpose2d", 2, x, weight, bias, *settings)

@@ -41,6 +41,10 @@ def as_type(x: Tensor, dtype: DTypeLike) -> Tensor:
 
     A float becomes an integer by dropping its fraction. NaN gives 0, and a float beyond the range
     of int32 or int64 the nearest end of it.
+
+    Example:
+        >>> tensor.from_numpy([1.9, -1.9]).as_type(tensor.int32).tolist()
+        [1, -1]
     """
     require_tensor("as_type", x)
     dtype = as_dtype(dtype)

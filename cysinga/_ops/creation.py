@@ -45,7 +45,12 @@ def zeros(
     device: Device | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor of zeros."""
+    """A tensor of zeros.
+
+    Example:
+        >>> tensor.zeros((1, 3), tensor.int32)
+        Tensor([[0, 0, 0]], dtype=int32)
+    """
     return _filled("zeros", empty(shape, dtype, device), 0, requires_grad)
 
 
@@ -106,7 +111,12 @@ def arange(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """Evenly spaced values, like ``range``. Integers give int64."""
+    """Evenly spaced values, like ``range``. Integers give int64.
+
+    Example:
+        >>> tensor.arange(3).tolist(), tensor.arange(0, 1, 0.25).tolist()
+        ([0, 1, 2], [0.0, 0.25, 0.5, 0.75])
+    """
     if stop is None:
         start, stop = 0, start
     if step == 0:

@@ -23,6 +23,11 @@ def einsum(subscripts: str, *operands: Tensor) -> Tensor:
     """NumPy's ``einsum``, with ``...``, repeated labels and implicit output.
 
     Operands are contracted in pairs, the pair with the smallest result first.
+
+    Example:
+        >>> q, k = tensor.ones((8, 5, 16)), tensor.ones((8, 7, 16))
+        >>> tensor.einsum("bqe,bke->bqk", q, k).shape
+        (8, 5, 7)
     """
     for operand in operands:
         require_tensor("einsum", operand, "each operand")

@@ -55,9 +55,17 @@ def padding_row(name: str, padding_idx: int | None, count: int) -> int | None:
 
 
 def embedding(ids: Operand, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that `ids` name, along a new last axis.
+    """The rows of `weight` that `ids` name: (...) gives (..., features).
 
-    The row `padding_idx` gets no gradient. An id that is negative or too large is an IndexError.
+    Args:
+        ids: Integers of any shape. One that is negative or too large is an IndexError.
+        weight: (embeddings, features).
+        padding_idx: A row that gets no gradient.
+
+    Example:
+        >>> weight = tensor.from_numpy([[0.0, 0.5], [1.0, 1.5], [2.0, 2.5]])
+        >>> functional.embedding([2, 0], weight).tolist()
+        [[2.0, 2.5], [0.0, 0.5]]
     """
     require_floats("embedding", weight=weight)
     if weight.ndim != 2:
@@ -67,7 +75,12 @@ def embedding(ids: Operand, weight: Tensor, padding_idx: int | None = None) -> T
 
 
 def one_hot(labels: Tensor, num_classes: int) -> Tensor:
-    """int64 ones at the labels and zeros elsewhere, along a new last axis of `num_classes`."""
+    """int64 ones at the labels and zeros elsewhere, along a new last axis of `num_classes`.
+
+    Example:
+        >>> functional.one_hot(tensor.from_numpy([2, 0]), 3).tolist()
+        [[0, 0, 1], [1, 0, 0]]
+    """
     require_tensor("one_hot", labels)
     count = whole_number("one_hot", "num_classes", num_classes, least=1)
     checked = _ids_below("one_hot", "label", labels, count)

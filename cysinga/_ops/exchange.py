@@ -51,7 +51,13 @@ def read_on_host(x: Tensor) -> np.ndarray[Any, Any]:
 def from_numpy(
     array: ArrayLike, device: Device | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """A row-major copy of an array, of any strides and byte order, that keeps its dtype."""
+    """A row-major copy of an array, of any strides and byte order, that keeps its dtype.
+
+    Example:
+        >>> tensor.from_numpy(np.eye(2, dtype=np.float32))
+        Tensor([[1., 0.],
+                [0., 1.]], dtype=float32)
+    """
     if type(array) is not np.ndarray and np.ma.is_masked(array):
         raise TypeError("from_numpy: a tensor has no mask; choose a value with array.filled()")
     array = np.asarray(array)
@@ -68,7 +74,12 @@ def from_numpy(
 
 
 def to_numpy(x: Tensor) -> np.ndarray[Any, Any]:
-    """A row-major copy, as a NumPy array. ``np.asarray(x)`` shares the memory instead."""
+    """A row-major copy, as a NumPy array. ``np.asarray(x)`` shares the memory instead.
+
+    Example:
+        >>> tensor.to_numpy(tensor.arange(3) * 2)
+        array([0, 2, 4])
+    """
     require_tensor("to_numpy", x)
     return read_on_host(x)
 

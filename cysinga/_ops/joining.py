@@ -70,7 +70,12 @@ def _parts(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
-    """Join tensors along an axis that they have, or flattened for None."""
+    """Join tensors along an axis that they have, or flattened for None.
+
+    Example:
+        >>> tensor.concatenate([tensor.ones((2, 3)), tensor.ones((2, 4))], 1).shape
+        (2, 7)
+    """
     parts = _parts("concatenate", tensors)
     if axis is None:
         parts, axis = [flatten(part) for part in parts], 0
@@ -83,7 +88,12 @@ def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
 
 
 def stack(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
-    """Join tensors of one shape along a new axis."""
+    """Join tensors of one shape along a new axis.
+
+    Example:
+        >>> tensor.stack([tensor.ones(3), tensor.zeros(3)]).shape
+        (2, 3)
+    """
     parts = _parts("stack", tensors)
     axis = one_axis("stack", axis, parts[0].ndim + 1)
     for part in parts:
@@ -157,6 +167,11 @@ def pad(
     """Extend every axis, as in NumPy.
 
     `width` is one number, one ``(before, after)`` pair, or a pair for each axis, first axis first.
+
+    Example:
+        >>> x = tensor.arange(1, 4)
+        >>> tensor.pad(x, (2, 1)).tolist(), tensor.pad(x, (2, 1), "reflect").tolist()
+        ([0, 0, 1, 2, 3, 0], [3, 2, 1, 2, 3, 2])
     """
     require_tensor("pad", x)
     widths = np.asarray(width)

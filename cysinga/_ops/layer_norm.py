@@ -94,6 +94,11 @@ def layer_norm(
     """``(x - mean) / sqrt(var + eps) * weight + bias``, over the last axes of `x`.
 
     `normalized_shape` is the shape of those axes, and of `weight` and `bias`.
+
+    Example:
+        >>> y = functional.layer_norm(tensor.from_numpy([[1.0, 3.0], [50.0, 10.0]]), 2)
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
     """
     shape = checked_shape("layer_norm", x, normalized_shape, weight=weight, bias=bias)
     return LAYER_NORM(x, weight, bias, shape, checked_eps("layer_norm", eps))

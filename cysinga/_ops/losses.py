@@ -102,6 +102,11 @@ def softmax_cross_entropy(
         label_smoothing: The share of each target that is spread evenly over all classes.
         axis: The axis of the classes. Without it, that is axis 1 or the last, whichever fits the
             shape of `labels`. If both do, it is an error.
+
+    Example:
+        >>> logits = tensor.zeros((2, 10))  # no class is preferred, so the loss is log(10)
+        >>> round(functional.softmax_cross_entropy(logits, [3, 7]).item(), 3)
+        2.303
     """
     name = "softmax_cross_entropy"
     require_tensor(name, logits, "scores")
@@ -172,19 +177,40 @@ def binary_cross_entropy_with_logits(
 
     `targets` are from 0 to 1, in the shape of `logits`. `pos_weight` is a number, or broadcasts
     against one sample.
+
+    Example:
+        >>> logits = tensor.from_numpy([0.0, 100.0])
+        >>> round(functional.binary_cross_entropy_with_logits(logits, [1.0, 1.0]).item(), 3)
+        0.347
     """
     name = "binary_cross_entropy_with_logits"
     return _reduced(name, logistic_losses(name, logits, targets, pos_weight), reduction, logits)
 
 
 def mse_loss(outputs: Tensor, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
-    """``(outputs - targets) ** 2``: the mean of all elements, their sum, or each of them."""
+    """``(outputs - targets) ** 2``: the mean of all elements, their sum, or each of them.
+
+    `targets` has the shape of `outputs`.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([1.0, 5.0]), [2.0, 2.0]
+        >>> functional.mse_loss(outputs, targets).item()
+        5.0
+    """
     squares = table.square(differences("mse_loss", outputs, targets))
     return _reduced("mse_loss", squares, reduction, outputs)
 
 
 def l1_loss(outputs: Tensor, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
-    """``abs(outputs - targets)``: the mean of all elements, their sum, or each of them."""
+    """``abs(outputs - targets)``: the mean of all elements, their sum, or each of them.
+
+    `targets` has the shape of `outputs`.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([1.0, 5.0]), [2.0, 2.0]
+        >>> functional.l1_loss(outputs, targets, reduction="none").tolist()
+        [1.0, 3.0]
+    """
     distances = table.abs(differences("l1_loss", outputs, targets))
     return _reduced("l1_loss", distances, reduction, outputs)
 
@@ -198,7 +224,15 @@ def huber_delta(name: str, delta: float) -> float:
 def huber_loss(
     outputs: Tensor, targets: Operand, *, delta: float = 1.0, reduction: Reduction = "mean"
 ) -> Tensor:
-    """``d * d / 2`` for a difference d within `delta`; beyond, ``delta * (|d| - delta / 2)``."""
+    """``d * d / 2`` for a difference d within `delta`; beyond, ``delta * (|d| - delta / 2)``.
+
+    `targets` has the shape of `outputs`. `reduction` is as for `mse_loss`.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([1.0, 5.0]), [2.0, 2.0]
+        >>> functional.huber_loss(outputs, targets, reduction="none").tolist()
+        [0.5, 2.5]
+    """
     name = "huber_loss"
     losses = table.huber(differences(name, outputs, targets), huber_delta(name, delta))
     return _reduced(name, losses, reduction, outputs)

@@ -63,7 +63,15 @@ LRN = Op("lrn", _lrn_forward, _lrn_backward, composite=_lrn_composite, upcast=AL
 
 
 def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
-    """``x / (k + alpha / size * s) ** beta``, where s sums the squares over `size` channels."""
+    """``x / (k + alpha / size * s) ** beta``, where s sums the squares over `size` channels.
+
+    `x` is (batch, channels, ...), and keeps its shape.
+
+    Example:
+        >>> y = functional.lrn(tensor.ones((1, 4), tensor.float64), 3, alpha=3, beta=1)
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[0.333, 0.25, 0.25, 0.333]]
+    """
     require_floats("lrn", x=x)
     _require_channels("lrn", x)
     size = whole_number("lrn", "size", size, least=1)
@@ -148,6 +156,16 @@ def batch_norm(
 
     In training the statistics are the batch's, and the running ones, if given, move `momentum` of
     the way toward them (with the unbiased variance). Otherwise the running ones are used.
+
+    `x` is (batch, channels, ...), and keeps its shape. The other tensors are (channels,).
+
+    Example:
+        >>> x, mean, var = tensor.arange(4.0).reshape(2, 2), tensor.zeros(2), tensor.ones(2)
+        >>> y = functional.batch_norm(x, mean, var, training=True, momentum=0.5)
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[-1.0, -1.0], [1.0, 1.0]]
+        >>> mean.tolist()
+        [0.5, 1.0]
     """
     vectors = {
         "running_mean": running_mean,
@@ -238,6 +256,11 @@ def group_norm(
 
     The statistics are those of each sample's `num_groups` runs of channels. `weight` and `bias`
     have a value for each channel.
+
+    Example:
+        >>> y = functional.group_norm(tensor.from_numpy([[1.0, 3.0, 50.0, 10.0]]), 2)
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[-1.0, 1.0, 1.0, -1.0]]
     """
     _require_per_channel("group_norm", x, weight=weight, bias=bias)
     groups = whole_number("group_norm", "num_groups", num_groups, least=1)
@@ -249,7 +272,13 @@ def group_norm(
 def instance_norm(
     x: Tensor, *, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """`group_norm` with each channel as a group of its own."""
+    """`group_norm` with each channel as a group of its own.
+
+    Example:
+        >>> y = functional.instance_norm(tensor.from_numpy([[[1.0, 3.0], [50.0, 10.0]]]))
+        >>> tensor.to_numpy(y).round(3).tolist()
+        [[[-1.0, 1.0], [1.0, -1.0]]]
+    """
     _require_per_channel("instance_norm", x, weight=weight, bias=bias)
     if math.prod(x.shape[2:]) < 2:
         raise ValueError(f"instance_norm: needs more than one value per channel, unlike {x.shape}")

@@ -56,7 +56,15 @@ def _device_among(*operands: Operand) -> Device | None:
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
-    """`a` where `condition` is true, and `b` elsewhere."""
+    """`a` where `condition` is true, and `b` elsewhere.
+
+    The three broadcast together.
+
+    Example:
+        >>> x = tensor.from_numpy([-1, 2, -3])
+        >>> tensor.where(x > 0, x, 0).tolist()
+        [0, 2, 0]
+    """
     device = _device_among(condition, a, b)
     return table.choose(as_type(as_tensor("where", condition, device, float64), bool_), a, b)
 

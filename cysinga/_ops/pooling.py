@@ -98,7 +98,19 @@ def max_pool2d(
 ) -> Tensor:
     """The maximum of each window. The first of equal maxima gets the gradient.
 
-    The stride is the window's size unless given. `ceil_mode` keeps a last window that overhangs.
+    `x` is (batch, channels, height, width). A side of n pixels becomes
+    ``(n + 2 * padding - kernel_size) // stride + 1``.
+
+    Args:
+        kernel_size: One number or a (height, width) pair, as `stride` and `padding` are.
+        stride: The window's size, unless given.
+        padding: At most half of the window, on each side.
+        ceil_mode: Keep a last window that overhangs.
+
+    Example:
+        >>> x = tensor.arange(8.0).reshape(1, 1, 2, 4)
+        >>> functional.max_pool2d(x, 2).tolist()
+        [[[[5.0, 7.0]]]]
     """
     return _pool("max", 2, x, kernel_size, stride, padding, ceil_mode, False)
 
@@ -111,7 +123,23 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
 ) -> Tensor:
-    """The mean of each window. As in SINGA, the padding is left out of it by default."""
+    """The mean of each window.
+
+    `x` is (batch, channels, height, width). A side of n pixels becomes
+    ``(n + 2 * padding - kernel_size) // stride + 1``.
+
+    Args:
+        kernel_size: One number or a (height, width) pair, as `stride` and `padding` are.
+        stride: The window's size, unless given.
+        padding: At most half of the window, on each side.
+        ceil_mode: Keep a last window that overhangs.
+        count_include_pad: Count the padding as zeros. As in SINGA, it is left out by default.
+
+    Example:
+        >>> x = tensor.arange(8.0).reshape(1, 1, 2, 4)
+        >>> functional.avg_pool2d(x, 2).tolist()
+        [[[[2.5, 4.5]]]]
+    """
     return _pool("avg", 2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
@@ -122,7 +150,13 @@ def max_pool1d(
     padding: ShapeLike = 0,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """`max_pool2d` for `x` of (batch, channels, length)."""
+    """`max_pool2d` for `x` of (batch, channels, length).
+
+    Example:
+        >>> x = tensor.from_numpy([[[1.0, 5.0, 2.0, 4.0, 3.0]]])
+        >>> functional.max_pool1d(x, 2, ceil_mode=True).tolist()
+        [[[5.0, 4.0, 3.0]]]
+    """
     return _pool("max", 1, x, kernel_size, stride, padding, ceil_mode, False)
 
 
@@ -134,7 +168,13 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
 ) -> Tensor:
-    """`avg_pool2d` for `x` of (batch, channels, length)."""
+    """`avg_pool2d` for `x` of (batch, channels, length).
+
+    Example:
+        >>> x = tensor.from_numpy([[[1.0, 5.0, 2.0, 4.0, 3.0]]])
+        >>> functional.avg_pool1d(x, 2, ceil_mode=True).tolist()
+        [[[3.0, 3.0, 3.0]]]
+    """
     return _pool("avg", 1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
@@ -201,20 +241,41 @@ def adaptive_avg_pool2d(x: Tensor, output_size: OutputSize) -> Tensor:
 
     Of m windows over n pixels, the i-th runs from ``floor(i * n / m)`` to
     ``ceil((i + 1) * n / m)``.
+
+    Example:
+        >>> functional.adaptive_avg_pool2d(tensor.randn((8, 64, 7, 9)), 1).shape
+        (8, 64, 1, 1)
     """
     return _adaptive_pool("avg", 2, x, output_size)
 
 
 def adaptive_max_pool2d(x: Tensor, output_size: OutputSize) -> Tensor:
-    """The maxima of the windows of `adaptive_avg_pool2d`."""
+    """The maxima of the windows of `adaptive_avg_pool2d`.
+
+    Example:
+        >>> functional.adaptive_max_pool2d(tensor.randn((8, 64, 7, 9)), (3, None)).shape
+        (8, 64, 3, 9)
+    """
     return _adaptive_pool("max", 2, x, output_size)
 
 
 def adaptive_avg_pool1d(x: Tensor, output_size: OutputSize) -> Tensor:
-    """`adaptive_avg_pool2d` for `x` of (batch, channels, length)."""
+    """`adaptive_avg_pool2d` for `x` of (batch, channels, length).
+
+    Example:
+        >>> x = tensor.from_numpy([[[1.0, 5.0, 2.0, 4.0]]])
+        >>> functional.adaptive_avg_pool1d(x, 2).tolist()
+        [[[3.0, 3.0]]]
+    """
     return _adaptive_pool("avg", 1, x, output_size)
 
 
 def adaptive_max_pool1d(x: Tensor, output_size: OutputSize) -> Tensor:
-    """`adaptive_max_pool2d` for `x` of (batch, channels, length)."""
+    """`adaptive_max_pool2d` for `x` of (batch, channels, length).
+
+    Example:
+        >>> x = tensor.from_numpy([[[1.0, 5.0, 2.0, 4.0]]])
+        >>> functional.adaptive_max_pool1d(x, 2).tolist()
+        [[[5.0, 4.0]]]
+    """
     return _adaptive_pool("max", 1, x, output_size)

@@ -106,7 +106,14 @@ def _as_column(vector: Tensor) -> Tensor:
 
 @method
 def matmul(a: Operand, b: Operand) -> Tensor:
-    """``a @ b``, with NumPy's rules for vectors and batches. Integers are exact."""
+    """``a @ b``, with NumPy's rules for vectors and batches. Integers are exact.
+
+    (..., m, k) and (..., k, n) give (..., m, n). The leading axes broadcast.
+
+    Example:
+        >>> (tensor.ones((8, 2, 3)) @ tensor.ones((3, 5))).shape
+        (8, 2, 5)
+    """
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         a, b = _pair("matmul", a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
@@ -212,7 +219,16 @@ LINEAR = Op("linear", _linear_forward, _linear_backward, upcast=ALL)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``x @ weight.T + bias``, for `x` of shape (..., in), `weight` (out, in) and `bias` (out,)."""
+    """``x @ weight.T + bias``, for `x` of shape (..., in), `weight` (out, in) and `bias` (out,).
+
+    The result is (..., out).
+
+    Example:
+        >>> x, weight = tensor.ones((4, 7, 3)), tensor.ones((2, 3))
+        >>> y = functional.linear(x, weight, tensor.arange(2.0))
+        >>> y.shape, y[0, 0].tolist()
+        ((4, 7, 2), [3.0, 4.0])
+    """
     require_floats("linear", x=x, weight=weight, bias=bias)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(

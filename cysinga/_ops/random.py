@@ -42,7 +42,15 @@ GENERATORS: list[Device] = [host_device()]  # the devices in use. Each counts it
 
 
 def seed(value: int) -> None:
-    """Restart the random numbers of fills, initializers, dropout and shuffling from `value`."""
+    """Restart the random numbers of fills, initializers, dropout and shuffling from `value`.
+
+    Example:
+        >>> cs.seed(7)
+        >>> first = tensor.rand(3).tolist()
+        >>> cs.seed(7)
+        >>> tensor.rand(3).tolist() == first
+        True
+    """
     key = whole_number("seed", "the seed", value, least=0)
     if key >= 2**64:
         raise ValueError(f"seed: the seed must be below 2**64, not {key}")
@@ -151,7 +159,13 @@ def randn(
     device: Device | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Values drawn from the standard normal distribution."""
+    """Values drawn from the standard normal distribution.
+
+    Example:
+        >>> x = tensor.randn((100, 100))
+        >>> round(x.std().item(), 1)
+        1.0
+    """
     result = _floats("gaussian", shape, dtype, device, 0, 1)
     result.requires_grad = requires_grad
     return result
@@ -195,15 +209,34 @@ def _dropout(name: str, x: Tensor, p: float, training: bool, axes: int = 0) -> T
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """In training, zero each element with probability `p`; scale the rest by ``1 / (1 - p)``."""
+    """In training, zero each element with probability `p`; scale the rest by ``1 / (1 - p)``.
+
+    Example:
+        >>> functional.dropout(tensor.ones(1000), 0.75).max().item()
+        4.0
+        >>> functional.dropout(tensor.ones(3), 0.75, training=False).tolist()
+        [1.0, 1.0, 1.0]
+    """
     return _dropout("dropout", x, p, training)
 
 
 def dropout1d(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """`dropout` of whole channels of (batch, channels, length)."""
+    """`dropout` of whole channels of (batch, channels, length).
+
+    Example:
+        >>> y = functional.dropout1d(tensor.ones((4, 8, 5)))
+        >>> (y.min(2) == y.max(2)).all().item()
+        True
+    """
     return _dropout("dropout1d", x, p, training, axes=1)
 
 
 def dropout2d(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """`dropout` of whole channels of (batch, channels, height, width)."""
+    """`dropout` of whole channels of (batch, channels, height, width).
+
+    Example:
+        >>> y = functional.dropout2d(tensor.ones((4, 8, 5, 5)))
+        >>> (y.min((2, 3)) == y.max((2, 3))).all().item()
+        True
+    """
     return _dropout("dropout2d", x, p, training, axes=2)

@@ -68,13 +68,29 @@ SUM = Op("sum", _sum_forward, _sum_backward)
 
 @method
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum. Integers and bools give int64; floats are added in blocks, in float64."""
+    """The sum. Integers and bools give int64; floats are added in blocks, in float64.
+
+    Args:
+        axis: One axis or several, or None for all.
+        keepdims: Leave those axes in the result, with length 1.
+
+    Example:
+        >>> x = tensor.arange(6).reshape(2, 3)
+        >>> x.sum().item(), x.sum(0).tolist(), x.sum(-1, keepdims=True).tolist()
+        (15, [3, 5, 7], [[3], [12]])
+    """
     return SUM(x, _axes("sum", x, axis), x.dtype if x._is_float else int64, 1, keepdims)
 
 
 @method
 def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The mean. Integers give float32."""
+    """The mean. Integers give float32.
+
+    Example:
+        >>> x = tensor.arange(6).reshape(2, 3)
+        >>> x.mean(1).tolist()
+        [1.0, 4.0]
+    """
     axes = _axes("mean", x, axis)
     return SUM(x, axes, float_for(x.dtype), _count(x, axes), keepdims)
 
@@ -165,7 +181,13 @@ def _axes_with_elements(name: str, x: Tensor, axis: Axes) -> Shape:
 
 @method
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The largest value, or NaN if there is one. Ties share the gradient."""
+    """The largest value, or NaN if there is one. Ties share the gradient.
+
+    Example:
+        >>> x = tensor.arange(6).reshape(2, 3)
+        >>> x.max(0).tolist()
+        [3, 4, 5]
+    """
     axes = _axes_with_elements("max", x, axis)
     return _finish(EXTREME(x, axes, "max"), axes, keepdims)
 
@@ -185,7 +207,12 @@ def arg_extreme(x: Tensor, kernel: str, axes: Shape, keepdims: bool) -> Tensor:
 
 @method
 def argmax(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """Where the first maximum, or NaN, is. Several axes are counted through in row-major order."""
+    """Where the first maximum, or NaN, is. Several axes are counted through in row-major order.
+
+    Example:
+        >>> tensor.from_numpy([[0.1, 0.7, 0.2], [0.5, 0.5, 0.0]]).argmax(1).tolist()
+        [1, 0]
+    """
     return arg_extreme(x, "max", _axes_with_elements("argmax", x, axis), keepdims)
 
 

@@ -56,6 +56,13 @@ def interpolate(
             under its centre; both keep any dtype. "linear" is for signals, "bilinear" for images.
         align_corners: Whether the centres of the first and last pixels stay in place, rather than
             their outer edges.
+
+    Example:
+        >>> x = tensor.from_numpy([[[0.0, 4.0]]])
+        >>> functional.interpolate(x, scale_factor=2).tolist()
+        [[[0.0, 0.0, 4.0, 4.0]]]
+        >>> functional.interpolate(x, 4, mode="linear").tolist()
+        [[[0.0, 1.0, 3.0, 4.0]]]
     """
     name = "interpolate"
     require_tensor(name, x)

@@ -208,6 +208,11 @@ def gather(x: Tensor, indices: Operand, axis: int) -> Tensor:
     """Pick along one axis, like NumPy's ``take_along_axis``.
 
     For ``axis=1``, ``result[i, j] = x[i, indices[i, j]]``. The other axes broadcast.
+
+    Example:
+        >>> x = tensor.arange(6).reshape(2, 3)
+        >>> x.gather([[2], [0]], 1).tolist()
+        [[2], [3]]
     """
     return GATHER(x, *_along_axis("gather", x, indices, axis))
 

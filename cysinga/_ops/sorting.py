@@ -43,7 +43,13 @@ def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tenso
 def topk(
     x: Tensor, k: int, axis: int | None = -1, *, largest: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The `k` largest (or smallest) values along an axis, best first, and their indices."""
+    """The `k` largest (or smallest) values along an axis, best first, and their indices.
+
+    Example:
+        >>> values, indices = tensor.from_numpy([5, 9, 1, 7]).topk(2)
+        >>> values.tolist(), indices.tolist()
+        ([9, 7], [1, 3])
+    """
     x, axis = along_one_axis("topk", x, axis)
     if whole_number("topk", "k", k, least=0) > x.shape[axis]:
         raise ValueError(f"topk: k is {k}, but axis {axis} of shape {x.shape} has fewer elements")

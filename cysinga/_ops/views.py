@@ -80,6 +80,10 @@ def reshape(x: Tensor, *shape: ShapeLike) -> Tensor:
     """The elements, in row-major order, in another shape: a view if possible, or else a copy.
 
     One length may be -1, for whatever is left.
+
+    Example:
+        >>> tensor.arange(6).reshape(2, -1).tolist()
+        [[0, 1, 2], [3, 4, 5]]
     """
     require_tensor("reshape", x)
     asked = whole_numbers("reshape", "each length", shape[0] if len(shape) == 1 else shape)
@@ -89,7 +93,12 @@ def reshape(x: Tensor, *shape: ShapeLike) -> Tensor:
 
 @method
 def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
-    """Merge the axes from `start` to `end`, inclusive: a view if possible, or else a copy."""
+    """Merge the axes from `start` to `end`, inclusive: a view if possible, or else a copy.
+
+    Example:
+        >>> tensor.zeros((8, 3, 4, 4)).flatten(1).shape
+        (8, 48)
+    """
     require_tensor("flatten", x)
     shape = x.shape or (1,)
     start, end = one_axis("flatten", start, len(shape)), one_axis("flatten", end, len(shape)) + 1
@@ -100,7 +109,12 @@ def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
 
 @method
 def transpose(x: Tensor, *axes: Axes) -> Tensor:
-    """The axes in the given order, or else reversed."""
+    """The axes in the given order, or else reversed.
+
+    Example:
+        >>> tensor.zeros((8, 3, 32, 32)).transpose(0, 2, 3, 1).shape
+        (8, 32, 32, 3)
+    """
     require_tensor("transpose", x)
     asked: Any = axes[0] if len(axes) == 1 else axes or None
     order = some_axes("transpose", asked, x.ndim)[:: -1 if asked is None else 1]
