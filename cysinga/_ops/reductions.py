@@ -274,7 +274,7 @@ def vector_norm(x: Tensor, order: float, axes: Shape) -> Tensor:
     if order == 1 or (order == math.inf and _count(x, axes) == 0):
         return SUM_ABS(x, axes)
     if order == 0:
-        return REDUCE("sum", x != 0, axes, x.dtype)
+        return SUM(x != 0, axes, x.dtype, 1, True)
     if math.isinf(order):
         return (max if order > 0 else min)(table.abs(x), axes, keepdims=True)
     total = sum(table.abs(x) ** order, axes, keepdims=True)

@@ -28,20 +28,16 @@ def _working(x: Value, dtype: DType) -> Value:
     return computable(upcast(cast(x, dtype)))
 
 
-def _total(x: Value, count: int, axes: Shape, divisor: float, keepdims: bool = True) -> Value:
-    if divisor == count > 1:
-        return reduce("ReduceMean", x, axes, keepdims)
-    total = reduce("ReduceSum", x, axes, keepdims)
-    return total if divisor == 1 else total / divisor
-
-
 @rule(reductions.SUM)
 def _sum(y: Tensor, x: Value, axes: Shape, dtype: DType, divisor: float, keepdims: bool) -> Value:
     count = math.prod(x.shape[axis] for axis in axes)
     if dtype == x.dtype == float32 and x.ndim == 4 and axes == (2, 3) and divisor == count > 0:
         means = apply("GlobalAveragePool", x)
         return means if keepdims else reshape(means, y.shape)
-    return _total(_working(x, dtype), count, axes, divisor, keepdims)
+    if divisor == count > 1:
+        return reduce("ReduceMean", _working(x, dtype), axes, keepdims)
+    total = reduce("ReduceSum", _working(x, dtype), axes, keepdims)
+    return total if divisor == 1 else total / divisor
 
 
 def _reduced(launch: Launch) -> tuple[Value, Shape]:
@@ -49,12 +45,6 @@ def _reduced(launch: Launch) -> tuple[Value, Shape]:
     x, result = launch.inputs[0], launch.result
     axes = tuple(axis for axis, length in enumerate(x.shape) if length != result.shape[axis])
     return _working(x, result.dtype), axes
-
-
-@kernel("sum")
-def _plain_sum(launch: Launch) -> Value:
-    x, axes = _reduced(launch)
-    return _total(x, math.prod(x.shape[axis] for axis in axes), axes, launch.reals[0])
 
 
 kernel("prod")(lambda launch: reduce("ReduceProd", *_reduced(launch)))
@@ -96,12 +86,6 @@ def _first_indices(y: Tensor, x: Value, axis: int, count: int, descending: bool)
     keys = _working(x, x.dtype)
     best = apply("TopK", keys, ints([count]), axis=axis, largest=int(bool(descending)))
     return parts(best, keys.dtype, int64)[1]
-
-
-@kernel("matmul")
-def _product(launch: Launch) -> Value:
-    a, b, bias = launch.inputs
-    return apply("MatMul", a, b) if bias is None else apply("MatMul", a, b) + bias
 
 
 @rule(products.MATMUL)
