@@ -104,7 +104,7 @@ foreach folder, modules : {
   'cysinga/_backends/cuda': ['bridge'],
   'cysinga/_graph': ['recording', 'snapshot'],
   'cysinga/_distributed': ['exit_hook'],
-  'cysinga/_ops': ['elementwise', 'host', 'windows'],
+  'cysinga/_ops': ['elementwise', 'host', 'shapes'],
 }
   foreach module : modules
     py.extension_module(

@@ -66,12 +66,12 @@ cdef class Device:
         """Bytes ``in_use``, their ``peak`` since `empty_cache`, ``cached``, and ``cache_limit``."""
         raise NotImplementedError
 
-    def _workspace(self, stride):
-        """The scratch bytes that a recorded stride needs, or None if no kernel here takes it."""
+    def _workspace(self, node):
+        """The scratch bytes that a recorded node needs, or None if no kernel here takes it."""
         raise NotImplementedError
 
-    def _program(self, strides, addresses, arena_size):
-        """Recorded strides made ready to run many times, and the bytes to lend them on each run."""
+    def _program(self, nodes, addresses, arena_size):
+        """Recorded nodes made ready to run many times, and the bytes that each run needs."""
         raise NotImplementedError
 
     def _communicator(self, group):
@@ -141,7 +141,7 @@ cdef class Block:
         return self.owner is not None
 
     def _tensor(self, dtype, shape, strides, int64_t offset):
-        """A window that starts `offset` bytes into this whole allocation."""
+        """A tensor that starts `offset` bytes into this whole allocation."""
         cdef Tensor start = Tensor.__new__(Tensor)
         cdef cs_view view = start.view
         view.data, view.dtype = self.data + offset, dtype_code(dtype)
@@ -319,7 +319,7 @@ cdef class Tensor:
         return self.device is other.device and may_overlap(&self.view, &other.view)
 
     def _view(self, shape, strides, int64_t shift=0):
-        """Another window on the same Block, `shift` elements along, with no history."""
+        """Another view of the same Block, `shift` elements along, with no history."""
         cdef Tensor result = Tensor.__new__(Tensor)
         cdef cs_view view = self.view
         cdef int64_t low, high, itemsize = cs_itemsize(view.dtype)
@@ -337,7 +337,7 @@ cdef class Tensor:
         return result
 
     def _take_memory(self, Tensor source not None):
-        """Become a window on `source`'s elements, with no history and no gradient."""
+        """Become a view of `source`'s elements, with no history and no gradient."""
         if current_observer != NULL and self.memory is not no_memory:
             observer().graph_break("gives a tensor new memory")
         self.memory.signature += 1

@@ -1,4 +1,4 @@
-# Python's buffer protocol: lending a tensor's memory, and copying an array's.
+# Python's buffer protocol: exporting a tensor's memory, and copying an array's.
 
 from cpython.buffer cimport (
     PyBUF_ANY_CONTIGUOUS,

@@ -411,7 +411,7 @@ cdef class BackwardPass:
     cdef dict leaves  # tensor -> gradient
     cdef dict tapped  # (node, output) -> gradient, for intermediate values that were asked for
     cdef set useful  # if not None, the only nodes worth running
-    cdef object reducer  # it is told when the backward first gets below the node `due`
+    cdef object reducer  # it is told when the pass first gets below the node `due`
     cdef uint64_t due
 
     def __cinit__(self):

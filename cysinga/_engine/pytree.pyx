@@ -1,4 +1,4 @@
-"""Nests of tuples, lists and dicts: a step's arguments and results, and a model's inputs."""
+"""Pytrees, which are nested tuples, lists and dicts: arguments, results and inputs."""
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
@@ -12,7 +12,7 @@ from numpy import ndarray
 
 
 cpdef object tree_map(object function, object value, bint data=False):
-    """The same nest, with `function` applied to what is in it.
+    """The same pytree, with `function` applied to what is in it.
 
     In `data`, a list is a leaf, since it stands for an array, and any Mapping counts as a dict.
     """
@@ -41,7 +41,7 @@ cdef inline bint is_data(value) noexcept:
 
 
 cpdef object describe(object value, list tensors):
-    """A comparable outline of a nest. Tensors of data count by their layout, and are added to
+    """A comparable outline of a pytree. Tensors of data count by their layout, and are added to
     `tensors`; numbers and strings count by their value, and all else by its identity."""
     cdef int64_t numbers[2 * CS_MAX_DIMS + 1]
     cdef const cs_view* view

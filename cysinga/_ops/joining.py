@@ -229,10 +229,10 @@ def roll(x: Tensor, shift: ShapeLike, axis: Axes = None) -> Tensor:
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ValueError(f"roll: {len(shifts)} shifts for {len(axes)} axes")
     result = x
-    for steps, rolled in np.broadcast(shifts, axes):
+    for distance, rolled in np.broadcast(shifts, axes):
         rolled = one_axis("roll", rolled, x.ndim)
         length = x.shape[rolled]
-        moved = int(steps) % max(length, 1)
+        moved = int(distance) % max(length, 1)
         result = concatenate(_pieces(result, rolled, [length - moved, moved])[::-1], rolled)
     return clone(x) if result is x else result
 

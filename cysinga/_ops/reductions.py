@@ -22,8 +22,8 @@ from cysinga._ops.arguments import (
 from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.pointwise import where
 from cysinga._ops.scans import product_of_others
+from cysinga._ops.shapes import reduce
 from cysinga._ops.views import SQUEEZE, broadcast_to, reshape
-from cysinga._ops.windows import reduce
 from cysinga._utils.validate import real_number
 
 

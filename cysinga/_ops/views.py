@@ -6,7 +6,7 @@ from typing import Any
 
 from cysinga._core import MAX_DIMS, Tensor, bind, empty, launch
 from cysinga._engine.op import Op
-from cysinga._ops import windows
+from cysinga._ops import shapes
 from cysinga._ops.arguments import (
     Axes,
     Shape,
@@ -40,7 +40,7 @@ def _reshape_backward(dy: Tensor, shape: Shape, _: Shape) -> Tensor:
 
 
 def _permute_backward(dy: Tensor, _: Shape, order: Shape) -> Tensor:
-    return windows.permuted(dy, tuple(sorted(range(len(order)), key=order.__getitem__)))
+    return shapes.permuted(dy, tuple(sorted(range(len(order)), key=order.__getitem__)))
 
 
 def _broadcast(x: Tensor, shape: Shape) -> Tensor:
@@ -61,15 +61,15 @@ def _diagonal(x: Tensor, offset: int, down: int, across: int) -> Tensor:
 
 def _flip(x: Tensor, axes: Shape) -> Tensor:
     key = tuple([slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim)])
-    flipped: Tensor = windows.sliced(x, key)
+    flipped: Tensor = shapes.sliced(x, key)
     return flipped
 
 
 # RESHAPE gives None if no strides will do, and SLICE for a key that is not plain.
-RESHAPE = Op("reshape", windows.reshaped, _reshape_backward, kind="view")
-SLICE = Op("slice", windows.sliced, _among_zeros(windows.sliced), kind="view")
-SQUEEZE = Op("squeeze", windows.without_axes, _reshape_backward, kind="view")
-PERMUTE = Op("permute", windows.permuted, _permute_backward, kind="view")
+RESHAPE = Op("reshape", shapes.reshaped, _reshape_backward, kind="view")
+SLICE = Op("slice", shapes.sliced, _among_zeros(shapes.sliced), kind="view")
+SQUEEZE = Op("squeeze", shapes.without_axes, _reshape_backward, kind="view")
+PERMUTE = Op("permute", shapes.permuted, _permute_backward, kind="view")
 BROADCAST = Op("broadcast", _broadcast, lambda dy, *_: dy, kind="view")
 FLIP = Op("flip", _flip, lambda dy, _, axes: _flip(dy, axes), kind="view")
 DIAGONAL = Op("diagonal", _diagonal, _among_zeros(_diagonal), kind="view")

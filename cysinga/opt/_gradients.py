@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from cysinga import tensor
 from cysinga._io.config import Configurable, saveable
-from cysinga._ops.windows import reduce
+from cysinga._ops.shapes import reduce
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.tensor import Tensor

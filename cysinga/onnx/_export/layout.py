@@ -149,8 +149,8 @@ def _pad_as_imported(y: Tensor, x: Value, widths: list[Any], filling: Any = 0) -
 @kernel("offsets")
 def _offsets(launch: Launch) -> Value:
     """It raises for an index that is out of range, which a graph cannot."""
-    (index,), (length, step) = launch.inputs, launch.ints
-    return where(index < 0, index + length, index) * step
+    (index,), (length, stride) = launch.inputs, launch.ints
+    return where(index < 0, index + length, index) * stride
 
 
 def _coordinates(selection: Selection, shape: Shape, indices: tuple[Value, ...]) -> Value:

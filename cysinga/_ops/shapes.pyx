@@ -10,7 +10,7 @@ from cysinga._core cimport Tensor, allocate, attach, dtype_code, launch, read_sh
 from cysinga._launch cimport CS_MAX_DIMS, cs_itemsize, cs_size, cs_view
 
 
-cdef Tensor window(Tensor x, const cs_view* view):
+cdef Tensor with_view(Tensor x, const cs_view* view):
     cdef Tensor result = Tensor.__new__(Tensor)
     attach(result, x.memory, view)
     return result
@@ -79,7 +79,7 @@ def sliced(Tensor x not None, key):
         append(&view, source.shape[axis], source.strides[axis])
     if cs_size(&view):
         view.data += shift * cs_itemsize(view.dtype)
-    return window(x, &view)
+    return with_view(x, &view)
 
 
 def permuted(Tensor x not None, tuple order):
@@ -89,7 +89,7 @@ def permuted(Tensor x not None, tuple order):
     start(&view, x)
     for axis in order:
         append(&view, x.view.shape[axis], x.view.strides[axis])
-    return window(x, &view)
+    return with_view(x, &view)
 
 
 cdef int read_new_shape(Tensor x, tuple asked, cs_view* view) except -1:
@@ -114,7 +114,7 @@ def reshaped(Tensor x not None, tuple shape):
     cdef const cs_view* source = &x.view
     cdef cs_view view
     cdef int axis, unused = source.ndim
-    cdef int64_t left = 1, step = 1  # of the current run of elements that share one stride
+    cdef int64_t left = 1, stride = 1  # of the current run of elements that share one stride
     cdef bint is_empty = cs_size(source) == 0
     start(&view, x)
     read_new_shape(x, shape, &view)
@@ -124,15 +124,15 @@ def reshaped(Tensor x not None, tuple shape):
             if source.shape[unused] == 1:
                 continue
             if left == 1:
-                step = source.strides[unused]
-            elif source.strides[unused] != step * left:
+                stride = source.strides[unused]
+            elif source.strides[unused] != stride * left:
                 return None
             left *= source.shape[unused]
-        view.strides[axis] = step
+        view.strides[axis] = stride
         if not is_empty:
             left //= view.shape[axis]
-            step *= view.shape[axis]
-    return window(x, &view)
+            stride *= view.shape[axis]
+    return with_view(x, &view)
 
 
 cpdef Tensor without_axes(Tensor x, tuple axes):
@@ -145,7 +145,7 @@ cpdef Tensor without_axes(Tensor x, tuple axes):
     for axis in range(x.view.ndim):
         if not dropped >> axis & 1:
             append(&view, x.view.shape[axis], x.view.strides[axis])
-    return window(x, &view)
+    return with_view(x, &view)
 
 
 def reduce(
