@@ -11,8 +11,6 @@ from cysinga._cli import console, evaluate, export, info, predict, train
 from cysinga._distributed import process_group
 from cysinga._utils.launchers import launch_of
 
-__all__ = ["main"]
-
 _COMMANDS = {
     "train": train, "evaluate": evaluate, "predict": predict, "info": info, "export": export,
 }  # fmt: skip

@@ -23,8 +23,6 @@ from cysinga.data._paths import existing, read_text
 from cysinga.opt._optimizer import Rate
 from cysinga.opt._schedules import Schedule
 
-__all__ = ["ENDINGS", "configured", "read"]
-
 ENDINGS = (".toml", ".json")
 _KEYS = (
     "layers", "model", "optimizer", "schedule", "loss", "epochs", "batch_size", "lr", "augment",

@@ -8,18 +8,6 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-__all__ = [
-    "attached",
-    "complain",
-    "csv_rows",
-    "figure",
-    "listed",
-    "printable",
-    "say",
-    "shape",
-    "table",
-]
-
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

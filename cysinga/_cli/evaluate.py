@@ -14,8 +14,6 @@ from cysinga._cli.saved import Saved, open_model, run_settings, warn_of_other_ra
 from cysinga._cli.scores import BY_CLASS, kind_of, sum_to_one
 from cysinga.data._dataset import Part
 
-__all__ = ["SUMMARY", "declare"]
-
 SUMMARY = "measure a saved model on labelled data"
 
 

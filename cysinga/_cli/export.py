@@ -12,8 +12,6 @@ from cysinga import data
 from cysinga._cli import console, options
 from cysinga._cli.saved import Saved, is_onnx, open_model
 
-__all__ = ["SUMMARY", "declare"]
-
 SUMMARY = "write a saved model as an ONNX file"
 _SAMPLES, _DEFAULT_WINDOW = 2, 64
 

@@ -14,8 +14,6 @@ from cysinga._model.history import save_figure
 from cysinga._utils.files import write_atomically
 from cysinga.tensor import Tensor
 
-__all__ = ["RunFolder"]
-
 _PICTURES = ("curves.png", "confusion.png", "predictions.png")
 
 

@@ -14,8 +14,6 @@ from cysinga._cli.saved import Saved, is_onnx, model_file, open_model
 from cysinga._model import fileformat
 from cysinga._utils.progress import epoch_line
 
-__all__ = ["SUMMARY", "declare"]
-
 SUMMARY = "describe a saved model"
 _MOST_NAMES = 1000
 

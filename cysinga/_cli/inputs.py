@@ -19,8 +19,6 @@ from cysinga.data._paths import existing, warn
 from cysinga.data._rows import Rows
 from cysinga.data._table_file import read_table
 
-__all__ = ["Inputs", "read_inputs"]
-
 _IMAGES_AT_A_TIME = 256
 
 

@@ -10,17 +10,6 @@ from typing import Any
 
 from cysinga import device
 
-__all__ = [
-    "add_device",
-    "add_model_file",
-    "add_reading",
-    "lengths",
-    "open_device",
-    "positive",
-    "reading",
-    "whole",
-]
-
 _TABLE_FORMAT = ("encoding", "separator", "decimal", "header")
 _READING = (*_TABLE_FORMAT, "target", "task", "ignore", "categorical", "layout")
 

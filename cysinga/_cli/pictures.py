@@ -14,8 +14,6 @@ from cysinga._cli.scores import predicted_classes
 from cysinga._model import Model
 from cysinga._model.history import new_figure
 
-__all__ = ["of_answers"]
-
 _MOST_CLASSES, _MOST_WITH_COUNTS, _LONGEST_NAME = 100, 20, 28
 _MOST_OUTPUTS, _MOST_POINTS = 9, 20_000
 

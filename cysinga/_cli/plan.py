@@ -19,8 +19,6 @@ from cysinga._cli.settings import Settings
 from cysinga._cli.weights import Weights
 from cysinga._model import FeedForwardNet, Model
 
-__all__ = ["Plan", "make_plan"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:

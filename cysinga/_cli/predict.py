@@ -14,8 +14,6 @@ from cysinga._cli.inputs import Inputs, read_inputs
 from cysinga._cli.saved import Saved, open_model
 from cysinga._cli.scores import probabilities
 
-__all__ = ["SUMMARY", "declare"]
-
 SUMMARY = "apply a saved model to images, rows or a prompt"
 _DEFAULT_WINDOW = 64
 

@@ -15,8 +15,6 @@ from cysinga._cli.settings import NAMED_DATA, Settings
 from cysinga.data._dataset import Part
 from cysinga.data._preprocessing import Preprocessing
 
-__all__ = ["Problem", "count", "measures", "read_dataset", "read_problem"]
-
 _DEFAULT_FRACTION = 0.2
 
 

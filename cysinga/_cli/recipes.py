@@ -11,8 +11,6 @@ from cysinga._cli.problem import Problem
 from cysinga._model import FeedForwardNet, Model
 from cysinga.opt._optimizer import Rate
 
-__all__ = ["AUGMENTATIONS", "DEFAULTS", "RECIPES", "Length", "Recipe", "fine_tuning"]
-
 # Each as the arguments of `data.Batches`, from the shorter side of an image.
 AUGMENTATIONS: dict[str, Callable[[int], dict[str, Any]]] = {
     "flip": lambda side: {"flip": True},

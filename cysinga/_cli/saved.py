@@ -19,16 +19,6 @@ from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
 from cysinga.onnx._model import ImportedModel
 
-__all__ = [
-    "Saved",
-    "first_channels",
-    "is_onnx",
-    "model_file",
-    "open_model",
-    "run_settings",
-    "warn_of_other_range",
-]
-
 Shape = tuple[int | None, ...]
 
 

@@ -10,8 +10,6 @@ from cysinga._model import Model
 from cysinga._model.scores import ScoreKind
 from cysinga.data._rows import Rows
 
-__all__ = ["BY_CLASS", "kind_of", "predicted_classes", "probabilities", "sum_to_one"]
-
 BY_CLASS = (loss.SoftmaxCrossEntropy, loss.CrossEntropy)  # the losses that take class indices
 _SAMPLES_AT_A_TIME = 1024
 

@@ -9,8 +9,6 @@ from math import inf
 from types import UnionType
 from typing import Any, Self, get_args, get_origin
 
-__all__ = ["NAMED_DATA", "Settings"]
-
 NAMED_DATA = ("digits", "cifar10")
 
 

@@ -25,8 +25,6 @@ from cysinga._distributed.buckets import Compression
 from cysinga._model import History, Model
 from cysinga.data._paths import warn
 
-__all__ = ["SUMMARY", "declare"]
-
 SUMMARY = "train a model and save it"
 
 

@@ -21,8 +21,6 @@ from cysinga.data._paths import warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.layer._tree import walk
 
-__all__ = ["Weights"]
-
 _IMAGENET_MEAN = 255 * np.array([0.485, 0.456, 0.406])
 _IMAGENET_DEVIATION = 255 * np.array([0.229, 0.224, 0.225])
 _IMAGENET_SIZE, _IMAGENET_KEPT = (224, 224), 224 / 256
