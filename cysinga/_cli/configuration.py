@@ -15,7 +15,8 @@ from typing import Any
 from cysinga import layer, loss, opt
 from cysinga._cli import console
 from cysinga._cli.problem import Problem
-from cysinga._cli.recipes import AUGMENTATIONS, RECIPES, Length, Recipe
+from cysinga._cli.recipes import RECIPES, Length, Recipe
+from cysinga._cli.tasks.modalities import AUGMENTATIONS
 from cysinga._io.config import Configurable, decode
 from cysinga._model import FeedForwardNet, Model
 from cysinga._utils import validate
@@ -27,7 +28,6 @@ ENDINGS = (".toml", ".json")
 _KEYS = (
     "layers", "model", "optimizer", "schedule", "loss", "epochs", "batch_size", "lr", "augment",
 )  # fmt: skip
-_ANY_DATA = ("images", "rows", "text")
 
 
 def _types(module: Any, base: type) -> dict[str, Any]:
@@ -71,8 +71,7 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
         if "model" in content:
             _require_known([content["model"]], RECIPES, "model")
         else:
-            layers = _checked_layers(content["layers"])
-            changes |= {"net": partial(_net, path, layers), "takes": _ANY_DATA}
+            changes["net"] = partial(_net, path, _checked_layers(content["layers"]))
         for name in ("epochs", "batch_size"):
             if name in content:
                 changes[name] = validate.integer(path, name, content[name])
@@ -102,7 +101,7 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
             if not isinstance(content["augment"], list):
                 raise ValueError('augment must be a list, such as ["flip", "crop"]')
             _require_known(content["augment"], AUGMENTATIONS, "augmentation")
-            changes |= {"augment": tuple(content["augment"]), "augments_grey": True}
+            changes |= {"augment": tuple(content["augment"]), "always_augments": True}
     return dataclasses.replace(base, **changes)
 
 
@@ -170,7 +169,7 @@ def _net(path: str, layers: list[tuple[Any, dict[str, Any]]], problem: Problem) 
                 if size != problem.outputs and place == len(layers) - 1:
                     console.say(f"the last layer gets {problem.outputs} outputs, not {size}")
                     arguments["out_features"] = problem.outputs
-            elif kind.__name__ == "Embedding" and problem.kind == "text":
+            elif kind is layer.Embedding and problem.task.modality.has_vocabulary:
                 arguments.setdefault("num_embeddings", problem.outputs)
             if "batch_first" in inspect.signature(kind).parameters:
                 arguments.setdefault("batch_first", True)

@@ -1,4 +1,4 @@
-"""Criterion a saved model on labelled data: on their test part if they have one, or else on all."""
+"""Measure a saved model on labelled data: on their test part if they have one, or else on all."""
 
 import argparse
 import json
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from cysinga import loss, metric
 from cysinga._cli import console, options
-from cysinga._cli.problem import count, measures, read_dataset, read_problem
+from cysinga._cli.problem import count, read_dataset, read_problem
 from cysinga._cli.saved import Saved, open_model, run_settings, warn_of_other_range
 from cysinga._cli.scores import BY_CLASS, kind_of, sum_to_one
+from cysinga._cli.tasks import task_of
 from cysinga.data._dataset import Part
 
 SUMMARY = "measure a saved model on labelled data"
@@ -78,13 +79,14 @@ def _prepared(saved: Saved, part: Part, has_classes: bool) -> Part:
     outputs = model.predict(inputs[:8])
     kind = kind_of(outputs, model) if has_classes else model._score_kind()
     is_binary = kind == "binary_logits" or (has_classes and kind == "probabilities")
-    criterion, metrics = measures(saved.kind == "text", has_classes)
+    target = task_of(saved.expects, saved.shape, has_classes).target
+    criterion, metrics = target.default_loss(), target.metrics()
     if objective is not None:
         criterion = objective.loss
     elif kind == "binary_logits":
         criterion = loss.BinaryCrossEntropyWithLogits()
     elif is_binary:
-        criterion = loss.CrossEntropy(axis=criterion.axis) if sum_to_one(outputs) else loss.MSE()
+        criterion = target.default_loss(after_softmax=True) if sum_to_one(outputs) else loss.MSE()
 
     if is_binary and not isinstance(criterion, BY_CLASS):
         are_labels = has_classes and len(targets.shape) == 1 and outputs.ndim == 2

@@ -1,4 +1,4 @@
-"""The folder of a run. Every file that `train` writes, but for the checkpoint, goes through it."""
+"""The folder of a run: its files, and the lock that keeps other runs out."""
 
 import fcntl
 import json
@@ -10,7 +10,6 @@ from typing import Any, BinaryIO, Self
 
 from cysinga._cli.settings import Settings
 from cysinga._model import History, Model, fileformat
-from cysinga._model.history import save_figure
 from cysinga._utils.files import write_atomically
 from cysinga.tensor import Tensor
 
@@ -115,13 +114,6 @@ class RunFolder:
         """As `Model.save`, perhaps with other `weights` than the model has now."""
         fileformat.write(self.model, weights or model._named_tensors("save"), description)
         _write_json(self._history, history)
-
-    def write_curves(self, history: History) -> None:
-        history.plot(self.path / "curves.png")
-
-    def write_picture(self, name: str, figure: Any) -> None:
-        assert name in _PICTURES
-        save_figure(figure, self.path / name)
 
 
 def _write_json(path: Path, content: object) -> None:

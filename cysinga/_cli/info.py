@@ -2,15 +2,14 @@
 
 import argparse
 import math
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from cysinga import data, tensor
 from cysinga._cli import console, options
 from cysinga._cli.folder import RunFolder
 from cysinga._cli.saved import Saved, is_onnx, model_file, open_model
+from cysinga._cli.tasks import Task, task_of
 from cysinga._model import fileformat
 from cysinga._utils.progress import epoch_line
 
@@ -37,7 +36,8 @@ def _run(given: argparse.Namespace) -> None:
             _list_weights(path, shapes, names)
             return
         saved = open_model(given.model)
-    console.table([*_facts(saved), *_run_facts(path)])
+    task = task_of(saved.expects, saved.shape, saved.classifies)
+    console.table([*_facts(saved, task), *_run_facts(path)])
     console.say("")
     if is_onnx(path):  # its summary would have every weight in one row
         parameters = saved.model.named_parameters()
@@ -46,8 +46,7 @@ def _run(given: argparse.Namespace) -> None:
     elif saved.shape is None or None in saved.shape:
         saved.model.summary()
     else:
-        dtype = tensor.int64 if saved.kind == "text" else tensor.float32
-        saved.model.summary((1, *saved.shape), dtype)
+        saved.model.summary((1, *saved.shape), task.modality.dtype)
 
 
 def _list_weights(path: Path, shapes: dict[str, tuple[int, ...]], names: list[str] | None) -> None:
@@ -58,19 +57,13 @@ def _list_weights(path: Path, shapes: dict[str, tuple[int, ...]], names: list[st
     console.table((name, console.shape(shape)) for name, shape in shapes.items())
 
 
-def _facts(saved: Saved) -> Iterator[tuple[str, str]]:
-    model, expects = saved.model, saved.expects
+def _facts(saved: Saved, task: Task) -> Iterator[tuple[str, str]]:
+    model = saved.model
     yield "file", str(saved.path)
     if saved.shape is not None:
-        yield "input", f"{saved.kind} of {console.shape(saved.shape)}"
-    if isinstance(expects, data.Columns):
-        for name, known in zip(expects.names, expects.categories, strict=True):
-            yield "column", f"{name}: {'a number' if known is None else console.listed(known)}"
-        yield "target", str(expects.target)
-    elif model.preprocessing is not None or (expects is not None and expects.mean is not None):
-        yield "preprocessing", re.sub(r"\d\.\d{7,}", lambda n: f"{float(n[0]):.6g}", repr(expects))
-    if model.class_names and saved.kind != "text":
-        names = model.class_names
+        yield "input", f"{task.modality.name} of {console.shape(saved.shape)}"
+    yield from task.modality.facts(saved)
+    if task.target.lists_classes and (names := model.class_names):
         yield "classes", f"{len(names):,}: {console.listed(names, _MOST_NAMES)}"
     if model._objective is not None:
         yield "loss", type(model._objective.loss).__name__

@@ -9,26 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga._cli import console
-from cysinga._cli.problem import Problem
-from cysinga._cli.scores import predicted_classes
-from cysinga._model import Model
 from cysinga._model.history import new_figure
 
 _MOST_CLASSES, _MOST_WITH_COUNTS, _LONGEST_NAME = 100, 20, 28
 _MOST_OUTPUTS, _MOST_POINTS = 9, 20_000
-
-
-def of_answers(net: Model, problem: Problem) -> tuple[str, Any]:
-    """The name of the file, and its Figure."""
-    part = "training" if problem.validation is None else "validation"
-    x, y = problem.validation or problem.train
-    if problem.class_names is None:
-        target = getattr(problem.preprocessing, "target", None)
-        return "predictions.png", scatter(np.asarray(y), net.predict(x), target, part)
-    names = problem.class_names
-    if problem.kind == "text":
-        names = ["space" if name == " " else name for name in names]
-    return "confusion.png", confusion(np.ravel(y), predicted_classes(net, x).ravel(), names, part)
 
 
 def confusion(true: NDArray[Any], predicted: NDArray[Any], names: Sequence[str], part: str) -> Any:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 import cysinga
-from cysinga import autograd, data, distributed, layer, loss, metric, opt, tensor
+from cysinga import autograd, data, distributed, layer, opt, tensor
 from cysinga._cli import configuration, console, options
-from cysinga._cli.problem import Problem, count, measures, read_problem
-from cysinga._cli.recipes import AUGMENTATIONS, DEFAULTS, RECIPES, Length, Recipe, fine_tuning
+from cysinga._cli.problem import Problem, count, read_problem
+from cysinga._cli.recipes import RECIPES, Length, Recipe, fine_tuning
 from cysinga._cli.saved import warn_of_other_range
-from cysinga._cli.scores import BY_CLASS
 from cysinga._cli.settings import Settings
+from cysinga._cli.tasks.modalities import AUGMENTATIONS
+from cysinga._cli.tasks.targets import Target
 from cysinga._cli.weights import Weights
 from cysinga._model import FeedForwardNet, Model
 
@@ -47,13 +48,18 @@ def make_plan(settings: Settings) -> Plan:
         weights.warn_if_seen(problem, settings)
         warn_of_other_range(settings.data or "digits", problem.train[0], problem.preprocessing)
     elif model is None:
-        model = DEFAULTS[problem.kind]
+        model = problem.task.modality.recipe
     if settings.patience and problem.validation is None:
         raise ValueError("--patience needs validation data")
     recipe = _recipe(model, settings, problem, weights)
     if recipe.subtracts_pixel_mean:
         problem = problem.with_preprocessing(mean=_pixel_mean(problem), scale=None)
-    augment = _augmentations(settings, recipe, problem)
+    (modality, target), (x, y) = problem.task, problem.train
+    # A number, such as a position or a size, may well change when its image does.
+    augments = recipe.always_augments or (problem.class_names and modality.augments_by_default(x))
+    chosen = (recipe.augment if augments else ()) if settings.augment is None else settings.augment
+    augment = [name for name in AUGMENTATIONS if name in chosen]
+    augmentation = modality.augmentation(augment, x) if chosen else {}
     console.say(f"data: {problem.describe()}")
     held_out = problem.validation and f"{count(problem.validation)}, {problem.origin}"
     console.say(f"validation: {held_out or 'none'}")
@@ -66,15 +72,16 @@ def make_plan(settings: Settings) -> Plan:
         fresh = None if model is None else lambda: _built(recipe.net(problem), problem, model)
         net = _built(weights.net(problem, fresh), problem, str(weights.path))
     net.class_names = problem.class_names
-    net.compile(None, *_measures(net, recipe, problem))
+    criterion = _loss(net, recipe, target)
+    net.compile(None, criterion, target.metrics(criterion))
     description = net._description() | {"input_shape": problem.shape}
     if weights is not None:
         weights.choose_what_learns(net, only_classifier=bool(settings.freeze))
     net.to_device(device)
 
     asked = settings.batch_size or recipe.batch_size
-    batch_size = _usable_batch_size(asked, len(problem.train[0]), net)
-    steps = math.ceil(len(problem.train[0]) / batch_size)
+    batch_size = _usable_batch_size(asked, len(x), net)
+    steps = math.ceil(len(x) / batch_size)
     length = Length(settings.epochs or recipe.epochs_for(steps), steps)
     lr = settings.lr or recipe.lr
     optimizer, ranks = recipe.optimizer(lr=recipe.schedule(lr, length)), distributed.size()
@@ -99,6 +106,7 @@ def make_plan(settings: Settings) -> Plan:
         augment=augment,
         split=problem.checksum(),
     )
+    source = (data.Batches(x, y, batch_size, **augmentation),) if augment else (x, y)
     return Plan(
         settings=filled,
         name=name,
@@ -107,7 +115,7 @@ def make_plan(settings: Settings) -> Plan:
         description=description,
         epochs=length.epochs,
         batch_size=batch_size,
-        source=_source(problem, batch_size, augment),
+        source=source,
     )
 
 
@@ -118,19 +126,19 @@ def _recipe(
     named = model if content is None else content.get("model")
     if named is not None and named not in RECIPES:
         raise ValueError(f"this version of cysinga has no model {named!r}")
-    recipe = RECIPES[named or DEFAULTS[problem.kind]]
-    if named is None and problem.kind == "images":  # Adam suits layers of any kind
-        recipe = dataclasses.replace(RECIPES["mlp"], epochs=10)
+    modality = problem.task.modality
+    base, changes = modality.recipe_for_layers if named is None else (named, {})
+    recipe = dataclasses.replace(RECIPES[base], **changes)
     if weights is not None:
         recipe = fine_tuning(recipe, weights.size)
         if named == "vgg":
             recipe = dataclasses.replace(recipe, net=weights.published_vgg)
     if content is not None:
         recipe = configuration.configured(str(model), content, recipe)
-    if problem.kind not in recipe.takes:
+    if modality.name not in (takes := RECIPES[base].takes):
         raise ValueError(
-            f"{named} is for {' or '.join(recipe.takes)}, and the data are {problem.kind}; "
-            f"try {DEFAULTS[problem.kind]}"
+            f"{named} is for {' or '.join(takes)}, and the data are {modality.name}; "
+            f"try {modality.recipe}"
         )
     return recipe
 
@@ -138,7 +146,7 @@ def _recipe(
 def _built(net: Model, problem: Problem, source: str) -> Model:
     """With its preprocessing, and tried on a sample."""
     net.preprocessing = problem.preprocessing
-    sample = tensor.zeros((1, *problem.train[0].shape[1:]), dtype=problem.dtype)
+    sample = tensor.zeros((1, *problem.train[0].shape[1:]), dtype=problem.task.modality.dtype)
     try:
         with net._mode(training=False), autograd.no_grad():
             output = net(sample)
@@ -147,7 +155,7 @@ def _built(net: Model, problem: Problem, source: str) -> Model:
         raise ValueError(
             f"{source}: it does not fit samples of {console.shape(problem.shape)}: {error}{places}"
         ) from None
-    wanted = (1, *(problem.shape if problem.kind == "text" else ()), problem.outputs)
+    wanted = (1, *problem.task.target.output_shape(problem.shape, problem.outputs))
     if (shape := getattr(output, "shape", None)) != wanted:
         found = "several outputs" if shape is None else f"{console.shape(shape[1:])} outputs"
         raise ValueError(
@@ -158,21 +166,11 @@ def _built(net: Model, problem: Problem, source: str) -> Model:
     return net
 
 
-def _measures(net: Model, recipe: Recipe, problem: Problem) -> tuple[Any, list[Any]]:
-    is_text, has_classes = problem.kind == "text", problem.class_names is not None
-    criterion, metrics = measures(is_text, has_classes, recipe.label_smoothing)
+def _loss(net: Model, recipe: Recipe, target: Target) -> Any:
     if recipe.loss is not None:
-        criterion = recipe.loss
-        if isinstance(criterion, BY_CLASS) != has_classes:
-            targets = "classes" if has_classes else "numbers"
-            raise ValueError(f"the loss {type(criterion).__name__} does not suit {targets}")
-        if is_text:
-            criterion.axis = -1
-        if isinstance(criterion, loss.BinaryCrossEntropyWithLogits):
-            metrics = [metric.BinaryAccuracy()]
-    elif has_classes and isinstance(net, FeedForwardNet) and isinstance(net[-1], layer.Softmax):
-        criterion = loss.CrossEntropy(axis=criterion.axis)
-    return criterion, metrics
+        return target.checked_loss(recipe.loss)
+    after_softmax = isinstance(net, FeedForwardNet) and isinstance(net[-1], layer.Softmax)
+    return target.default_loss(recipe.label_smoothing, after_softmax=after_softmax)
 
 
 def _pixel_mean(problem: Problem) -> Any:
@@ -183,29 +181,6 @@ def _pixel_mean(problem: Problem) -> Any:
     )
     mean = tensor.from_numpy(np.asarray(total)[None] / len(images))
     return tensor.to_numpy(problem.preprocessing._framed(mean))[0]
-
-
-def _augmentations(settings: Settings, recipe: Recipe, problem: Problem) -> list[str]:
-    if settings.augment is not None:
-        chosen = settings.augment
-    elif recipe.augments_grey:
-        chosen = list(recipe.augment)
-    else:
-        # A number, such as a position or a size, may well change when its image does.
-        is_photo = problem.kind == "images" and problem.train[0].shape[1] == 3
-        chosen = list(recipe.augment) if is_photo and problem.class_names else []
-    if chosen and problem.kind != "images":
-        raise ValueError(f"augmentation is for images, and the data are {problem.kind}")
-    return [name for name in AUGMENTATIONS if name in chosen]
-
-
-def _source(problem: Problem, batch_size: int, augment: list[str]) -> tuple[Any, ...]:
-    if not augment:
-        return problem.train
-    side, arguments = min(problem.train[0].shape[2:]), {}
-    for name in augment:
-        arguments.update(AUGMENTATIONS[name](side))
-    return (data.Batches(*problem.train, batch_size, **arguments),)
 
 
 def _usable_batch_size(asked: int, samples: int, net: Model) -> int:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from cysinga import data, loss, metric, tensor
+from cysinga import data
 from cysinga._cli import console, options
 from cysinga._cli.settings import NAMED_DATA, Settings
-from cysinga.data._dataset import Part
+from cysinga._cli.tasks import Task, task_of
+from cysinga.data._dataset import Dataset, Part
 from cysinga.data._preprocessing import Preprocessing
 
 _DEFAULT_FRACTION = 0.2
@@ -28,6 +29,7 @@ class Problem:
         test: A further part, which is evaluated once at the end.
     """
 
+    task: Task
     train: Part
     validation: Part | None
     origin: str
@@ -37,27 +39,13 @@ class Problem:
     preprocessing: Preprocessing
 
     @property
-    def kind(self) -> str:
-        if isinstance(self.preprocessing, data.Vocabulary):
-            return "text"
-        return "images" if len(self.train[0].shape) == 4 else "rows"
-
-    @property
     def shape(self) -> tuple[int, ...]:
-        """That of a sample. For an image, it is what the preprocessing makes of it."""
-        shape, framing = tuple(self.train[0].shape[1:]), self.preprocessing
-        if self.kind != "images":
-            return shape
-        return (framing.channels or shape[0], *(framing.crop or framing.resize or shape[1:]))
+        return self.task.modality.sample_shape(self.train[0], self.preprocessing)
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
         channels, height, width = self.shape
         return channels, height, width
-
-    @property
-    def dtype(self) -> Any:
-        return tensor.int64 if self.kind == "text" else tensor.float32
 
     @property
     def outputs(self) -> int:
@@ -70,17 +58,9 @@ class Problem:
         return f"{zlib.crc32(repr(sums).encode()):08x}"
 
     def describe(self) -> str:
-        noun = {"images": "images", "rows": "samples", "text": "windows"}[self.kind]
-        inputs = f"{len(self.train[0]):,} {noun} of {console.shape(self.shape)}"
-        if self.kind == "text":
-            return f"{inputs} characters, of which there are {self.outputs:,} different ones"
-        if self.kind == "rows":
-            inputs += " value" if self.shape == (1,) else " values"
-        target = getattr(self.preprocessing, "target", None)
-        if self.class_names is None:
-            return f"{inputs}; regression of {repr(target) if target else 'a numeric target'}"
-        column = f" of {target!r}" if target else ""
-        return f"{inputs}; {self.outputs:,} classes{column}: {console.listed(self.class_names)}"
+        (modality, target), column = self.task, getattr(self.preprocessing, "target", None)
+        inputs = f"{len(self.train[0]):,} {modality.describe(self.shape)}"
+        return inputs + target.describe(self.class_names or (), column)
 
     def with_preprocessing(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, preprocessing=self.preprocessing.replace(**changes))
@@ -101,17 +81,7 @@ def count(part: Part) -> str:
     return f"{len(part[0]):,} sample{'' if len(part[0]) == 1 else 's'}"
 
 
-def measures(is_text: bool, has_classes: bool, smoothing: float = 0.0) -> tuple[Any, list[Any]]:
-    """The loss and the metrics that suit such targets."""
-    if not has_classes:
-        return loss.MSE(), [metric.MAE(), metric.RMSE(), metric.R2()]
-    axis = -1 if is_text else None
-    return loss.SoftmaxCrossEntropy(label_smoothing=smoothing, axis=axis), [
-        metric.Accuracy(axis=axis)
-    ]
-
-
-def read_dataset(source: str, **arguments: Any) -> data.Dataset:
+def read_dataset(source: str, **arguments: Any) -> Dataset:
     """As `data.load`, which see. The source may also be the name of a well-known set."""
     if source not in NAMED_DATA:
         return data.load(source, **arguments)
@@ -132,11 +102,12 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
         None,
         preprocessing.target,
     ):
-        reading["task"] = _task_of_new_target(source, reading)
+        reading["task"] = _task_option(source, reading)
     dataset = read_dataset(source, preprocessing=preprocessing or framing, **reading)
     _check_targets(source, dataset)
+    task = task_of(dataset.preprocessing, dataset.train[0].shape[1:], bool(dataset.class_names))
 
-    def read_like(other: str, trained_on: data.Dataset) -> data.Dataset:
+    def read_like(other: str, trained_on: Dataset) -> Dataset:
         expected = preprocessing or trained_on.preprocessing
         like = {"preprocessing": expected, "class_names": trained_on.class_names}
         return read_dataset(other, **like, **reading)
@@ -155,13 +126,14 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
     elif wanted is None and test is not None:
         validation, origin, test = test, "the data's test part", None
     else:
-        dataset, origin = _split(dataset, wanted or _DEFAULT_FRACTION, settings.seed or 0)
+        dataset, origin = _split(dataset, task, wanted or _DEFAULT_FRACTION, settings.seed or 0)
         validation, is_drawn = dataset.test, True
         if test is None:
             origin += ", as the data have no test part"
-        elif isinstance(dataset.preprocessing, data.Columns):  # it has numbered categories anew
+        elif task.modality.is_encoded_by_split:
             test = read_like(source, dataset).test
     problem = Problem(
+        task=task,
         train=dataset.train,
         validation=validation,
         origin=origin,
@@ -170,38 +142,32 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
         class_names=dataset.class_names,
         preprocessing=dataset.preprocessing,
     )
-    if size and problem.kind != "images":
-        raise ValueError(f"{source}: --image-size is for images, and it holds {problem.kind}")
-    if size and preprocessing is None:  # arrays of images come at their own size
-        return problem.with_preprocessing(resize=size, crop=size)
-    return problem
+    changes = task.modality.size_arguments(source, size) if size else {}
+    # Arrays of images come at their own size.
+    return problem.with_preprocessing(**changes) if size and preprocessing is None else problem
 
 
-def _task_of_new_target(source: str, reading: dict[str, Any]) -> str:
-    """It need not be the task that the columns were learnt for."""
+def _task_option(source: str, reading: dict[str, Any]) -> str:
+    """What --task would be for another target. It need not be what the columns were learnt for."""
     dataset = read_dataset(source, **reading)
     return "regression" if dataset.class_names is None else "classification"
 
 
-def _split(dataset: data.Dataset, fraction: float, seed: int) -> tuple[data.Dataset, str]:
+def _split(dataset: Dataset, task: Task, fraction: float, seed: int) -> tuple[Dataset, str]:
     try:
         divided = dataset.split(fraction, seed=seed)
     except ValueError as error:
         error.add_note("give more data, another --validation, or --validation 0 to go without")
         raise
-    share = f"{fraction * 100:g}%"
-    if isinstance(divided.preprocessing, data.Vocabulary):
-        return divided, f"split off as the last {share} of the text"
-    each = " of each class" if dataset.class_names else ""
-    return divided, f"split off at random as {share}{each} (seed {seed})"
+    return divided, f"split off {task.target.split}".format(share=f"{fraction * 100:g}%", seed=seed)
 
 
-def _check_targets(source: str, dataset: data.Dataset) -> None:
+def _check_targets(source: str, dataset: Dataset) -> None:
     (x, y), names = dataset.train, dataset.class_names
     if names is not None and len(names) < 2:
         raise ValueError(f"{source}: it has only the class {names[0]!r}, and needs two or more")
-    is_text = names is not None and x.shape == y.shape and x.dtype.kind in "iu"
-    if not is_text and y.ndim != (2 if names is None else 1):
+    is_per_position = names is not None and x.shape == y.shape and x.dtype.kind in "iu"
+    if not is_per_position and y.ndim != (2 if names is None else 1):
         raise ValueError(
             f"{source}: its targets have shape {y.shape}; the command learns one class or one row "
             "of numbers for each sample, and Model.fit the rest"

@@ -8,16 +8,10 @@ from typing import Any, NamedTuple
 
 from cysinga import layer, opt, zoo
 from cysinga._cli.problem import Problem
+from cysinga._cli.tasks.modalities import Images, Modality, Text
 from cysinga._model import FeedForwardNet, Model
 from cysinga.opt._optimizer import Rate
 
-# Each as the arguments of `data.Batches`, from the shorter side of an image.
-AUGMENTATIONS: dict[str, Callable[[int], dict[str, Any]]] = {
-    "flip": lambda side: {"flip": True},
-    "crop": lambda side: {"pad_crop": max(side // 16, 1)},
-    "zoom": lambda side: {"scale_crop": 0.5},
-    "cutout": lambda side: {"cutout": max(side // 4, 1)},
-}
 _MOST_STRETCH = 10
 _SMALL_NET = 1_000_000
 _SGD = partial(opt.SGD, momentum=0.9, weight_decay=5e-4)
@@ -57,7 +51,7 @@ class Recipe:
     """A net with its default settings."""
 
     net: Callable[[Problem], Model]
-    takes: tuple[str, ...] = ("images",)
+    takes: tuple[str, ...] = (Images.name,)
     epochs: int
     least_steps: int = 0  # small data get more epochs, to make this many
     batch_size: int
@@ -67,7 +61,7 @@ class Recipe:
     loss: Any = None  # or else the one that suits the targets
     label_smoothing: float = 0.0
     augment: tuple[str, ...] = ()
-    augments_grey: bool = False  # grey images are often digits or letters, which have no mirror
+    always_augments: bool = False  # and not only the data that it is likely to suit
     subtracts_pixel_mean: bool = False  # in place of standardizing each channel
 
     def epochs_for(self, steps_per_epoch: int) -> int:
@@ -93,7 +87,7 @@ def _deep(net: Callable[[Problem], Model], lr: float = 0.05) -> Recipe:
 RECIPES = {
     "mlp": Recipe(
         net=lambda problem: zoo.mlp(problem.outputs),
-        takes=("rows", "images"),
+        takes=(Modality.name, Images.name),
         epochs=20,
         least_steps=400,
         batch_size=32,
@@ -134,7 +128,7 @@ RECIPES = {
     "resnet50": _deep(lambda problem: zoo.resnet50(problem.outputs, in_channels=problem.shape[0])),
     "lstm": Recipe(
         net=_language_model,
-        takes=("text",),
+        takes=(Text.name,),
         epochs=10,
         least_steps=600,
         batch_size=32,
@@ -142,7 +136,6 @@ RECIPES = {
         optimizer=partial(opt.AdamW, weight_decay=0.05, constraint=opt.ClipGlobalNorm(1.0)),
     ),
 }
-DEFAULTS = {"rows": "mlp", "images": "convnet", "text": "lstm"}
 
 
 def fine_tuning(base: Recipe, values: int) -> Recipe:
@@ -152,7 +145,6 @@ def fine_tuning(base: Recipe, values: int) -> Recipe:
     """
     return Recipe(
         net=base.net,
-        takes=base.takes,
         epochs=5,
         least_steps=50,
         batch_size=16,

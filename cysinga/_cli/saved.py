@@ -17,7 +17,6 @@ from cysinga.data._images import _implied
 from cysinga.data._paths import existing, warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
-from cysinga.onnx._model import ImportedModel
 
 Shape = tuple[int | None, ...]
 
@@ -37,25 +36,9 @@ class Saved:
     shape: Shape | None
 
     @property
-    def kind(self) -> str:
-        if isinstance(self.expects, data.Vocabulary):
-            return "text"
-        return "images" if self.shape is not None and len(self.shape) == 3 else "rows"
-
-    @property
-    def is_imported(self) -> bool:
-        return isinstance(self.model, ImportedModel)
-
-    @property
     def classifies(self) -> bool:
         objective = self.model._objective
         return bool(self.model.class_names) or isinstance(objective and objective.loss, BY_CLASS)
-
-    def reader(self) -> Model:
-        """What `data.read_images` and `data.read_rows` need of a model."""
-        stand_in = Model()
-        stand_in.preprocessing = self.expects
-        return stand_in
 
 
 def model_file(name: str) -> Path:

@@ -13,16 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from cysinga import callback
-from cysinga._cli import configuration, console, options, pictures
+from cysinga._cli import configuration, console, options
 from cysinga._cli.folder import RunFolder
 from cysinga._cli.plan import Plan, make_plan
 from cysinga._cli.problem import count
-from cysinga._cli.recipes import AUGMENTATIONS, RECIPES
+from cysinga._cli.recipes import RECIPES
 from cysinga._cli.saved import model_file
 from cysinga._cli.settings import Settings
+from cysinga._cli.tasks.modalities import AUGMENTATIONS
 from cysinga._distributed import process_group
 from cysinga._distributed.buckets import Compression
 from cysinga._model import History, Model
+from cysinga._model.history import save_figure
 from cysinga.data._paths import warn
 
 SUMMARY = "train a model and save it"
@@ -195,11 +197,7 @@ def _train(plan: Plan, folder: RunFolder) -> None:
     console.say(f"writing to {folder.path}")
     history = _fit(plan, best, folder.checkpoint, _Writer(folder, plan, best))
     folder.write_results(net, history, plan.description)
-    try:
-        folder.write_curves(history)
-        folder.write_picture(*pictures.of_answers(net, problem))
-    except ImportError as error:
-        console.say(f"skipped the pictures, as {error}")
+    _draw(plan, history, folder)
     if problem.test is not None:
         console.say(f"test, on {count(problem.test)}: {_figures(net.evaluate(*problem.test))}")
     record = history[(best.best_epoch or 0) - 1]
@@ -209,6 +207,17 @@ def _train(plan: Plan, folder: RunFolder) -> None:
         held_out = {name[4:]: value for name, value in record.items() if name.startswith("val_")}
         console.say(f"validation: {_figures(held_out)}")
     console.say(f"saved as {folder.model}")
+
+
+def _draw(plan: Plan, history: History, folder: RunFolder) -> None:
+    net, problem = plan.net, plan.problem
+    role = "training" if problem.validation is None else "validation"
+    try:
+        history.plot(folder.path / "curves.png")
+        name, figure = problem.task.target.picture(net, problem.validation or problem.train, role)
+        save_figure(figure, folder.path / name)
+    except ImportError as error:
+        console.say(f"skipped the pictures, as {error}")
 
 
 class _Writer(callback.Callback):

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from cysinga import data, layer, zoo
+from cysinga import layer, zoo
 from cysinga._cli import console
 from cysinga._cli.problem import Problem
 from cysinga._cli.saved import is_onnx, model_file, open_model, run_settings
 from cysinga._cli.settings import Settings
 from cysinga._io.config import decode
 from cysinga._model import Model, fileformat
-from cysinga.data._dataset import target_scaling
 from cysinga.data._paths import warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.layer._tree import walk
@@ -102,28 +101,20 @@ class Weights:
     def suited(self, problem: Problem) -> Problem:
         """The problem with the weights' preprocessing, and their order of the same classes."""
         theirs, ours = self.preprocessing or Preprocessing(), problem.preprocessing
-        if self.is_foreign and problem.kind != "images":
+        modality, target = problem.task
+        if self.is_foreign and not modality.takes_imagenet_weights:
             raise ValueError(
                 f"{self.path}: it does not say how its inputs are prepared, which is known only "
                 "for images; use cysinga.load(path, into=model) in Python"
             )
         if type(theirs) is not type(ours):
             raise ValueError(f"{self.path}: it was trained on another kind of data than these")
-        if not isinstance(theirs, data.Vocabulary):
-            changes: dict[str, Any] = {}
-            if isinstance(ours, data.Columns):
-                changes["target"] = ours.target
-            elif problem.kind == "images" and not (theirs.crop or theirs.resize):
-                changes |= {"resize": ours.resize, "crop": ours.crop}
-            if problem.class_names is not None:
-                changes |= {"target_mean": None, "target_scale": None}
-            elif not self._has_targets_of(problem):
-                changes |= target_scaling(problem.train[1])
-            problem = dataclasses.replace(problem, preprocessing=theirs.replace(**changes))
-        names = self._class_names
-        if names and problem.class_names != names and self._has_targets_of(problem):
-            return problem.relabelled(names)
-        return problem
+        is_same, names = self._has_targets_of(problem), self._class_names
+        changes = modality.fine_tuning_arguments(theirs, ours)
+        changes |= target.scaling(theirs, problem.train[1], is_same)
+        problem = dataclasses.replace(problem, preprocessing=theirs.replace(**changes))
+        is_reordered = is_same and problem.class_names != names
+        return problem.relabelled(names) if names and is_reordered else problem
 
     def warn_if_seen(self, problem: Problem, settings: Settings) -> None:
         """Another split of the same data holds out samples that the weights have learnt."""
@@ -166,7 +157,7 @@ class Weights:
         if keeps:
             console.say(f"weights: {self.path}{inputs}; kept the classifier")
         else:
-            wanted = "outputs" if problem.class_names is None else "classes"
+            wanted = problem.task.target.outputs_name
             had = "" if not stored else f"{stored[0]:,} other outputs"
             change = f"replaced the classifier, which had {had}," if had else "added a classifier"
             console.say(f"weights: {self.path}{inputs}; {change} for {problem.outputs:,} {wanted}")

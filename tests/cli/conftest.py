@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 import cysinga as cs
 from cysinga import zoo
 from cysinga._cli import main
-from cysinga._cli.folder import RunFolder
 
 COLOURS = {"=red": (200, 40, 40), "blue": (40, 40, 200), "green $x$": (40, 200, 40)}
 
@@ -24,9 +23,7 @@ class Result(NamedTuple):
 def in_an_empty_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if "pictures" not in request.node.name:  # drawing takes longer than these runs train
-        monkeypatch.setattr(RunFolder, "write_curves", lambda *_: None)
-        monkeypatch.setattr(RunFolder, "write_picture", lambda *_: None)
-        monkeypatch.setattr("cysinga._cli.pictures.of_answers", lambda *_: ())
+        monkeypatch.setattr("cysinga._cli.train._draw", lambda *_: None)
 
 
 @pytest.fixture
