@@ -4,22 +4,22 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import cysinga
 from cysinga._cli import console, evaluate, export, info, predict, train
 from cysinga._distributed import process_group
 from cysinga._utils.launchers import launch_of
 
-_COMMANDS = {
-    "train": train, "evaluate": evaluate, "predict": predict, "info": info, "export": export,
-}  # fmt: skip
 _REPORTED = (ValueError, TypeError, IndexError, OverflowError, RuntimeError, ImportError, Warning)
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # a new option could change what one means
+
     def error(self, message: str) -> NoReturn:
-        console.complain(f"{message} (see {self.prog} --help)")
+        console.print_error(f"{message} (see {self.prog} --help)")
         self.exit(2)
 
 
@@ -28,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parsed(arguments)
     if options.command != "train" and (launch := launch_of()) and launch.rank:
         if launch.rank == 1:
-            console.complain(f"only train is shared among ranks; {options.command} runs on rank 0")
+            console.print_error(
+                f"only train is shared among ranks; {options.command} runs on rank 0"
+            )
         return 0
     try:
         with console.attached():
@@ -49,20 +51,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    # No abbreviations: any new option could change what one means.
-    parser = _Parser(
-        prog="cysinga", description="Train neural networks, and use them.", allow_abbrev=False
-    )
+    parser = _Parser(prog="cysinga", description="Train neural networks, and use them.")
     parser.add_argument("--version", action="version", version=f"cysinga {cysinga.__version__}")
     commands = parser.add_subparsers(
         title="commands", dest="command", metavar="COMMAND", required=True
     )
-    for name, module in _COMMANDS.items():
-        module.declare(
-            commands.add_parser(
-                name, help=module.SUMMARY, description=module.__doc__, allow_abbrev=False
-            )
-        )
+    for module in (train, evaluate, predict, info, export):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.declare(command)
     return parser
 
 
@@ -78,8 +76,8 @@ def _parsed(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def _fail(error: BaseException, message: str, status: int = 1) -> int:
     message = "; ".join([message, *getattr(error, "__notes__", ())])
-    if (ranks := process_group.joined()) is not None:
-        message = f"rank {ranks.rank}: {message}" if ranks.rank else message
-        ranks.end_after(lambda: console.complain(message), status)
-    console.complain(message)
+    if (group := process_group.joined()) is not None:
+        message = f"rank {group.rank}: {message}" if group.rank else message
+        group.end_after(lambda: console.print_error(message), status)
+    console.print_error(message)
     return status

@@ -31,12 +31,8 @@ _KEYS = (
 
 
 def _types(module: Any, base: type) -> dict[str, Any]:
-    found = {name: getattr(module, name) for name in module.__all__}
-    return {
-        name: value
-        for name, value in found.items()
-        if isinstance(value, type) and issubclass(value, base) and value is not base
-    }
+    classes = {name: it for name in module.__all__ if isinstance(it := getattr(module, name), type)}
+    return {name: it for name, it in classes.items() if issubclass(it, base) and it is not base}
 
 
 _LAYERS = _types(layer, layer.Layer) | {"FeedForwardNet": FeedForwardNet}
@@ -71,12 +67,12 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
         if "model" in content:
             _require_known([content["model"]], RECIPES, "model")
         else:
-            changes["net"] = partial(_net, path, _checked_layers(content["layers"]))
+            changes["net"] = partial(_net, path, list(_checked_layers(content["layers"])))
         for name in ("epochs", "batch_size"):
             if name in content:
                 changes[name] = validate.integer(path, name, content[name])
         if "epochs" in content:
-            changes["least_steps"] = 0
+            changes["min_steps"] = 0
         rates = [content["lr"]] if "lr" in content else []
         if "optimizer" in content:
             kind, arguments = _part("optimizer", content["optimizer"], _OPTIMIZERS)
@@ -116,8 +112,7 @@ def _naming(place: str) -> Iterator[None]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    counts = Counter(key for key, _ in pairs)
-    if repeated := [key for key in counts if counts[key] > 1]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"{repeated[0]!r} is given twice")
     return dict(pairs)
 
@@ -127,10 +122,9 @@ def _require_known(names: Collection[Any], known: Collection[str], noun: str) ->
         if not isinstance(name, str) or name not in known:
             spellings = {each.lower(): each for each in known}
             close = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=0.7)
-            hint = f"did you mean {spellings[close[0]]!r}?" if close else "expected one of "
-            raise ValueError(
-                f"there is no {noun} {name!r}; {hint}{'' if close else ', '.join(known)}"
-            )
+            hint = f"expected one of {', '.join(known)}"
+            hint = f"did you mean {spellings[close[0]]!r}?" if close else hint
+            raise ValueError(f"there is no {noun} {name!r}; {hint}")
 
 
 def _part(role: str, table: Any, types: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -147,14 +141,12 @@ def _part(role: str, table: Any, types: Mapping[str, Any]) -> tuple[Any, dict[st
     return types[name], arguments
 
 
-def _checked_layers(tables: Any) -> list[tuple[Any, dict[str, Any]]]:
+def _checked_layers(tables: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     if not isinstance(tables, list) or not tables:
         raise ValueError("layers must be a list of one or more")
-    layers = []
     for place, table in enumerate(tables):
         with _naming(f"layer {place}"):
-            layers.append(_part("layer", table, _LAYERS))
-    return layers
+            yield _part("layer", table, _LAYERS)
 
 
 def _net(path: str, layers: list[tuple[Any, dict[str, Any]]], problem: Problem) -> Model:

@@ -22,7 +22,7 @@ def attached() -> Iterator[None]:
     def show(message: object, *_: object, **__: object) -> None:
         if str(message) not in seen:
             seen.add(str(message))
-            complain(f"warning: {message}")
+            print_error(f"warning: {message}")
 
     with warnings.catch_warnings():
         warnings.showwarning = show
@@ -30,11 +30,11 @@ def attached() -> Iterator[None]:
     sys.stdout.flush()
 
 
-def say(text: str, end: str = "\n") -> None:
-    print(text, end=end, flush=True)
+def say(text: str) -> None:
+    print(text, flush=True)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print("cysinga:", printable(" ".join(message.splitlines())), file=sys.stderr)
 
 
@@ -50,7 +50,7 @@ def listed(names: Sequence[str], most: int = 12) -> str:
     return printable(", ".join(names[:most])) + rest
 
 
-def figure(value: float) -> str:
+def number(value: float) -> str:
     """A loss or a metric, with four decimals unless it is tiny or large."""
     if abs(value) >= 1000:
         return f"{value:.1f}" if abs(value) < 1e12 else f"{value:.4g}"

@@ -24,19 +24,18 @@ def declare(parser: argparse.ArgumentParser) -> None:
     options.add_model_file(parser)
     add("--data", metavar="PATH", help="as for train (default: what the model's run held out)")
     add("--json", action="store_true", help="print one JSON object")
-    add("--batch-size", type=options.whole(1), default=64, metavar="N", help="samples at a time")
+    add("--batch-size", type=options.integer(1), default=64, metavar="N", help="samples at a time")
     options.add_device(parser)
     options.add_reading(parser, targets=True)
-    parser.set_defaults(run=_run)
 
 
-def _run(given: argparse.Namespace) -> None:
+def run(given: argparse.Namespace) -> None:
     saved = open_model(given.model)
     model = saved.model.to_device(options.open_device(given.device))
     if given.data is None:
         for name in options.reading(given):
             raise ValueError(f"--{name} needs --data, as the run's own are read as they were")
-        part, origin, has_classes = _held_out_by_run(saved)
+        part, origin, has_classes = _data_of_run(saved)
     else:
         names = model.class_names
         expected = {"preprocessing": saved.expects, "class_names": names}
@@ -50,10 +49,10 @@ def _run(given: argparse.Namespace) -> None:
         console.say(json.dumps({"samples": len(part[0]), **finite}))
     else:
         console.say(f"{count(part)}: {origin}")
-        console.table([(name, console.figure(value)) for name, value in results.items()], [1])
+        console.table([(name, console.number(value)) for name, value in results.items()], [1])
 
 
-def _held_out_by_run(saved: Saved) -> tuple[Part, str, bool]:
+def _data_of_run(saved: Saved) -> tuple[Part, str, bool]:
     settings = run_settings(saved.path)
     if settings is None:
         raise ValueError(f"{saved.path}: it is not the model.safetensors of a run, so give --data")
@@ -66,13 +65,13 @@ def _held_out_by_run(saved: Saved) -> tuple[Part, str, bool]:
         return problem.test, f"the test part of {settings.data}", bool(names)
     if problem.validation is None:
         raise ValueError(f"{saved.path.parent}: the run held nothing out, so give --data")
-    if problem.is_drawn and settings.split not in (None, problem.checksum()):
+    if problem.is_split_off and settings.split not in (None, problem.checksum()):
         raise ValueError(changed)  # a new split would hold out samples that were trained on
     return problem.validation, f"the run's validation data, {problem.origin}", bool(names)
 
 
 def _prepared(saved: Saved, part: Part, has_classes: bool) -> Part:
-    """Give the model the measures that its file lacks, and the targets the form of its loss."""
+    """Give the model the loss and metrics that its file lacks, and the targets that loss's form."""
     model, (inputs, targets), objective = saved.model, part, saved.model._objective
     if objective is not None and objective.metrics and isinstance(objective.loss, BY_CLASS):
         return part

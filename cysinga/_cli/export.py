@@ -26,10 +26,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="that of one sample, such as 3x32x32 (default: what the model was trained on)",
     )
     add("--overwrite", action="store_true", help="replace the file if it exists")
-    parser.set_defaults(run=_run)
 
 
-def _run(given: argparse.Namespace) -> None:
+def run(given: argparse.Namespace) -> None:
     saved = open_model(given.model)
     if is_onnx(saved.path):
         raise ValueError(f"{saved.path}: it is an ONNX file already")

@@ -8,26 +8,23 @@ from pathlib import Path
 
 from cysinga._cli import console, options
 from cysinga._cli.folder import RunFolder
-from cysinga._cli.saved import Saved, is_onnx, model_file, open_model
+from cysinga._cli.saved import Saved, is_onnx, model_file, open_model, run_settings
 from cysinga._cli.tasks import Task, task_of
 from cysinga._model import fileformat
 from cysinga._utils.progress import epoch_line
 
 SUMMARY = "describe a saved model"
-_MOST_NAMES = 1000
+_MAX_NAMES = 1000
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     """Give the parser this command's options."""
     options.add_model_file(parser)
-    parser.set_defaults(run=_run)
 
 
-def _run(given: argparse.Namespace) -> None:
+def run(given: argparse.Namespace) -> None:
     path = model_file(given.model)
-    if is_onnx(path):
-        saved = open_model(given.model)
-    else:
+    if not is_onnx(path):
         with fileformat.opened(str(path)) as contents:
             shapes = {name: entry.shape for name, entry in contents.weights.items()}
             description = contents.description or {}
@@ -35,7 +32,7 @@ def _run(given: argparse.Namespace) -> None:
         if description.get("architecture") is None:
             _list_weights(path, shapes, names)
             return
-        saved = open_model(given.model)
+    saved = open_model(given.model)
     task = task_of(saved.expects, saved.shape, saved.classifies)
     console.table([*_facts(saved, task), *_run_facts(path)])
     console.say("")
@@ -53,27 +50,24 @@ def _list_weights(path: Path, shapes: dict[str, tuple[int, ...]], names: list[st
     total = sum(map(math.prod, shapes.values()))
     console.say(f"{path}: {total:,} numbers in {len(shapes):,} tensors, with no architecture")
     if names:
-        console.say(f"{len(names):,} classes: {console.listed(names, _MOST_NAMES)}")
+        console.say(f"{len(names):,} classes: {console.listed(names, _MAX_NAMES)}")
     console.table((name, console.shape(shape)) for name, shape in shapes.items())
 
 
 def _facts(saved: Saved, task: Task) -> Iterator[tuple[str, str]]:
-    model = saved.model
     yield "file", str(saved.path)
     if saved.shape is not None:
         yield "input", f"{task.modality.name} of {console.shape(saved.shape)}"
     yield from task.modality.facts(saved)
-    if task.target.lists_classes and (names := model.class_names):
-        yield "classes", f"{len(names):,}: {console.listed(names, _MOST_NAMES)}"
-    if model._objective is not None:
-        yield "loss", type(model._objective.loss).__name__
+    if task.target.lists_classes and (names := saved.model.class_names):
+        yield "classes", f"{len(names):,}: {console.listed(names, _MAX_NAMES)}"
+    if saved.model._objective is not None:
+        yield "loss", type(saved.model._objective.loss).__name__
 
 
 def _run_facts(path: Path) -> Iterator[tuple[str, str]]:
-    folder = RunFolder(path.parent)
-    if path not in (folder.model, folder.checkpoint) or not (history := folder.read_history()):
-        return
+    history = RunFolder(path.parent).read_history()
     with suppress(ValueError, KeyError, TypeError):  # they may be another program's files
-        if (settings := folder.read_settings()) is not None:
+        if history and (settings := run_settings(path)) is not None:
             yield "trained on", str(settings.data)
             yield "last", epoch_line(history[-1], settings.epochs or len(history))

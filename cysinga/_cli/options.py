@@ -14,7 +14,7 @@ _TABLE_FORMAT = ("encoding", "separator", "decimal", "header")
 _READING = (*_TABLE_FORMAT, "target", "task", "ignore", "categorical", "layout")
 
 
-def whole(minimum: int) -> Callable[[str], int]:
+def integer(minimum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         with suppress(ValueError):
             if minimum <= int(text) < 2**63:
@@ -77,7 +77,7 @@ def add_reading(parser: argparse.ArgumentParser, *, targets: bool, learns: bool 
     add("--encoding", metavar="NAME", help="if not UTF-8 or cp1252, such as cp1251 or shift_jis")
     add("--separator", type=_separator, metavar="C", help="between a table's values, or tab")
     add("--decimal", choices=(".", ","), metavar="C", help="the decimal mark: . or ,")
-    add("--header", type=whole(0), metavar="LINE", help="the line of the header, or 0 for none")
+    add("--header", type=integer(0), metavar="LINE", help="the line of the header, or 0 for none")
 
 
 def reading(options: object) -> dict[str, Any]:

@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from cysinga._cli import console
 from cysinga._model.history import new_figure
 
-_MOST_CLASSES, _MOST_WITH_COUNTS, _LONGEST_NAME = 100, 20, 28
-_MOST_OUTPUTS, _MOST_POINTS = 9, 20_000
+_MAX_CLASSES, _MAX_WITH_COUNTS, _MAX_NAME_LENGTH = 100, 20, 28
+_MAX_OUTPUTS, _MAX_POINTS = 9, 20_000
 
 
 def confusion(true: NDArray[Any], predicted: NDArray[Any], names: Sequence[str], part: str) -> Any:
     """A row for each true class, coloured by its shares. Of many classes, the worst are shown."""
     title = f"accuracy {np.mean(true == predicted):.4f} on the {part} data"
     shown = np.arange(len(names))
-    if len(names) > _MOST_CLASSES:
+    if len(names) > _MAX_CLASSES:
         wrong = true != predicted
         errors = np.bincount(np.r_[true[wrong], predicted[wrong]], minlength=len(names))
-        shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES])
-        title += f"\nthe {_MOST_CLASSES} of {len(names):,} classes with the most errors"
+        shown = np.sort(np.argsort(-errors, kind="stable")[:_MAX_CLASSES])
+        title += f"\nthe {_MAX_CLASSES} of {len(names):,} classes with the most errors"
     size = len(shown)
     places = np.full(len(names), size)  # the others share a last place, which is cut off
     places[shown] = np.arange(size)
@@ -32,7 +32,7 @@ def confusion(true: NDArray[Any], predicted: NDArray[Any], names: Sequence[str],
     shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1))[:size, :size]
 
     labels, families = _labels([names[int(n)] for n in shown], [f"class {n}" for n in shown])
-    has_counts = size <= _MOST_WITH_COUNTS
+    has_counts = size <= _MAX_WITH_COUNTS
     points = 10 if has_counts else 7
     longest = max(map(len, labels))
     side = max(size * (0.48 if has_counts else 0.125), 3.2) + longest * points / 130
@@ -60,7 +60,7 @@ def confusion(true: NDArray[Any], predicted: NDArray[Any], names: Sequence[str],
 
 def scatter(true: NDArray[Any], predicted: NDArray[Any], target: str | None, part: str) -> Any:
     """A panel for each of the first outputs, in which a perfect answer lies on the diagonal."""
-    outputs = min(true.shape[1], _MOST_OUTPUTS)
+    outputs = min(true.shape[1], _MAX_OUTPUTS)
     plain = ["the target"] if outputs == 1 else [f"output {n}" for n in range(outputs)]
     labels, families = _labels([target] if target else plain, plain)
     columns = min(outputs, 3)
@@ -69,11 +69,11 @@ def scatter(true: NDArray[Any], predicted: NDArray[Any], target: str | None, par
     for place, label in enumerate(labels):
         axes = figure.add_subplot(rows, columns, place + 1)
         error = np.abs(true[:, place] - predicted[:, place]).mean()
-        x, y = (values[:: len(true) // _MOST_POINTS + 1, place] for values in (true, predicted))
+        x, y = (values[:: len(true) // _MAX_POINTS + 1, place] for values in (true, predicted))
         ends = [min(x.min(), y.min()), max(x.max(), y.max())]
         axes.plot(ends, ends, color="grey", linewidth=1)
         axes.scatter(x, y, s=14, linewidths=0, alpha=0.7 if len(x) < 1000 else 0.25)
-        title = f"{label}\nmean error {console.figure(error)} on the {part} data"
+        title = f"{label}\nmean error {console.number(error)} on the {part} data"
         axes.set_title(title, parse_math=False, fontfamily=families)
         axes.set(xlabel="true", ylabel="predicted", aspect="equal")
         axes.locator_params(nbins=5)
@@ -82,8 +82,8 @@ def scatter(true: NDArray[Any], predicted: NDArray[Any], target: str | None, par
     return figure
 
 
-def _labels(names: Sequence[str], stand_ins: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Short names, and the fonts that draw them. One that no font can draw gets its stand-in."""
+def _labels(names: Sequence[str], fallbacks: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Short names, and the fonts that draw them. One that no font can draw gets its fallback."""
     from matplotlib import font_manager
 
     labels = [_shortened(console.printable(name)) for name in names]
@@ -101,12 +101,12 @@ def _labels(names: Sequence[str], stand_ins: Sequence[str]) -> tuple[list[str], 
     if missing:
         example = next(label for label in labels if missing & set(label))
         console.say(f"no installed font can draw names such as {example}; the picture numbers them")
-    pairs = zip(labels, stand_ins, strict=True)
-    readable = [stand_in if missing & set(label) else label for label, stand_in in pairs]
+    pairs = zip(labels, fallbacks, strict=True)
+    readable = [fallback if missing & set(label) else label for label, fallback in pairs]
     return readable, list(dict.fromkeys([default.family_name, *families]))
 
 
 def _shortened(name: str) -> str:
     """Without its middle, since long names often differ only at one end."""
-    half = _LONGEST_NAME // 2
-    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}\u2026{name[-half:]}"
+    half = _MAX_NAME_LENGTH // 2
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[: half - 1]}\u2026{name[-half:]}"

@@ -1,10 +1,9 @@
 """From a run's settings to a compiled net and its data."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +20,7 @@ from cysinga._cli.weights import Weights
 from cysinga._model import FeedForwardNet, Model
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(NamedTuple):
     settings: Settings  # with the defaults filled in
     name: str
     problem: Problem
@@ -37,6 +35,8 @@ def make_plan(settings: Settings) -> Plan:
     """Read the data, make the net, and say what was chosen."""
     if settings.freeze and not settings.weights:
         raise ValueError("--freeze needs --weights, as it trains only their classifier")
+    dataset, seed = settings.data or "digits", settings.seed or 0
+    settings = replace(settings, data=dataset, seed=seed)
     device = options.open_device(settings.device)
     weights = Weights(settings.weights, settings.image_size) if settings.weights else None
     model = settings.model
@@ -44,9 +44,9 @@ def make_plan(settings: Settings) -> Plan:
         model = weights.zoo_name()
     problem = read_problem(settings, weights.reading if weights else None)
     if weights is not None:
-        problem = weights.suited(problem)
+        problem = weights.adapted(problem)
         weights.warn_if_seen(problem, settings)
-        warn_of_other_range(settings.data or "digits", problem.train[0], problem.preprocessing)
+        warn_of_other_range(dataset, problem.train[0], problem.preprocessing)
     elif model is None:
         model = problem.task.modality.recipe
     if settings.patience and problem.validation is None:
@@ -61,10 +61,10 @@ def make_plan(settings: Settings) -> Plan:
     augment = [name for name in AUGMENTATIONS if name in chosen]
     augmentation = modality.augmentation(augment, x) if chosen else {}
     console.say(f"data: {problem.describe()}")
-    held_out = problem.validation and f"{count(problem.validation)}, {problem.origin}"
-    console.say(f"validation: {held_out or 'none'}")
+    validation = problem.validation and f"{count(problem.validation)}, {problem.origin}"
+    console.say(f"validation: {validation or 'none'}")
 
-    cysinga.seed(settings.seed or 0)
+    cysinga.seed(seed)
     name = "fine-tuned" if model is None else Path(model).stem
     if weights is None:
         net = _built(recipe.net(problem), problem, model or name)
@@ -76,7 +76,7 @@ def make_plan(settings: Settings) -> Plan:
     net.compile(None, criterion, target.metrics(criterion))
     description = net._description() | {"input_shape": problem.shape}
     if weights is not None:
-        weights.choose_what_learns(net, only_classifier=bool(settings.freeze))
+        weights.freeze(net, only_classifier=bool(settings.freeze))
     net.to_device(device)
 
     asked = settings.batch_size or recipe.batch_size
@@ -85,8 +85,7 @@ def make_plan(settings: Settings) -> Plan:
     length = Length(settings.epochs or recipe.epochs_for(steps), steps)
     lr = settings.lr or recipe.lr
     optimizer, ranks = recipe.optimizer(lr=recipe.schedule(lr, length)), distributed.size()
-    shared = opt.DistOpt(optimizer, **settings.compress or {}) if ranks > 1 else optimizer
-    net.optimizer = shared
+    net.optimizer = opt.DistOpt(optimizer, **settings.compress or {}) if ranks > 1 else optimizer
     console.say(f"model: {model or name}, {_size(net)}")
     console.say(
         f"training: {length.epochs} epoch{'s' * (length.epochs > 1)} in batches of {batch_size}, "
@@ -95,28 +94,17 @@ def make_plan(settings: Settings) -> Plan:
         + f", on {settings.device or 'cpu'}"
         + (f", shared among {ranks} ranks" if ranks > 1 else "")
     )
-    filled = dataclasses.replace(
+    settings = replace(
         settings,
         model=model,
-        data=settings.data or "digits",
         epochs=length.epochs,
         lr=lr,
         batch_size=asked,
-        seed=settings.seed or 0,
         augment=augment,
         split=problem.checksum(),
     )
     source = (data.Batches(x, y, batch_size, **augmentation),) if augment else (x, y)
-    return Plan(
-        settings=filled,
-        name=name,
-        problem=problem,
-        net=net,
-        description=description,
-        epochs=length.epochs,
-        batch_size=batch_size,
-        source=source,
-    )
+    return Plan(settings, name, problem, net, description, length.epochs, batch_size, source)
 
 
 def _recipe(
@@ -128,11 +116,11 @@ def _recipe(
         raise ValueError(f"this version of cysinga has no model {named!r}")
     modality = problem.task.modality
     base, changes = modality.recipe_for_layers if named is None else (named, {})
-    recipe = dataclasses.replace(RECIPES[base], **changes)
+    recipe = replace(RECIPES[base], **changes)
     if weights is not None:
         recipe = fine_tuning(recipe, weights.size)
         if named == "vgg":
-            recipe = dataclasses.replace(recipe, net=weights.published_vgg)
+            recipe = replace(recipe, net=weights.published_vgg)
     if content is not None:
         recipe = configuration.configured(str(model), content, recipe)
     if modality.name not in (takes := RECIPES[base].takes):

@@ -12,7 +12,7 @@ SUMMARY = "apply a saved model to images, rows or a prompt"
 
 def declare(parser: argparse.ArgumentParser) -> None:
     """Give the parser this command's options."""
-    add, whole = parser.add_argument, options.whole
+    add, integer = parser.add_argument, options.integer
     options.add_model_file(parser)
     add(
         "inputs",
@@ -20,13 +20,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="images, folders of them, CSV tables, or NumPy or IDX arrays",
     )
-    add("--top", type=whole(1), metavar="K", help="show the K likeliest classes (default: 1)")
+    add("--top", type=integer(1), metavar="K", help="show the K likeliest classes (default: 1)")
     add("--csv", action="store_true", help="print CSV in place of a table")
-    add("--batch-size", type=whole(1), default=64, metavar="N", help="samples at a time")
+    add("--batch-size", type=integer(1), default=64, metavar="N", help="samples at a time")
     options.add_device(parser)
     add = parser.add_argument_group("for a model of text").add_argument
     add("--prompt", metavar="TEXT", help="the text to continue")
-    add("--length", type=whole(1), default=300, metavar="N", help="tokens to add (default: 300)")
+    add("--length", type=integer(1), default=300, metavar="N", help="tokens to add (default: 300)")
     add(
         "--temperature",
         type=_temperature,
@@ -34,12 +34,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="0 always takes the likeliest token, and more takes more chances (default: 0.8)",
     )
-    add("--seed", type=whole(0), default=0, metavar="N", help="(default: 0)")
+    add("--seed", type=integer(0), default=0, metavar="N", help="(default: 0)")
     options.add_reading(parser, targets=False)
-    parser.set_defaults(run=_run)
 
 
-def _run(given: argparse.Namespace) -> None:
+def run(given: argparse.Namespace) -> None:
     saved = open_model(given.model)
     saved.model.to_device(options.open_device(given.device))
     modality, target = task_of(saved.expects, saved.shape, saved.classifies or bool(given.top))

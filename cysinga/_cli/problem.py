@@ -1,11 +1,9 @@
 """What a net is to learn: the data, divided for training, and their kind and sizes."""
 
-import dataclasses
 import os
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,19 +11,19 @@ from cysinga import data
 from cysinga._cli import console, options
 from cysinga._cli.settings import NAMED_DATA, Settings
 from cysinga._cli.tasks import Task, task_of
-from cysinga.data._dataset import Dataset, Part
+from cysinga.data import Columns, Dataset
+from cysinga.data._dataset import Part
 from cysinga.data._preprocessing import Preprocessing
 
 _DEFAULT_FRACTION = 0.2
 
 
-@dataclass(frozen=True, kw_only=True)
-class Problem:
+class Problem(NamedTuple):
     """The parts of the data, and how they are prepared.
 
     Attributes:
         validation: What is evaluated after each epoch, and `origin` where it comes from.
-        is_drawn: Whether that was split off the training part.
+        is_split_off: Whether that was split off the training part.
         test: A further part, which is evaluated once at the end.
     """
 
@@ -33,26 +31,21 @@ class Problem:
     train: Part
     validation: Part | None
     origin: str
-    is_drawn: bool
+    is_split_off: bool
     test: Part | None
     class_names: list[str] | None
     preprocessing: Preprocessing
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Any, ...]:
         return self.task.modality.sample_shape(self.train[0], self.preprocessing)
-
-    @property
-    def image_shape(self) -> tuple[int, int, int]:
-        channels, height, width = self.shape
-        return channels, height, width
 
     @property
     def outputs(self) -> int:
         return len(self.class_names) if self.class_names else int(self.train[1].shape[-1])
 
     def checksum(self) -> str:
-        """Of the targets, as they are divided. Unlike inputs, they do not vary with framing."""
+        """Of the targets, as they are divided. Unlike inputs, they do not vary with their size."""
         targets = (np.asarray(part[1]) for part in (self.train, self.validation) if part)
         sums = [zlib.crc32(y.reshape(len(y), -1)[:, 0].astype(float).tobytes()) for y in targets]
         return f"{zlib.crc32(repr(sums).encode()):08x}"
@@ -63,7 +56,7 @@ class Problem:
         return inputs + target.describe(self.class_names or (), column)
 
     def with_preprocessing(self, **changes: Any) -> "Problem":
-        return dataclasses.replace(self, preprocessing=self.preprocessing.replace(**changes))
+        return self._replace(preprocessing=self.preprocessing.replace(**changes))
 
     def relabelled(self, names: Sequence[str]) -> "Problem":
         """With the same classes in another order."""
@@ -74,7 +67,7 @@ class Problem:
             for role in ("train", "validation", "test")
             if (part := getattr(self, role)) is not None
         }
-        return dataclasses.replace(self, **parts, class_names=list(names))
+        return self._replace(**parts, class_names=list(names))
 
 
 def count(part: Part) -> str:
@@ -97,13 +90,12 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
     """With a `preprocessing`, the files are read as it expects."""
     source, reading = settings.data or "digits", options.reading(settings)
     size = (settings.image_size[0], settings.image_size[1]) if settings.image_size else None
-    framing = Preprocessing(resize=size, crop=size) if size else None
-    if isinstance(preprocessing, data.Columns) and settings.target not in (
-        None,
-        preprocessing.target,
-    ):
-        reading["task"] = _task_option(source, reading)
-    dataset = read_dataset(source, preprocessing=preprocessing or framing, **reading)
+    resizing = Preprocessing(resize=size, crop=size) if size else None
+    if isinstance(preprocessing, Columns) and settings.target not in (None, preprocessing.target):
+        # Another target need not be of the kind that the columns were learnt for.
+        is_numeric = read_dataset(source, **reading).class_names is None
+        reading["task"] = "regression" if is_numeric else "classification"
+    dataset = read_dataset(source, preprocessing=preprocessing or resizing, **reading)
     _check_targets(source, dataset)
     task = task_of(dataset.preprocessing, dataset.train[0].shape[1:], bool(dataset.class_names))
 
@@ -112,7 +104,7 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
         like = {"preprocessing": expected, "class_names": trained_on.class_names}
         return read_dataset(other, **like, **reading)
 
-    wanted, test, is_drawn = settings.validation, dataset.test, False
+    wanted, test, is_split_off = settings.validation, dataset.test, False
     validation: Part | None
     if isinstance(wanted, str):
         other = read_like(wanted, dataset)
@@ -127,30 +119,16 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
         validation, origin, test = test, "the data's test part", None
     else:
         dataset, origin = _split(dataset, task, wanted or _DEFAULT_FRACTION, settings.seed or 0)
-        validation, is_drawn = dataset.test, True
+        validation, is_split_off = dataset.test, True
         if test is None:
             origin += ", as the data have no test part"
         elif task.modality.is_encoded_by_split:
             test = read_like(source, dataset).test
-    problem = Problem(
-        task=task,
-        train=dataset.train,
-        validation=validation,
-        origin=origin,
-        is_drawn=is_drawn,
-        test=test,
-        class_names=dataset.class_names,
-        preprocessing=dataset.preprocessing,
-    )
+    train, names, own = dataset.train, dataset.class_names, dataset.preprocessing
+    problem = Problem(task, train, validation, origin, is_split_off, test, names, own)
     changes = task.modality.size_arguments(source, size) if size else {}
     # Arrays of images come at their own size.
     return problem.with_preprocessing(**changes) if size and preprocessing is None else problem
-
-
-def _task_option(source: str, reading: dict[str, Any]) -> str:
-    """What --task would be for another target. It need not be what the columns were learnt for."""
-    dataset = read_dataset(source, **reading)
-    return "regression" if dataset.class_names is None else "classification"
 
 
 def _split(dataset: Dataset, task: Task, fraction: float, seed: int) -> tuple[Dataset, str]:

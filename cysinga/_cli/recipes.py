@@ -12,7 +12,7 @@ from cysinga._cli.tasks.modalities import Images, Modality, Text
 from cysinga._model import FeedForwardNet, Model
 from cysinga.opt._optimizer import Rate
 
-_MOST_STRETCH = 10
+_MAX_EPOCH_FACTOR = 10
 _SMALL_NET = 1_000_000
 _SGD = partial(opt.SGD, momentum=0.9, weight_decay=5e-4)
 
@@ -53,7 +53,7 @@ class Recipe:
     net: Callable[[Problem], Model]
     takes: tuple[str, ...] = (Images.name,)
     epochs: int
-    least_steps: int = 0  # small data get more epochs, to make this many
+    min_steps: int = 0  # small data get more epochs, to make this many
     batch_size: int
     lr: float
     optimizer: Callable[..., opt.Optimizer] = _SGD
@@ -65,8 +65,8 @@ class Recipe:
     subtracts_pixel_mean: bool = False  # in place of standardizing each channel
 
     def epochs_for(self, steps_per_epoch: int) -> int:
-        wanted = math.ceil(self.least_steps / steps_per_epoch)
-        return min(max(wanted, self.epochs), self.epochs * _MOST_STRETCH)
+        wanted = math.ceil(self.min_steps / steps_per_epoch)
+        return min(max(wanted, self.epochs), self.epochs * _MAX_EPOCH_FACTOR)
 
 
 def _language_model(problem: Problem) -> Model:
@@ -89,16 +89,16 @@ RECIPES = {
         net=lambda problem: zoo.mlp(problem.outputs),
         takes=(Modality.name, Images.name),
         epochs=20,
-        least_steps=400,
+        min_steps=400,
         batch_size=32,
         lr=2e-3,
         optimizer=partial(opt.AdamW, weight_decay=0.1),
         schedule=_cosine,
     ),
     "convnet": Recipe(
-        net=lambda problem: zoo.convnet(problem.outputs, image_shape=problem.image_shape),
+        net=lambda problem: zoo.convnet(problem.outputs, image_shape=problem.shape),
         epochs=6,
-        least_steps=450,
+        min_steps=450,
         batch_size=32,
         lr=0.1,
         optimizer=partial(opt.SGD, momentum=0.9, weight_decay=2e-4),
@@ -106,7 +106,7 @@ RECIPES = {
     "quicknet": Recipe(
         net=lambda problem: zoo.quicknet(problem.outputs, in_channels=problem.shape[0]),
         epochs=10,
-        least_steps=450,
+        min_steps=450,
         batch_size=128,
         lr=0.2,
         optimizer=partial(_SGD, nesterov=True),
@@ -115,7 +115,7 @@ RECIPES = {
         augment=("flip", "crop"),
     ),
     "alexnet": Recipe(
-        net=lambda problem: zoo.alexnet(problem.outputs, image_shape=problem.image_shape),
+        net=lambda problem: zoo.alexnet(problem.outputs, image_shape=problem.shape),
         epochs=140,
         batch_size=100,
         lr=1e-3,
@@ -123,14 +123,14 @@ RECIPES = {
         schedule=_singa_steps,
         subtracts_pixel_mean=True,
     ),
-    "vgg": _deep(lambda problem: zoo.vgg(problem.outputs, image_shape=problem.image_shape), 0.02),
+    "vgg": _deep(lambda problem: zoo.vgg(problem.outputs, image_shape=problem.shape), 0.02),
     "resnet18": _deep(lambda problem: zoo.resnet18(problem.outputs, in_channels=problem.shape[0])),
     "resnet50": _deep(lambda problem: zoo.resnet50(problem.outputs, in_channels=problem.shape[0])),
     "lstm": Recipe(
         net=_language_model,
         takes=(Text.name,),
         epochs=10,
-        least_steps=600,
+        min_steps=600,
         batch_size=32,
         lr=5e-3,
         optimizer=partial(opt.AdamW, weight_decay=0.05, constraint=opt.ClipGlobalNorm(1.0)),
@@ -146,7 +146,7 @@ def fine_tuning(base: Recipe, values: int) -> Recipe:
     return Recipe(
         net=base.net,
         epochs=5,
-        least_steps=50,
+        min_steps=50,
         batch_size=16,
         lr=2e-3 if values < _SMALL_NET else 2e-4,
         optimizer=partial(opt.AdamW, weight_decay=0.01),

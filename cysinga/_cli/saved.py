@@ -1,9 +1,7 @@
 """A trained model from any kind of file, with what is known of the inputs that it takes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +19,7 @@ from cysinga.data._rows import Rows
 Shape = tuple[int | None, ...]
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(NamedTuple):
     """A model and its file.
 
     Attributes:
@@ -60,18 +57,18 @@ def open_model(name: str) -> Saved:
     if is_onnx(path):
         return _imported(path, cysinga.onnx.load(path))
     with fileformat.opened(str(path)) as contents:
-        description = contents.description
-        if description is None:
+        if contents.description is None:
             raise ValueError(
                 "it holds only weights; make a model of them with cysinga train --weights, or in "
                 "Python with cysinga.load(path, into=model)"
             )
-        noted = _noted_shape(description)
+        noted = contents.description.get("input_shape")
     model = cysinga.load(path)
     if model._expects is not model.preprocessing:  # it is inside an imported graph
         return _imported(path, model)
-    shape = noted or _inferred_shape(model)
-    return Saved(path, model, _framed(model.preprocessing, shape), shape)
+    is_shape = isinstance(noted, list) and all(isinstance(n, int) and n > 0 for n in noted)
+    shape = tuple(noted) if noted and is_shape else _inferred_shape(model)
+    return Saved(path, model, _completed(model.preprocessing, shape), shape)
 
 
 def run_settings(path: Path) -> Settings | None:
@@ -98,12 +95,6 @@ def warn_of_other_range(name: str, x: Rows, expected: Preprocessing | None) -> N
         )
 
 
-def first_channels(model: Model) -> int | None:
-    """How many channels the model's images have, if it starts with a convolution."""
-    first = next((each for each in model._layers() if hasattr(each, "weight")), None)
-    return first.in_channels if isinstance(first, layer.Conv2d) else None
-
-
 def _imported(path: Path, model: Any) -> Saved:
     if len(model.input_names) != 1 or len(model.output_names) != 1:
         raise ValueError(
@@ -112,38 +103,32 @@ def _imported(path: Path, model: Any) -> Saved:
         )
     declared = model._inputs[0].shape
     shape = declared and tuple(n if isinstance(n, int) else None for n in declared[1:])
-    return Saved(path, model, _framed(model._expects, shape), shape)
-
-
-def _noted_shape(description: Mapping[str, Any]) -> Shape | None:
-    shape = description.get("input_shape")
-    is_shape = isinstance(shape, Sequence) and all(isinstance(n, int) and n > 0 for n in shape)
-    return tuple(shape or ()) if is_shape else None
+    return Saved(path, model, _completed(model._expects, shape), shape)
 
 
 def _inferred_shape(model: Model) -> Shape | None:
     """For a file that `Model.save` wrote."""
-    framing = model.preprocessing or Preprocessing()
-    if isinstance(framing, data.Columns):
-        return (len(framing.names),)
-    if isinstance(framing, data.Vocabulary):
+    own = model.preprocessing or Preprocessing()
+    if isinstance(own, data.Columns):
+        return (len(own.names),)
+    if isinstance(own, data.Vocabulary):
         return (None,)
-    channels = first_channels(model)
-    if channels or framing.channels or framing.crop or framing.resize:
-        framing = _implied(framing)
-        return (framing.channels or channels, *(framing.crop or framing.resize or (None, None)))
-    leaves = (each for each in model._layers() if not isinstance(each, Model))
-    first = next(leaves, None)
+    weighted = next((each for each in model._layers() if hasattr(each, "weight")), None)
+    channels = weighted.in_channels if isinstance(weighted, layer.Conv2d) else None
+    if channels or own.channels or own.crop or own.resize:
+        own = _implied(own)
+        return (own.channels or channels, *(own.crop or own.resize or (None, None)))
+    first = next((each for each in model._layers() if not isinstance(each, Model)), None)
     return (first.in_features,) if isinstance(first, layer.Linear) else None
 
 
-def _framed(preprocessing: Preprocessing | None, shape: Shape | None) -> Preprocessing | None:
+def _completed(preprocessing: Preprocessing | None, shape: Shape | None) -> Preprocessing | None:
     """With the size and channels of the model's images, where it does not have its own."""
-    framing = preprocessing or Preprocessing()
-    if shape is None or len(shape) != 3 or type(framing) is not Preprocessing:
+    own = preprocessing or Preprocessing()
+    if shape is None or len(shape) != 3 or type(own) is not Preprocessing:
         return preprocessing
-    if framing.channels is None and shape[0] in (1, 3):
-        framing = framing.replace(channels=shape[0])
-    if not (framing.crop or framing.resize) and None not in shape[1:]:
-        framing = framing.replace(resize=shape[1:], crop=shape[1:])
-    return framing
+    if own.channels is None and shape[0] in (1, 3):
+        own = own.replace(channels=shape[0])
+    if not (own.crop or own.resize) and None not in shape[1:]:
+        own = own.replace(resize=shape[1:], crop=shape[1:])
+    return own

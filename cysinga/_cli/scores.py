@@ -8,10 +8,8 @@ from numpy.typing import NDArray
 from cysinga import loss
 from cysinga._model import Model
 from cysinga._model.scores import ScoreKind
-from cysinga.data._rows import Rows
 
 BY_CLASS = (loss.SoftmaxCrossEntropy, loss.CrossEntropy)  # the losses that take class indices
-_SAMPLES_AT_A_TIME = 1024
 
 
 def sum_to_one(outputs: NDArray[Any]) -> bool:
@@ -30,19 +28,10 @@ def kind_of(outputs: NDArray[Any], model: Model) -> ScoreKind:
 
 def probabilities(outputs: NDArray[Any], model: Model) -> NDArray[np.float64]:
     """Along the last axis. A single output is that of the second of two classes."""
-    chances, kind = outputs.astype(np.float64), kind_of(outputs, model)
+    probs, kind = outputs.astype(np.float64), kind_of(outputs, model)
     if kind == "logits":
-        chances = np.exp(chances - chances.max(-1, keepdims=True))
-        chances /= chances.sum(-1, keepdims=True)
+        probs = np.exp(probs - probs.max(-1, keepdims=True))
+        probs /= probs.sum(-1, keepdims=True)
     elif kind == "binary_logits":
-        chances = np.exp(-np.logaddexp(0, -chances))
-    return np.concatenate([1 - chances, chances], -1) if outputs.shape[-1] == 1 else chances
-
-
-def predicted_classes(model: Model, x: Rows) -> NDArray[np.int64]:
-    """Without holding every score, which for a text would be a great many."""
-    starts = range(0, len(x), _SAMPLES_AT_A_TIME)
-    parts = (
-        model.predict(x[start : start + _SAMPLES_AT_A_TIME], batch_size=32) for start in starts
-    )
-    return np.concatenate([part.argmax(-1) for part in parts])
+        probs = np.exp(-np.logaddexp(0, -probs))
+    return np.concatenate([1 - probs, probs], -1) if outputs.shape[-1] == 1 else probs

@@ -45,9 +45,7 @@ class Settings:
     @classmethod
     def of(cls, options: argparse.Namespace, configuration: dict[str, Any] | None) -> Self:
         """Paths become absolute, so that a run resumes from any folder."""
-        given: dict[str, Any] = {
-            field.name: getattr(options, field.name, None) for field in dataclasses.fields(cls)
-        }
+        given: dict[str, Any] = {name: getattr(options, name, None) for name in vars(cls())}
         given["configuration"] = configuration
         target = given["target"] or ""
         is_path = {
@@ -85,14 +83,11 @@ class Settings:
             saved = getattr(self, name)
             if saved == value:
                 continue
-            has_moved = name in ("data", "weights", "validation") and _is_gone(saved)
+            is_path = name in ("data", "weights", "validation") and isinstance(saved, str)
+            has_moved = is_path and os.path.isabs(saved) and not os.path.exists(saved)
             is_file = name == "model" and None not in (self.configuration, asked.configuration)
-            if (
-                name in ("device", "compress")
-                or has_moved
-                or is_file
-                or (saved is None and not has_trained)
-            ):
+            is_open = name in ("device", "compress") or (saved is None and not has_trained)
+            if is_open or has_moved or is_file:
                 changes[name] = value
             elif name != "configuration":
                 conflicts.append(f"{_flag(name)} was {_shown(saved)} and is now {_shown(value)}")
@@ -115,10 +110,6 @@ def _is_of(value: Any, kind: Any) -> bool:
     if get_origin(kind) is list:
         return isinstance(value, list) and all(_is_of(item, *get_args(kind)) for item in value)
     return isinstance(value, get_origin(kind) or kind)
-
-
-def _is_gone(path: object) -> bool:
-    return isinstance(path, str) and os.path.isabs(path) and not os.path.exists(path)
 
 
 def _flag(name: str) -> str:

@@ -32,7 +32,7 @@ SUMMARY = "train a model and save it"
 
 def declare(parser: argparse.ArgumentParser) -> None:
     """Give the parser this command's options."""
-    add, whole = parser.add_argument, options.whole
+    add, integer = parser.add_argument, options.integer
     add(
         "model",
         nargs="?",
@@ -47,10 +47,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="a folder of images by class, a CSV table, a text, or NumPy, IDX or CIFAR files; "
         "cifar10, to download that once; or digits, which come with cysinga (default)",
     )
-    add("--epochs", type=whole(1), metavar="N", help="scales the recipe's schedule to this length")
+    add(
+        "--epochs", type=integer(1), metavar="N", help="scales the recipe's schedule to this length"
+    )
     add("--lr", type=options.positive, metavar="X", help="the highest learning rate")
-    add("--batch-size", type=whole(1), metavar="N", help="samples per step")
-    add("--seed", type=whole(0), metavar="N", help="(default: 0)")
+    add("--batch-size", type=integer(1), metavar="N", help="samples per step")
+    add("--seed", type=integer(0), metavar="N", help="(default: 0)")
     options.add_device(parser)
     add(
         "--validation",
@@ -61,7 +63,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--patience",
-        type=whole(1),
+        type=integer(1),
         metavar="N",
         help="stop after N epochs without a lower validation loss, and keep the best model",
     )
@@ -85,15 +87,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     earlier("--resume", action="store_true", help="continue the run in --out, with its settings")
     earlier("--overwrite", action="store_true", help="replace an earlier run in --out")
     options.add_reading(parser, targets=True, learns=True)
-    parser.set_defaults(run=_run)
 
 
-def _run(given: argparse.Namespace) -> None:
-    if (ranks := process_group.current()) is not None:
+def run(given: argparse.Namespace) -> None:
+    if (group := process_group.current()) is not None:
         asked = {f"the option {name}": it for name, it in vars(given).items() if name != "run"}
-        ranks.require_same("train", asked)
-        if ranks.rank:
-            _follow(ranks)
+        group.require_same("train", asked)
+        if group.rank:
+            _train_on_other_rank(group)
             return
     is_file = given.model is not None and given.model not in RECIPES
     settings = Settings.of(given, configuration.read(given.model) if is_file else None)
@@ -102,23 +103,25 @@ def _run(given: argparse.Namespace) -> None:
     elif given.resume:
         raise ValueError("--resume needs --out, the folder of the run")
     else:
-        plan = _shared_plan(settings)  # it gives the folder its name
+        plan = _broadcast_plan(settings)  # it gives the folder its name
         folder = RunFolder.numbered(plan.name)
     with folder.claimed():
+        found, weights = folder.results(), given.overwrite and settings.weights
         if given.resume:
             settings = _resumed(folder, settings)
-        elif not given.overwrite:
-            _refuse_earlier_run(folder)
-        elif settings.weights and model_file(settings.weights).resolve() in {
-            file.resolve() for file in folder.results()
-        }:
+        elif found and not given.overwrite:
+            raise FileExistsError(
+                f"{folder.path}: it holds an earlier run's {found[0].name}; add --resume to "
+                "continue that, or --overwrite to replace it, or choose another --out"
+            )
+        elif weights and model_file(weights).resolve() in map(Path.resolve, found):
             raise ValueError(f"{folder.path}: the run would replace --weights; give another --out")
         is_resumable = given.resume
         try:
-            if not folder.results():  # reading the data takes time, in which it may be killed
+            if not found:  # reading the data takes time, in which it may be killed
                 folder.write_settings(settings)
                 is_resumable = True
-            plan = plan or _shared_plan(settings)
+            plan = plan or _broadcast_plan(settings)
             if given.overwrite:
                 folder.clear()
                 if (exported := folder.model.with_suffix(".onnx")).exists():
@@ -140,16 +143,16 @@ def _run(given: argparse.Namespace) -> None:
             raise
 
 
-def _shared_plan(settings: Settings) -> Plan:
-    if (ranks := process_group.current()) is not None:
-        ranks.broadcast_from_root("the settings", lambda: settings)
+def _broadcast_plan(settings: Settings) -> Plan:
+    if (group := process_group.current()) is not None:
+        group.broadcast_from_root("the settings", lambda: settings)
     return make_plan(settings)
 
 
-def _follow(ranks: process_group.ProcessGroup) -> None:
+def _train_on_other_rank(group: process_group.ProcessGroup) -> None:
     """Train as rank 0 says. The folder and the console are its alone."""
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        plan = make_plan(ranks.broadcast_from_root("the settings", Settings))
+        plan = make_plan(group.broadcast_from_root("the settings", Settings))
         _fit(plan, callback.KeepBest(), Path("rank 0's checkpoint"))
 
 
@@ -165,14 +168,6 @@ def _resumed(folder: RunFolder, asked: Settings) -> Settings:
     if not asked.given():
         raise FileNotFoundError(f"{folder.path}: there is no run in it to resume")
     return asked  # so that one command can both start a run and continue it
-
-
-def _refuse_earlier_run(folder: RunFolder) -> None:
-    if found := folder.results():
-        raise FileExistsError(
-            f"{folder.path}: it holds an earlier run's {found[0].name}; add --resume to continue "
-            "that, or --overwrite to replace it, or choose another --out"
-        )
 
 
 def _fit(
@@ -199,13 +194,13 @@ def _train(plan: Plan, folder: RunFolder) -> None:
     folder.write_results(net, history, plan.description)
     _draw(plan, history, folder)
     if problem.test is not None:
-        console.say(f"test, on {count(problem.test)}: {_figures(net.evaluate(*problem.test))}")
+        console.say(f"test, on {count(problem.test)}: {_formatted(net.evaluate(*problem.test))}")
     record = history[(best.best_epoch or 0) - 1]
     if patience:
         console.say(f"kept the model of epoch {record['epoch']}, whose validation loss is lowest")
     if problem.validation is not None:
-        held_out = {name[4:]: value for name, value in record.items() if name.startswith("val_")}
-        console.say(f"validation: {_figures(held_out)}")
+        results = {name[4:]: value for name, value in record.items() if name.startswith("val_")}
+        console.say(f"validation: {_formatted(results)}")
     console.say(f"saved as {folder.model}")
 
 
@@ -238,8 +233,8 @@ class _Writer(callback.Callback):
         self._folder.write_results(model, history, self._plan.description, self._best.weights)
 
 
-def _figures(measures: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {console.figure(value)}" for name, value in measures.items())
+def _formatted(results: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {console.number(value)}" for name, value in results.items())
 
 
 def _model(text: str) -> str:

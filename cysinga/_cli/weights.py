@@ -1,6 +1,5 @@
 """Starting from trained weights: which net they fit, what it expects, and its classifier."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,8 +20,8 @@ from cysinga.data._preprocessing import Preprocessing
 from cysinga.layer._tree import walk
 
 _IMAGENET_MEAN = 255 * np.array([0.485, 0.456, 0.406])
-_IMAGENET_DEVIATION = 255 * np.array([0.229, 0.224, 0.225])
-_IMAGENET_SIZE, _IMAGENET_KEPT = (224, 224), 224 / 256
+_IMAGENET_STD = 255 * np.array([0.229, 0.224, 0.225])
+_IMAGENET_SIZE, _IMAGENET_CROP_PCT = (224, 224), 224 / 256
 _CLASSIFIER_LR_MULT = 30
 
 
@@ -60,16 +59,15 @@ class Weights:
         elif self.is_foreign:
             size = image_size or _IMAGENET_SIZE
             self.preprocessing = Preprocessing(
-                resize=(round(size[0] / _IMAGENET_KEPT), round(size[1] / _IMAGENET_KEPT)),
+                resize=(round(size[0] / _IMAGENET_CROP_PCT), round(size[1] / _IMAGENET_CROP_PCT)),
                 crop=(size[0], size[1]),
                 channels=3,
                 mean=_IMAGENET_MEAN,
-                scale=1 / _IMAGENET_DEVIATION,
+                scale=1 / _IMAGENET_STD,
             )
-        if image_size and not self.is_foreign:
-            resized = {"resize": tuple(image_size), "crop": tuple(image_size)}
-            if type(own := self.preprocessing or Preprocessing()) is Preprocessing:
-                self.preprocessing = own.replace(**resized)
+        own = self.preprocessing or Preprocessing()
+        if image_size and not self.is_foreign and type(own) is Preprocessing:
+            self.preprocessing = own.replace(resize=tuple(image_size), crop=tuple(image_size))
 
     @property
     def reading(self) -> Preprocessing | None:
@@ -95,24 +93,24 @@ class Weights:
         depth = 3 + sum(len(shape) == 4 for shape in self._shapes.values())
         normalizes = any(name.endswith("running_mean") for name in self._shapes)
         return zoo.vgg(
-            problem.outputs, depth=depth, batch_norm=normalizes, image_shape=problem.image_shape
+            problem.outputs, depth=depth, batch_norm=normalizes, image_shape=problem.shape
         )
 
-    def suited(self, problem: Problem) -> Problem:
+    def adapted(self, problem: Problem) -> Problem:
         """The problem with the weights' preprocessing, and their order of the same classes."""
-        theirs, ours = self.preprocessing or Preprocessing(), problem.preprocessing
+        trained, new = self.preprocessing or Preprocessing(), problem.preprocessing
         modality, target = problem.task
         if self.is_foreign and not modality.takes_imagenet_weights:
             raise ValueError(
                 f"{self.path}: it does not say how its inputs are prepared, which is known only "
                 "for images; use cysinga.load(path, into=model) in Python"
             )
-        if type(theirs) is not type(ours):
+        if type(trained) is not type(new):
             raise ValueError(f"{self.path}: it was trained on another kind of data than these")
         is_same, names = self._has_targets_of(problem), self._class_names
-        changes = modality.fine_tuning_arguments(theirs, ours)
-        changes |= target.scaling(theirs, problem.train[1], is_same)
-        problem = dataclasses.replace(problem, preprocessing=theirs.replace(**changes))
+        changes = modality.fine_tuning_arguments(trained, new)
+        changes |= target.scaling(trained, problem.train[1], is_same)
+        problem = problem._replace(preprocessing=trained.replace(**changes))
         is_reordered = is_same and problem.class_names != names
         return problem.relabelled(names) if names and is_reordered else problem
 
@@ -121,9 +119,9 @@ class Weights:
         earlier = None
         with suppress(ValueError):
             earlier = run_settings(self.path)
-        if earlier is None or earlier.data != (settings.data or "digits") or not problem.is_drawn:
+        if earlier is None or earlier.data != settings.data or not problem.is_split_off:
             return
-        if earlier.seed != (settings.seed or 0) or earlier.split not in (None, problem.checksum()):
+        if earlier.seed != settings.seed or earlier.split not in (None, problem.checksum()):
             warn(
                 "the weights were trained on another split of these data, so validation may "
                 f"flatter them; keep their run's --seed {earlier.seed} and --validation, or give "
@@ -140,8 +138,7 @@ class Weights:
             net = fresh()
         name, head = _classifier_of(net)
         stored = self._shapes.get(f"{name}.weight")
-        keeps = stored is not None and stored[:1] == (problem.outputs,)
-        keeps = keeps and self._has_targets_of(problem)
+        keeps = (stored or ())[:1] == (problem.outputs,) and self._has_targets_of(problem)
         if not keeps:
             head = layer.Linear(head.in_features, problem.outputs, dtype=head.dtype)
             *above, key = name.split(".")
@@ -153,17 +150,15 @@ class Weights:
                 state.pop(f"{name}.bias", None)
                 state |= {f"{name}.{key}": value for key, value in head.state_dict().items()}
             net.load_state_dict(state)
+        change = "added a classifier"
+        if stored:
+            change = f"replaced the classifier, which had {stored[0]:,} other outputs,"
+        change += f" for {problem.outputs:,} {problem.task.target.outputs_name}"
         inputs = ", with ImageNet's preprocessing" if self.is_foreign else ""
-        if keeps:
-            console.say(f"weights: {self.path}{inputs}; kept the classifier")
-        else:
-            wanted = problem.task.target.outputs_name
-            had = "" if not stored else f"{stored[0]:,} other outputs"
-            change = f"replaced the classifier, which had {had}," if had else "added a classifier"
-            console.say(f"weights: {self.path}{inputs}; {change} for {problem.outputs:,} {wanted}")
+        console.say(f"weights: {self.path}{inputs}; {'kept the classifier' if keeps else change}")
         return net
 
-    def choose_what_learns(self, net: Model, *, only_classifier: bool) -> None:
+    def freeze(self, net: Model, *, only_classifier: bool) -> None:
         """Batch normalization stays as it is, since a few small batches would only spoil it."""
         for part in net._layers():
             if only_classifier or hasattr(part, "running_mean"):
@@ -175,15 +170,15 @@ class Weights:
 
     def _has_targets_of(self, problem: Problem) -> bool:
         """Whether nothing in the file says that its outputs mean something else."""
-        theirs = self.preprocessing or Preprocessing()
-        if getattr(theirs, "target", None) != getattr(problem.preprocessing, "target", None):
+        trained = self.preprocessing or Preprocessing()
+        if getattr(trained, "target", None) != getattr(problem.preprocessing, "target", None):
             return False
         if problem.class_names is None:
-            scale = theirs.target_scale
+            scale = trained.target_scale
             fits = scale is not None and scale.size == problem.outputs
             return self._class_names is None and fits
         if self._class_names is None:
-            return not theirs._scales_targets
+            return not trained._scales_targets
         return sorted(self._class_names) == sorted(problem.class_names)
 
 

@@ -28,7 +28,7 @@ AUGMENTATIONS: dict[str, Callable[[int], tuple[str, Any]]] = {
     "zoom": lambda side: ("scale_crop", 0.5),
     "cutout": lambda side: ("cutout", max(side // 4, 1)),
 }
-_IMAGES_AT_A_TIME, _DEFAULT_WINDOW = 256, 64
+_IMAGE_CHUNK, _DEFAULT_WINDOW = 256, 64
 
 Array = NDArray[Any]
 
@@ -251,8 +251,8 @@ def _images(name: str, saved: Saved) -> Iterator[Inputs]:
     files = image_files(name) if Path(name).is_dir() else [name]
     if not files:
         raise ValueError(f"{name}: there are no images in it")
-    for start in range(0, len(files), _IMAGES_AT_A_TIME):
-        some = files[start : start + _IMAGES_AT_A_TIME]
+    for start in range(0, len(files), _IMAGE_CHUNK):
+        some = files[start : start + _IMAGE_CHUNK]
         images = data.read_images(some, _expecting(saved.expects))
         if not start:
             warn_of_other_range(name, images, saved.expects)

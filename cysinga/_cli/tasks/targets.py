@@ -9,13 +9,14 @@ import numpy as np
 from cysinga import data, loss, metric
 from cysinga._cli import console, options, pictures
 from cysinga._cli.saved import Saved
-from cysinga._cli.scores import BY_CLASS, predicted_classes, probabilities
+from cysinga._cli.scores import BY_CLASS, probabilities
 from cysinga._cli.tasks.modalities import Array, Inputs, Modality
 from cysinga._model import Model
 from cysinga.data._dataset import Part, target_scaling
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.onnx._model import ImportedModel
 
+_CHUNK = 1024  # samples
 _Column = tuple[str, Sequence[str], bool]  # its heading, its cells, and whether they are numbers
 
 
@@ -131,9 +132,12 @@ class Classes(Target):
         return [metric.Accuracy(axis=self._axis)]
 
     def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any]:
-        true, predicted = np.ravel(part[1]), predicted_classes(net, part[0]).ravel()
+        x, y = part
+        # In chunks, as the scores of a whole text would be a great many.
+        chunks = (x[start : start + _CHUNK] for start in range(0, len(x), _CHUNK))
+        predicted = np.concatenate([net.predict(c, batch_size=32).argmax(-1) for c in chunks], None)
         names = [self._labels.get(name, name) for name in net.class_names or ()]
-        return "confusion.png", pictures.confusion(true, predicted, names, role)
+        return "confusion.png", pictures.confusion(np.ravel(y), predicted, names, role)
 
     def _answers(self, saved: Saved, outputs: Array, given: Namespace) -> Iterator[_Column]:
         if given.top and saved.expects is not None and saved.expects._scales_targets:
