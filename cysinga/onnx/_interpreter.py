@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cysinga import tensor
-from cysinga._core import host_device
+from cysinga._core import compute_dtype, host_device
 from cysinga._engine.observer import unobserved
 from cysinga.device import Device
 from cysinga.onnx._export.tracer import is_tracing
@@ -73,8 +73,8 @@ class Step:
             "outputs": len(node.outputs),
             "result_type": node.dtypes[0],
         }
-        rounds = node.op == "Cast"
-        self._dtypes = ["float32" if t == "float16" and not rounds else t for t in node.dtypes]
+        # Only a Cast rounds to a dtype that is computed in another.
+        self._dtypes = [compute_dtype(t) if t and node.op != "Cast" else t for t in node.dtypes]
         wanted = self._operator.parameters
         self._keywords = node.attributes | {key: fixed[key] for key in fixed if key in wanted}
         self._from_run = [key for key in ("device", "training", "learning") if key in wanted]

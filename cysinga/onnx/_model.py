@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cysinga import tensor
+from cysinga._core import is_float
 from cysinga._io.config import decode, saveable
 from cysinga._model import Model
 from cysinga._model.scores import ScoreKind, checked_kind
@@ -112,7 +113,7 @@ class ImportedModel(Model):
         if not isinstance(x, Tensor):
             raise self._not_a_tensor(x)
         name, dtype, shape = declared
-        if not (dtype.startswith("float") or np.can_cast(x.dtype, dtype)):
+        if not (is_float(dtype) or np.can_cast(x.dtype, dtype)):
             raise TypeError(f"{self._title}: input {name!r} must be {dtype}, not {x.dtype}")
         if shape is not None:
             lengths = zip(shape, x.shape, strict=False)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from cysinga import functional, tensor
+from cysinga._core import is_float
 from cysinga._ops.arguments import broadcast_shapes, broadcasts_to
 from cysinga.onnx._graph import Graph, Node
 from cysinga.onnx._operators.reductions import log_softmax
@@ -233,7 +234,7 @@ class _Matcher:
         elif value in self._makers:
             op, _, label = pattern[0].partition(":")
             node = self._nodes[self._makers[value]]
-            if node.op != op or not (op == "IsNaN" or node.dtypes[0].startswith("float")):
+            if node.op != op or not (op == "IsNaN" or is_float(node.dtypes[0])):
                 return
             if label and match.get(label, node.attributes) is not node.attributes:
                 return

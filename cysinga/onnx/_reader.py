@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, defs, helper, numpy_helper
 
+from cysinga._core import compute_dtype
 from cysinga.onnx._graph import Graph, Input, Node
 from cysinga.onnx._interpreter import MOST_ON_HOST
 from cysinga.onnx._operators import OPERATORS
@@ -103,6 +104,9 @@ class Reader:
         kind = self._types.get(name)
         return 0 if kind is None else kind.tensor_type.elem_type
 
+    def _dtype(self, name: str) -> str:
+        return DTYPES.get(self._code(name), "")
+
     def _store(self, name: str, proto: TensorProto, scope: Scope) -> str:
         unique = self._define(
             name, helper.make_tensor_type_proto(proto.data_type, proto.dims), scope
@@ -141,7 +145,7 @@ class Reader:
                     f"{dtype_name(found)}"
                 )
         for place, name in enumerate(outputs):
-            if self._code(name) == TensorProto.FLOAT16:  # it has been computed in float32
+            if (dtype := self._dtype(name)) and compute_dtype(dtype) != dtype:  # so it is upcast
                 outputs[place] = self._cast(name, name, self._types[name], scope)
         return Graph(names, scope.nodes, outputs)
 
@@ -189,7 +193,7 @@ class Reader:
         ]
         if not objections:  # the mapping may lack outputs that nothing reads
             outputs = outputs[: OPERATORS[op].outputs]
-        dtypes = [DTYPES.get(self._code(output), "") for output in outputs]
+        dtypes = list(map(self._dtype, outputs))
         scope.nodes.append(
             Node(op, schema.since_version, title(node), inputs, outputs, dtypes, attributes, graphs)
         )
@@ -245,8 +249,7 @@ class Reader:
 
     def _cast(self, source: str, output: str, kind: TypeProto | None, scope: Scope) -> str:
         name = self._define(output, kind, scope)
-        dtypes = [DTYPES.get(self._code(name), "")]
-        scope.nodes.append(Node("Cast", 13, output, [source], [name], dtypes, {}, {}))
+        scope.nodes.append(Node("Cast", 13, output, [source], [name], [self._dtype(name)], {}, {}))
         return name
 
     def _convert(self, node: NodeProto, source: str, kind: TypeProto | None, scope: Scope) -> None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from cysinga._core import is_float
 from cysinga.onnx._graph import Graph, Node
 from cysinga.onnx._interpreter import MOST_ON_HOST
 from cysinga.onnx._operators import OPERATORS
@@ -56,12 +57,12 @@ def classify(
     kinds: dict[str, Kind] = {}
     for name in graph.captured():
         array = arrays[name]
-        found = roles(name) if array.dtype.kind == "f" or array.size > MOST_ON_HOST else set()
+        found = roles(name) if is_float(array.dtype) or array.size > MOST_ON_HOST else set()
         if "statistic" in found:
             kinds[name] = "buffer"
         elif (
             name in initializers
-            and array.dtype.kind == "f"
+            and is_float(array.dtype)
             and (_is_weight(array, found) if parameters is None else name in parameters)
         ):
             kinds[name] = "parameter"
