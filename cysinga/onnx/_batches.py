@@ -8,8 +8,8 @@ from cysinga.onnx._graph import Graph, Input, Node
 from cysinga.onnx._operators.table import Array
 
 _BROADCASTING = frozenset(("Add", "Div", "Mul", "PRelu", "Sub"))
-# These treat each row of their first input alone, and keep its rank.
-_BY_ROWS = frozenset((
+# These treat each sample of their first input alone, and keep its rank.
+_PER_SAMPLE = frozenset((
     "AveragePool", "BatchNormalization", "Cast", "Clip", "Conv", "ConvTranspose", "Dropout", "Elu",
     "Erf", "Gelu", "Gemm", "GlobalAveragePool", "GlobalMaxPool", "HardSigmoid", "HardSwish",
     "InstanceNormalization", "LRN", "LeakyRelu", "MatMul", "MaxPool", "Relu", "Selu", "Sigmoid",
@@ -21,20 +21,20 @@ def free_batch(
     graph: Graph,
     inputs: list[Input],
     arrays: dict[str, Array],
-    rows_of: Callable[[str], int | None],
+    batch_size_of: Callable[[str], int | None],
 ) -> list[Input]:
     """The inputs, with any length along axis 0 if every node treats each sample alone.
 
-    A Reshape to that many rows is then changed to keep its input's, by a shape added to `arrays`.
+    A Reshape to that batch size is then changed to keep its input's, by a shape added to `arrays`.
     """
     shapes = [each.shape or [] for each in inputs]
     sizes = {shape[0] if len(shape) > 1 else None for shape in shapes}
     if len(sizes) != 1 or not isinstance(size := sizes.pop(), int):
         return inputs
-    ranks = dict(zip(graph.inputs, map(len, shapes), strict=True))  # of the values that have rows
+    ranks = dict(zip(graph.inputs, map(len, shapes), strict=True))  # of the batched values
     for node in graph.nodes:
-        rank = _rank_by_rows(node, ranks, arrays)
-        if rank < 2 or (node.op == "Reshape" and rows_of(node.outputs[0]) != size):
+        rank = _batched_rank(node, ranks, arrays)
+        if rank < 2 or (node.op == "Reshape" and batch_size_of(node.outputs[0]) != size):
             return inputs
         ranks[node.outputs[0]] = rank
     for node in graph.nodes:
@@ -45,13 +45,13 @@ def free_batch(
     return [x._replace(shape=[None, *shape[1:]]) for x, shape in zip(inputs, shapes, strict=True)]
 
 
-def _rank_by_rows(node: Node, ranks: dict[str, int], arrays: dict[str, Array]) -> int:
+def _batched_rank(node: Node, ranks: dict[str, int], arrays: dict[str, Array]) -> int:
     """The rank of the result, or 0 if the node could mix samples or depend on their number."""
     found = {ranks[name] for name in node.inputs if name in ranks}
-    constants = [arrays.get(name) for name in node.inputs if name and name not in ranks]
-    if len(found) != 1 or any(array is None for array in constants):
+    constants = [name for name in node.inputs if name and name not in ranks]
+    if len(found) != 1 or any(name not in arrays for name in constants):
         return 0
-    rank, known = found.pop(), [array for array in constants if array is not None]
+    rank, known = found.pop(), [arrays[name] for name in constants]
     if node.op in _BROADCASTING:
         return rank * all(x.ndim < rank or x.shape[: x.ndim - rank + 1] == (1,) for x in known)
     if node.op == "Concat":
@@ -77,4 +77,4 @@ def _rank_by_rows(node: Node, ranks: dict[str, int], arrays: dict[str, Array]) -
         return len(shape) * (0 not in shape[1:])
     if node.op in ("Gemm", "MatMul") and (known[0].ndim != 2 or node.attributes.get("transA")):
         return 0
-    return rank * (node.op in _BY_ROWS)
+    return rank * (node.op in _PER_SAMPLE)

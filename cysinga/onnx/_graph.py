@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 
@@ -23,6 +23,10 @@ class Node(NamedTuple):
         captured = [name for graph in self.graphs.values() for name in graph.captured()]
         return [name for name in self.inputs if name] + captured
 
+    def map_graphs(self, convert: Callable[[Any], Any]) -> Node:
+        """With `convert` applied to each of its graphs."""
+        return self._replace(graphs={key: convert(body) for key, body in self.graphs.items()})
+
 
 class Graph(NamedTuple):
     inputs: list[str]
@@ -40,8 +44,7 @@ class Graph(NamedTuple):
         needed, nodes = set(self.outputs), []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
-                bodies = {key: body.pruned() for key, body in node.graphs.items()}
-                nodes.append(node._replace(graphs=bodies))
+                nodes.append(node.map_graphs(Graph.pruned))
                 needed.update(nodes[-1].reads())
         return self._replace(nodes=nodes[::-1])
 
@@ -52,18 +55,12 @@ class Graph(NamedTuple):
                 yield from graph.all_nodes()
 
     def to_data(self) -> dict[str, Any]:
-        nodes = [
-            node._asdict() | {"graphs": {key: body.to_data() for key, body in node.graphs.items()}}
-            for node in self.nodes
-        ]
+        nodes = [node.map_graphs(Graph.to_data)._asdict() for node in self.nodes]
         return {"inputs": self.inputs, "nodes": nodes, "outputs": self.outputs}
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> Graph:
-        def bodies(node: Mapping[str, Any]) -> dict[str, Graph]:
-            return {key: Graph.from_data(body) for key, body in node["graphs"].items()}
-
-        nodes = [Node(**node | {"graphs": bodies(node)}) for node in data["nodes"]]
+        nodes = [Node(**node).map_graphs(Graph.from_data) for node in data["nodes"]]
         return Graph(data["inputs"], nodes, data["outputs"])
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -26,13 +27,13 @@ def from_file(path: str | os.PathLike[str]) -> ImportedModel:
 
 
 def from_proto(proto: onnx.ModelProto, folder: Path | None = None) -> ImportedModel:
-    class_names, parameters, notes = _notes(proto)
+    class_names, parameters, metadata = _metadata(proto)
     try:
         reader = Reader(proto, folder)
         graph = reader.graph.pruned()
-        inputs = free_batch(graph, reader.inputs, reader.arrays, reader.rows_of)
+        inputs = free_batch(graph, reader.inputs, reader.arrays, reader.batch_size_of)
         kinds = classify(graph, reader.arrays, reader.initializers, parameters)
-        network = describe(graph, inputs, reader.output_names, reader.arrays, kinds, notes)
+        network = describe(graph, inputs, reader.output_names, reader.arrays, kinds, metadata)
     except RecursionError:
         raise ValueError("its graphs or functions are nested too deeply") from None
     except TypeError as error:  # protobuf gives bytes for a name that is not UTF-8
@@ -45,16 +46,16 @@ def from_proto(proto: onnx.ModelProto, folder: Path | None = None) -> ImportedMo
     return model.eval()
 
 
-def _notes(proto: onnx.ModelProto) -> tuple[list[str] | None, set[str] | None, dict[str, object]]:
-    """The class names, parameters' names and other notes that `export` has left beside the graph.
+def _metadata(proto: onnx.ModelProto) -> tuple[list[str] | None, set[str] | None, dict[str, Any]]:
+    """The class names, parameters' names and whatever else `export` has left beside the graph.
 
     The preprocessing is part of the graph, and must not be applied again.
     """
     text = next((entry.value for entry in proto.metadata_props if entry.key == "cysinga"), "{}")
     try:
-        notes = json.loads(text)
-        parameters = set(notes["parameters"]) if "parameters" in notes else None
-        kept = {name: notes.get(name) for name in ("preprocessing", "scores")}
-        return checked_class_names(notes.get("class_names")), parameters, kept
+        metadata = json.loads(text)
+        parameters = set(metadata["parameters"]) if "parameters" in metadata else None
+        kept = {name: metadata.get(name) for name in ("preprocessing", "scores")}
+        return checked_class_names(metadata.get("class_names")), parameters, kept
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise ValueError("its metadata under the key 'cysinga' is damaged") from None

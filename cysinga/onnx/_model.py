@@ -1,7 +1,5 @@
 """The Model that an ONNX file becomes."""
 
-from __future__ import annotations
-
 import base64
 import json
 from collections.abc import Mapping
@@ -50,8 +48,8 @@ class ImportedModel(Model):
             applied = data.get("preprocessing")
             self._applied = None if applied is None else decode(applied, Preprocessing)
             last = [node.op for node in graph.nodes if node.outputs == graph.outputs]
-            is_squashed = last in (["Sigmoid"], ["Softmax"])
-            self._noted_kind = checked_kind("probabilities" if is_squashed else data.get("scores"))
+            scores = "probabilities" if last in (["Sigmoid"], ["Softmax"]) else data.get("scores")
+            self._noted_kind = checked_kind(scores)
             self._constants = {
                 name: np.frombuffer(base64.b64decode(content), _stored(dtype)).reshape(shape)
                 for name, (dtype, shape, content) in data["constants"].items()
@@ -81,7 +79,7 @@ class ImportedModel(Model):
         setattr(self, attribute, value)
 
     def forward(self, /, *inputs: Tensor, **named: Tensor) -> Any:
-        from cysinga.onnx._interpreter import Run
+        from cysinga.onnx._interpreter import Context
         from cysinga.onnx._operators.table import as_stored
 
         given = self._bind(inputs, named)
@@ -89,10 +87,10 @@ class ImportedModel(Model):
         weights = {name: attributes[attribute] for name, attribute in self._owned.items()}
         device = given[0].device if given else self._input_device()
         modes = (self.training, self.training and not self._frozen)
-        run = Run(self._constants | weights, device, *(modes if self._follows_mode else ()))
+        context = Context(self._constants | weights, device, *(modes if self._follows_mode else ()))
         outputs: list[Tensor] = []
         seen = [*given, *weights.values()]
-        for value in self._program(run, *given):
+        for value in self._program(context, *given):
             output = value if isinstance(value, Tensor) else as_stored(value, device)
             # Writing to an output must change nothing else.
             is_shared = output is not value or any(map(output._shares_block, seen + outputs))
@@ -145,7 +143,7 @@ def describe(
     outputs: list[str],
     arrays: Mapping[str, Any],
     kinds: Mapping[str, str],
-    notes: Mapping[str, object],
+    metadata: Mapping[str, object],
 ) -> str:
     """Everything but the values of the parameters and buffers. It is part of the model file."""
     constants, tensors = {}, {}
@@ -156,7 +154,5 @@ def describe(
         else:
             content = base64.b64encode(array.astype(_stored(array.dtype.name)).tobytes()).decode()
             constants[name] = array.dtype.name, array.shape, content
-    data: dict[str, object] = {"inputs": inputs, "outputs": outputs}
-    data |= {"constants": constants, "tensors": tensors}
-    data |= {"graph": graph.to_data(), **notes}
-    return json.dumps(data, separators=(",", ":"))
+    data = {"inputs": inputs, "outputs": outputs, "constants": constants, "tensors": tensors}
+    return json.dumps({**data, "graph": graph.to_data(), **metadata}, separators=(",", ":"))

@@ -10,19 +10,19 @@ def title(node: NodeProto) -> str:
     return node.name or next(filter(None, node.output), "")
 
 
-def in_order(nodes: Iterable[NodeProto], given: Container[str]) -> list[NodeProto]:
+def toposort(nodes: Iterable[NodeProto], given: Container[str]) -> list[NodeProto]:
     """The file's own order if that works, as it should. `given` has the graph's other values."""
-    nodes, makers = list(nodes), dict[str, int]()
+    nodes, producers = list(nodes), dict[str, int]()
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):
-            if name in makers or name in given:
+            if name in producers or name in given:
                 raise ValueError(f"the value {name!r} is defined twice")
-            makers[name] = position
+            producers[name] = position
     needs = {
-        position: {makers[name] for name in _reads(node) if name in makers}
+        position: {producers[name] for name in _reads(node) if name in producers}
         for position, node in enumerate(nodes)
     }
-    if all(maker < position for position, needed in needs.items() for maker in needed):
+    if all(producer < position for position, needed in needs.items() for producer in needed):
         return nodes
     try:
         return [nodes[position] for position in graphlib.TopologicalSorter(needs).static_order()]

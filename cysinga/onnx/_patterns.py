@@ -4,11 +4,9 @@ A pattern is matched by its form. Whether the shapes suit the fused operation is
 if not, it gives None, and the nodes run as they were written.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from cysinga import functional, tensor
@@ -22,7 +20,8 @@ from cysinga.tensor import Tensor
 # A string names a value, which is the same wherever the name comes. A number is a constant. A
 # tuple is an operator and its inputs, and a list has alternatives. "Op:name" names the node.
 Pattern: TypeAlias = "str | float | tuple[Any, ...] | list[Any]"
-Match: TypeAlias = dict[str, Any]
+# What a pattern's names stand for so far, and the positions of the nodes that it covers.
+Match: TypeAlias = tuple[dict[str, Any], frozenset[int]]
 
 FUSED: dict[str, Operator] = {}
 _PATTERNS: dict[str, Pattern] = {}
@@ -61,9 +60,7 @@ def _kept_axes(node: Mapping[str, Any], given: Value | None, rank: int) -> list[
     if isinstance(given, Tensor) or not node["keepdims"]:
         return []
     axes = node.get("axes", []) if given is None else given.ravel().tolist()
-    return (
-        sorted(axis % rank - rank for axis in axes) if all(-rank <= a < rank for a in axes) else []
-    )
+    return sorted(a % rank - rank for a in axes) if all(-rank <= a < rank for a in axes) else []
 
 
 @_fused("layer norm", [("Add", _SCALED, "bias"), _SCALED, _NORMAL])
@@ -121,7 +118,7 @@ _PRODUCT = ("MatMul", [("Mul", "q", "q_factor"), "q"], [("Mul", "k", "k_factor")
 _SCORES = [("Div", _PRODUCT, "divisor"), ("Mul", _PRODUCT, "factor"), _PRODUCT]
 _FILLED = [("Where", "hidden", "fill", _SCORES), ("Where", "seen", _SCORES, "fill"), _SCORES]
 _SOFTMAX = ("Softmax:softmax", [("Add", _FILLED, "mask"), _FILLED])
-_SWAMPING = -1e30  # adding a score to this, or to anything lower, leaves it as it is
+_MAX_MASK_FILL = -1e30  # adding a score to this, or to anything lower, leaves it as it is
 
 
 @_fused("attention", ("MatMul", [("Where", ("IsNaN", _SOFTMAX), 0.0, _SOFTMAX), _SOFTMAX], "v"))
@@ -156,7 +153,7 @@ def _attention(
                 return None
             scale *= number**power
     if (condition := seen if hidden is None else hidden) is not None:
-        if not (lowest := _scalar(fill, 2)) or not lowest <= _SWAMPING:
+        if not (lowest := _scalar(fill, 2)) or not lowest <= _MAX_MASK_FILL:
             return None
         rest = tensor.zeros((), q.dtype, device=q.device) if mask is None else mask
         choices = (rest, rest + lowest) if hidden is None else (rest + lowest, rest)
@@ -173,10 +170,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | None:
 
 def fuse(graph: Graph, constants: Mapping[str, Array]) -> Graph:
     """The graph with a node of `FUSED` in place of each match."""
-    nodes = [
-        node._replace(graphs={key: fuse(body, constants) for key, body in node.graphs.items()})
-        for node in graph.nodes
-    ]
+    nodes = [node.map_graphs(lambda body: fuse(body, constants)) for node in graph.nodes]
     for name, pattern in _PATTERNS.items():
         nodes = _Matcher(nodes, graph.outputs, constants).replaced(name, pattern)
     return graph._replace(nodes=nodes)
@@ -185,7 +179,7 @@ def fuse(graph: Graph, constants: Mapping[str, Array]) -> Graph:
 class _Matcher:
     def __init__(self, nodes: list[Node], kept: list[str], constants: Mapping[str, Array]) -> None:
         self._nodes, self._constants = nodes, constants
-        self._makers = {node.outputs[0]: position for position, node in enumerate(nodes)}
+        self._producers = {node.outputs[0]: position for position, node in enumerate(nodes)}
         self._uses = Counter([*kept, *(name for node in nodes for name in node.reads())])
 
     def replaced(self, name: str, pattern: Pattern) -> list[Node]:
@@ -195,66 +189,57 @@ class _Matcher:
         for position, node in reversed(list(enumerate(self._nodes))):
             if position in absorbed:
                 continue
-            for match, members in self._matches(pattern, node.outputs[0], {}, frozenset()):
-                if self._is_closed(match, members - {position}, members):
-                    absorbed |= members
-                    node = self._fused_node(name, node, match, members)
+            for match in self._matches(pattern, node.outputs[0], ({}, frozenset())):
+                if self._is_closed(match, position):
+                    absorbed |= match[1]
+                    node = self._fused_node(name, node, match)
                     break
             result.append(node)
         return result[::-1]
 
-    def _is_closed(self, match: Match, inner: frozenset[int], members: frozenset[int]) -> bool:
+    def _is_closed(self, match: Match, last: int) -> bool:
         """Whether nothing else needs the values that would no longer be made."""
+        bound, members = match
         within = Counter(name for place in members for name in self._nodes[place].inputs)
-        made = [self._nodes[place].outputs[0] for place in inner]
-        return all(self._uses[name] == within[name] and name not in match.values() for name in made)
+        made = [self._nodes[place].outputs[0] for place in members - {last}]
+        return all(self._uses[name] == within[name] and name not in bound.values() for name in made)
 
-    def _fused_node(self, name: str, last: Node, match: Match, members: frozenset[int]) -> Node:
-        parameters = FUSED[name].parameters.values()
-        inputs = [match.get(p.name, "") for p in parameters if p.kind < p.KEYWORD_ONLY]
-        settings = {p.name: match[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY}
-        unfused = Graph([], [self._nodes[place] for place in sorted(members)], last.outputs)
-        return last._replace(
-            op=name, inputs=inputs, attributes=settings, graphs={"unfused": unfused}
-        )
+    def _fused_node(self, name: str, last: Node, match: Match) -> Node:
+        (bound, members), parameters = match, FUSED[name].parameters.values()
+        inputs = [bound.get(p.name, "") for p in parameters if p.kind < p.KEYWORD_ONLY]
+        settings = {p.name: bound[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY}
+        body = Graph([], [self._nodes[place] for place in sorted(members)], last.outputs)
+        return last._replace(op=name, inputs=inputs, attributes=settings, graphs={"unfused": body})
 
-    def _matches(
-        self, pattern: Pattern, value: str, match: Match, members: frozenset[int]
-    ) -> Iterator[tuple[Match, frozenset[int]]]:
+    def _matches(self, pattern: Pattern, value: str, match: Match) -> Iterator[Match]:
+        bound, members = match
         if isinstance(pattern, list):
             for alternative in pattern:
-                yield from self._matches(alternative, value, match, members)
+                yield from self._matches(alternative, value, match)
         elif isinstance(pattern, str):
-            if match.get(pattern, value) == value:
-                yield match | {pattern: value}, members
+            if bound.get(pattern, value) == value:
+                yield bound | {pattern: value}, members
         elif not isinstance(pattern, tuple):
             number = _scalar(self._constants.get(value), 0)
             if number is not None and math.isclose(number, pattern, rel_tol=1e-6):
-                yield match, members
-        elif value in self._makers:
-            op, _, label = pattern[0].partition(":")
-            node = self._nodes[self._makers[value]]
+                yield match
+        elif (position := self._producers.get(value)) is not None:
+            (op, _, label), node = pattern[0].partition(":"), self._nodes[position]
             if node.op != op or not (op == "IsNaN" or is_float(node.dtypes[0])):
                 return
-            if label and match.get(label, node.attributes) is not node.attributes:
+            if label and bound.get(label, node.attributes) is not node.attributes:
                 return
-            match = match | {label: node.attributes} if label else match
+            match = bound | {label: node.attributes} if label else bound, members | {position}
             inputs = node.inputs + [""] * (len(pattern) - 1 - len(node.inputs))
             orders = [inputs]
             if op in ("Add", "Mul"):  # first with a constant on the right, as patterns have it
                 orders = [inputs, inputs[::-1]][:: -1 if inputs[0] in self._constants else 1]
             for order in orders:
-                yield from self._all(pattern[1:], order, match, members | {self._makers[value]})
+                yield from self._all(pattern[1:], order, match)
 
-    def _all(
-        self,
-        patterns: tuple[Pattern, ...],
-        values: list[str],
-        match: Match,
-        members: frozenset[int],
-    ) -> Iterator[tuple[Match, frozenset[int]]]:
+    def _all(self, patterns: Sequence[Pattern], values: list[str], match: Match) -> Iterator[Match]:
         if not patterns:
-            yield match, members
+            yield match
             return
-        for found in self._matches(patterns[0], values[0], match, members):
-            yield from self._all(patterns[1:], values[1:], *found)
+        for found in self._matches(patterns[0], values[0], match):
+            yield from self._all(patterns[1:], values[1:], found)

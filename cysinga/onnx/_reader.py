@@ -1,7 +1,5 @@
 """From an ONNX model to a checked `Graph`, with functions expanded and every dtype known."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,29 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, defs, helper, numpy_helper
+from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from cysinga._core import compute_dtype
 from cysinga.onnx._graph import Graph, Input, Node
-from cysinga.onnx._interpreter import MOST_ON_HOST
+from cysinga.onnx._interpreter import MAX_HOST_SIZE
 from cysinga.onnx._operators import OPERATORS
 from cysinga.onnx._operators.table import Array
-from cysinga.onnx._ordering import in_order, title, used_by
+from cysinga.onnx._ordering import title, toposort, used_by
 from cysinga.onnx._tensors import DTYPES, dtype_name, to_array
 
 # Before the first, arithmetic broadcast by other rules. Operators that have changed since the
 # last are refused, as their new meaning is not known here.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 # A few lines of functions that call each other twice can stand for any number of nodes.
-MOST_EXPANDED_NODES = 200_000
+MAX_EXPANDED_NODES = 200_000
 
-_INVALID = onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError
-_WITH_BODIES = ("If", "Loop", "Scan")
-_LISTED_CONSTANTS = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
+_INVALID = onnx.checker.ValidationError, InferenceError, RuntimeError, ValueError, IndexError
+_WITH_BODIES, _BODIES = ("If", "Loop", "Scan"), {"body", "then_branch", "else_branch"}
+_CONSTANT_DTYPES = {"value_float": np.float32, "value_int": np.int64}  # of one, or of a list
 
 
 class Scope(NamedTuple):
@@ -55,28 +49,29 @@ class Reader:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         # None for a value that comes after something unsupported.
         self._types: dict[str, TypeProto | None] = {}
-        self._unsupported: dict[str, None] = {}
+        self._unsupported: list[str] = []
         self._expanded = 0
 
         stored = {tensor.name for tensor in model.graph.initializer}
         inputs = [value for value in model.graph.input if value.name not in stored]
         scope = Scope({}, _opsets(model.opset_import), {}, (), [], set())
         self.graph = self._graph(model.graph, inputs, [value.type for value in inputs], scope)
-        if self._unsupported:
-            raise ValueError(f"cysinga does not support {'; '.join(self._unsupported)}")
+        if unsupported := "; ".join(dict.fromkeys(self._unsupported)):
+            raise ValueError(f"cysinga does not support {unsupported}")
         if untyped := [name for name, kind in self._types.items() if kind is None]:
             raise ValueError(f"the value {untyped[0]!r} has no type")
         self.inputs = [_described(value) for value in inputs]
         self.output_names = [value.name for value in model.graph.output]
 
-    def rows_of(self, name: str) -> int | None:
+    def batch_size_of(self, name: str) -> int | None:
         """The length of a value's first axis, if the inputs' shapes settle it."""
         kind = self._types[name]
         axes = kind.tensor_type.shape.dim if kind else ()
         return axes[0].dim_value if axes and axes[0].HasField("dim_value") else None
 
-    def _refuse(self, what: str, scope: Scope) -> None:
-        self._unsupported[f"{what} (in {scope.callers[0]})" if scope.callers else what] = None
+    def _refuse(self, scope: Scope, *errors: str) -> None:
+        where = f" (in {scope.callers[0]})" if scope.callers else ""
+        self._unsupported += [error + where for error in errors]
 
     def _define(self, name: str, kind: TypeProto | None, scope: Scope) -> str:
         unique = name if name not in self._types else f"{name}#{len(self._types)}"
@@ -87,11 +82,11 @@ class Reader:
             return unique
         form = kind.WhichOneof("value")
         if form not in (None, "tensor_type"):
-            self._refuse(f"values of {form.replace('_', ' ')}", scope)
+            self._refuse(scope, f"values of {form.replace('_', ' ')}")
         elif not kind.tensor_type.elem_type:
             raise ValueError(f"the value {name!r} has no type")
         elif kind.tensor_type.elem_type not in DTYPES:
-            self._refuse(f"dtype {dtype_name(kind.tensor_type.elem_type)}", scope)
+            self._refuse(scope, f"dtype {dtype_name(kind.tensor_type.elem_type)}")
         return unique
 
     def _find(self, name: str, scope: Scope) -> str:
@@ -108,9 +103,8 @@ class Reader:
         return DTYPES.get(self._code(name), "")
 
     def _store(self, name: str, proto: TensorProto, scope: Scope) -> str:
-        unique = self._define(
-            name, helper.make_tensor_type_proto(proto.data_type, proto.dims), scope
-        )
+        kind = helper.make_tensor_type_proto(proto.data_type, proto.dims)
+        unique = self._define(name, kind, scope)
         if proto.data_type in DTYPES:
             self.arrays[unique] = to_array(proto, name, self._folder)
         return unique
@@ -130,9 +124,9 @@ class Reader:
         names = [self._define(x.name, kind, scope) for x, kind in zip(inputs, types, strict=True)]
         self.initializers.update(self._store(x.name, x, scope) for x in graph.initializer)
         for sparse in graph.sparse_initializer:
-            self._refuse("sparse initializers", scope)
+            self._refuse(scope, "sparse initializers")
             self._define(sparse.values.name, None, scope)
-        for node in in_order(graph.node, set(given)):
+        for node in toposort(graph.node, set(given)):
             self._node(node, scope)
         outputs = [self._find(value.name, scope) for value in graph.output]
         for value, name in zip(graph.output, outputs, strict=True):
@@ -145,14 +139,14 @@ class Reader:
                     f"{dtype_name(found)}"
                 )
         for place, name in enumerate(outputs):
-            if (dtype := self._dtype(name)) and compute_dtype(dtype) != dtype:  # so it is upcast
+            if (dtype := self._dtype(name)) and compute_dtype(dtype) != dtype:  # it was upcast
                 outputs[place] = self._cast(name, name, self._types[name], scope)
         return Graph(names, scope.nodes, outputs)
 
     def _node(self, node: NodeProto, scope: Scope) -> None:
         self._expanded += bool(scope.callers)
-        if self._expanded > MOST_EXPANDED_NODES:
-            raise ValueError(f"its functions expand to more than {MOST_EXPANDED_NODES} nodes")
+        if self._expanded > MAX_EXPANDED_NODES:
+            raise ValueError(f"its functions expand to more than {MAX_EXPANDED_NODES} nodes")
         node, op = self._resolved(node, scope), node.op_type
         inputs = [self._find(name, scope) for name in node.input]
         domain = "" if node.domain == "ai.onnx" else node.domain
@@ -162,45 +156,51 @@ class Reader:
             raise ValueError("it does not say which opset it uses")
         opset, name = scope.opsets.get(domain, 0), f"{domain}.{op}".lstrip(".")
         if not defs.has(op, opset, domain):
-            self._refuse(f"operator {name}", scope)
-            return self._skip(node, scope)
+            return self._skip(node, scope, f"operator {name}")
 
-        schema = defs.get_schema(op, opset, domain)
-        if not domain and not _is_understood(schema, opset):
-            self._refuse(f"operator {op} of opset {opset}", scope)
-            return self._skip(node, scope)
+        schema: Any = defs.get_schema(op, opset, domain)
+        if not domain and not _is_supported(schema, opset):
+            return self._skip(node, scope, f"operator {op} of opset {opset}")
         if name == "Constant":
             return self._constant(node, scope)
-        attributes, objections = self._attributes(node, schema, scope)
+        attributes, errors = self._attributes(node, schema, scope)
         graphs = self._bodies(node, inputs, scope) if name in _WITH_BODIES else {}
         if not graphs and any(each.type == AttributeProto.GRAPH for each in node.attribute):
-            self._refuse(f"operator {name} with a graph", scope)
-            return self._skip(node, scope)
+            return self._skip(node, scope, f"operator {name} with a graph")
         types = self._infer(node, schema, inputs, graphs, scope)
         if name in ("Identity", "Cast", "CastLike"):
             return self._convert(node, inputs[0], types[0], scope)
-        if objections and _has_definition(schema):
+        if errors and (schema.has_function or schema.has_context_dependent_function):
             if any(each and self._types[each] is None for each in inputs):
                 return self._skip(node, scope)
             if (function := self._definition(node, schema, inputs, opset)) is not None:
                 defaults = [each.default_value for each in schema.attributes.values()]
                 return self._expand(node, inputs, function, defaults, scope, types)
-        for objection in objections:
-            self._refuse(objection, scope)
+        self._refuse(scope, *errors)
         outputs = [
             output and self._define(output, kind, scope)
             for output, kind in zip(node.output, types, strict=True)
         ]
-        if not objections:  # the mapping may lack outputs that nothing reads
+        if not errors:  # the mapping may lack outputs that nothing reads
             outputs = outputs[: OPERATORS[op].outputs]
         dtypes = list(map(self._dtype, outputs))
         scope.nodes.append(
-            Node(op, schema.since_version, title(node), inputs, outputs, dtypes, attributes, graphs)
+            Node(
+                op,
+                schema.since_version,
+                title(node),
+                inputs,
+                outputs,
+                dtypes,
+                attributes,
+                graphs,
+            )
         )
         return None
 
-    def _skip(self, node: NodeProto, scope: Scope) -> None:
+    def _skip(self, node: NodeProto, scope: Scope, *errors: str) -> None:
         """Go on past a node, to find what else is unsupported."""
+        self._refuse(scope, *errors)
         for output in filter(None, node.output):
             self._define(output, None, scope)
 
@@ -220,14 +220,11 @@ class Reader:
             node.op_type, inputs, outputs, node.name, domain=node.domain, overload=node.overload
         )
         for attribute in node.attribute:
-            given = (
-                scope.arguments.get(attribute.ref_attr_name)
-                if attribute.ref_attr_name
-                else attribute
-            )
+            reference = attribute.ref_attr_name
+            given = scope.arguments.get(reference) if reference else attribute
             if given is not None:
                 if given is not attribute and given.type == AttributeProto.GRAPH:
-                    self._refuse("graphs as the attributes of functions", scope)
+                    self._refuse(scope, "graphs as the attributes of functions")
                 result.attribute.append(given)
                 result.attribute[-1].name = attribute.name
         return result
@@ -236,16 +233,13 @@ class Reader:
         if len(node.attribute) != 1 or len(node.output) != 1:
             raise ValueError(f"Constant node {title(node)!r} must have one value and one output")
         (attribute,) = node.attribute
-        if attribute.name in _LISTED_CONSTANTS:
-            values = np.array(
-                helper.get_attribute_value(attribute), _LISTED_CONSTANTS[attribute.name]
-            )
+        if dtype := _CONSTANT_DTYPES.get(attribute.name.removesuffix("s")):
+            values = np.array(helper.get_attribute_value(attribute), dtype)
             self._store(node.output[0], numpy_helper.from_array(values), scope)
         elif attribute.name == "value":
             self._store(node.output[0], attribute.t, scope)
         else:
-            self._refuse(f"attribute {attribute.name} of Constant", scope)
-            self._skip(node, scope)
+            self._skip(node, scope, f"attribute {attribute.name} of Constant")
 
     def _cast(self, source: str, output: str, kind: TypeProto | None, scope: Scope) -> str:
         name = self._define(output, kind, scope)
@@ -255,10 +249,10 @@ class Reader:
     def _convert(self, node: NodeProto, source: str, kind: TypeProto | None, scope: Scope) -> None:
         """Identity and the casts. Most are just another name for their input."""
         (output,) = node.output
-        if kind is not None and kind.tensor_type.elem_type != self._code(source):
-            self._cast(source, output, kind, scope)
-        elif kind is None:
+        if kind is None:
             self._skip(node, scope)
+        elif kind.tensor_type.elem_type != self._code(source):
+            self._cast(source, output, kind, scope)
         elif node.op_type == "Identity" and source in self.initializers and _is_vector(kind):
             # PyTorch stores equal vectors once, such as fresh biases. They must train apart.
             name = self._define(output, kind, scope)
@@ -275,7 +269,7 @@ class Reader:
         operator = None if schema.domain else OPERATORS.get(op)
         if operator is None:
             return {}, [f"operator {f'{schema.domain}.{op}'.lstrip('.')}"]
-        objections = [
+        errors = [
             f"input {schema.inputs[place].name} of {op}"
             for place, name in enumerate(node.input[: len(schema.inputs)])
             if name and operator.slot(place) is None
@@ -301,16 +295,16 @@ class Reader:
                 if name in operator.parameters:
                     keywords[name] = value
             elif choices or name not in defaults or value != defaults[name]:
-                objections.append(f"attribute {name}={value!r} of {op}")
+                errors.append(f"attribute {name}={value!r} of {op}")
         if operator.refuses and (names := list(operator.refuses(defaults | given))):
             settings = " with ".join(f"{name}={given.get(name)!r}" for name in names)
-            objections.append(f"attribute {settings} of {op}")
-        return keywords, objections
+            errors.append(f"attribute {settings} of {op}")
+        return keywords, errors
 
     def _value(self, attribute: AttributeProto, scope: Scope) -> Any:
         if attribute.type == AttributeProto.TENSOR:  # the one value of a ConstantOfShape
             if attribute.t.data_type not in DTYPES:
-                self._refuse(f"dtype {dtype_name(attribute.t.data_type)}", scope)
+                self._refuse(scope, f"dtype {dtype_name(attribute.t.data_type)}")
                 return 0
             return to_array(attribute.t, attribute.name, self._folder).item()
         value = helper.get_attribute_value(attribute)
@@ -356,13 +350,11 @@ class Reader:
             known = {
                 name: numpy_helper.from_array(self.arrays[unique])
                 for name, unique in pairs
-                if unique in self.arrays and self.arrays[unique].size <= MOST_ON_HOST
+                if unique in self.arrays and self.arrays[unique].size <= MAX_HOST_SIZE
             }
             opsets = [helper.make_opsetid(*pair) for pair in scope.opsets.items()]
-            found = onnx.shape_inference.infer_node_outputs(
-                schema, node, types, known, None, opsets
-            )
-        except (*_INVALID, ValueError, IndexError) as error:
+            found = infer_node_outputs(schema, node, types, known, None, opsets)
+        except _INVALID as error:
             reason = " ".join(str(error).split())
             raise ValueError(f"{node.op_type} node {title(node)!r} is invalid: {reason}") from None
         return [found.get(name, TypeProto()) for name in node.output]
@@ -370,46 +362,40 @@ class Reader:
     def _body_results(
         self, node: NodeProto, schema: defs.OpSchema, graphs: dict[str, Graph]
     ) -> list[int]:
-        given = {attribute.name for attribute in node.attribute} - {
-            "body",
-            "then_branch",
-            "else_branch",
-        }
+        given = {attribute.name for attribute in node.attribute} - _BODIES
         required = {name for name, each in schema.attributes.items() if each.required}
         if not graphs or (missing := required - given - graphs.keys()):
             raise RuntimeError(f"it lacks {', '.join(sorted(missing if graphs else required))}")
         first, *others = [list(map(self._code, graph.outputs)) for graph in graphs.values()]
-        results = first[1:] if node.op_type == "Loop" else first
+        results = first
         if node.op_type == "Loop":
             carried = list(map(self._code, graphs["body"].inputs[1:]))
-            others = [carried + first[len(carried) :]]
-        if len(results) != len(node.output) or any(
-            other != first and 0 not in first + other for other in others
-        ):
+            results, others = first[1:], [carried + first[len(carried) :]]
+        differ = any(other != first and 0 not in first + other for other in others)
+        if differ or len(results) != len(node.output):
             raise RuntimeError("the outputs of its graphs do not match, in number or in dtype")
         return results
 
     def _definition(
-        self, node: NodeProto, schema: defs.OpSchema, inputs: list[str], opset: int
+        self, node: NodeProto, schema: Any, inputs: list[str], opset: int
     ) -> onnx.FunctionProto | None:
         """The function by which ONNX defines the operator, if it has one for this node."""
-        untyped: Any = schema
-        fixed = [v for v in untyped.function_opset_versions if v <= opset]
-        dependent = [v for v in untyped.context_dependent_function_opset_versions if v <= opset]
+        fixed = [v for v in schema.function_opset_versions if v <= opset]
+        dependent = [v for v in schema.context_dependent_function_opset_versions if v <= opset]
         # An old operator may be defined only in terms of newer ones. That serves as well.
         if not fixed and not dependent:
-            fixed = untyped.function_opset_versions[:1]
-            dependent = untyped.context_dependent_function_opset_versions[:1]
+            fixed = schema.function_opset_versions[:1]
+            dependent = schema.context_dependent_function_opset_versions[:1]
         if dependent:
             types = [(self._types.get(name) or TypeProto()).SerializeToString() for name in inputs]
             try:
-                content = untyped.get_context_dependent_function_with_opset_version(
+                content = schema.get_context_dependent_function_with_opset_version(
                     max(dependent), node.SerializeToString(), types
                 )
-            except (*_INVALID, ValueError, IndexError):
+            except _INVALID:
                 return None
         else:
-            content = untyped.get_function_with_opset_version(max(fixed))
+            content = schema.get_function_with_opset_version(max(fixed))
         function = onnx.FunctionProto.FromString(content)
         return function if function.node else None
 
@@ -436,7 +422,7 @@ class Reader:
             outer.nodes,
             used_by(function.node, function.output),
         )
-        for inner in in_order(function.node, set(function.input)):
+        for inner in toposort(function.node, set(function.input)):
             self._node(inner, scope)
         for place, output in enumerate(node.output):
             if output:
@@ -454,17 +440,13 @@ def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in imports}
 
 
-def _is_understood(schema: defs.OpSchema, opset: int) -> bool:
+def _is_supported(schema: defs.OpSchema, opset: int) -> bool:
     version, name = schema.since_version, schema.name
     if name in OPERATORS and (version < OPERATORS[name].since or version > NEWEST_OPSET):
         return False
     if opset < OLDEST_OPSET:
         return version == defs.get_schema(name, OLDEST_OPSET, "").since_version
     return opset <= defs.onnx_opset_version()
-
-
-def _has_definition(schema: Any) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _of_any_shape(code: int) -> TypeProto | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cysinga._core import is_float
 from cysinga.onnx._graph import Graph, Node
-from cysinga.onnx._interpreter import MOST_ON_HOST
+from cysinga.onnx._interpreter import MAX_HOST_SIZE
 from cysinga.onnx._operators import OPERATORS
 from cysinga.onnx._operators.table import Array
 
@@ -28,7 +28,8 @@ def classify(
     A batch norm whose statistics are shared gets copies, which are added to `arrays`.
     """
     _separate_statistics(graph, arrays)
-    uses, makers = _uses(graph), {name: node for node in graph.all_nodes() for name in node.outputs}
+    uses = _uses(graph)
+    products = {node.outputs[0] for node in graph.all_nodes() if node.op == "MatMul"}
     raw = set(graph.inputs)  # the inputs, before any weight has touched them
 
     @cache
@@ -40,7 +41,7 @@ def classify(
             other = node.inputs[place - 1]
             if role == "data" and node.op in _REARRANGING:
                 found |= {r for r in roles(node.outputs[0]) if r != "statistic"} or {role}
-            elif node.op == "Add" and other in makers and makers[other].op == "MatMul":
+            elif node.op == "Add" and other in products:
                 found.add("bias" if name in arrays and arrays[name].ndim == 1 else role)
             elif node.dtypes[0] == "bool" or (node.op in ("Sub", "Div") and place and other in raw):
                 found.add("setting")
@@ -57,16 +58,13 @@ def classify(
     kinds: dict[str, Kind] = {}
     for name in graph.captured():
         array = arrays[name]
-        found = roles(name) if is_float(array.dtype) or array.size > MOST_ON_HOST else set()
+        may_learn = name in initializers and is_float(array.dtype)
+        found = roles(name) if is_float(array.dtype) or array.size > MAX_HOST_SIZE else set()
         if "statistic" in found:
             kinds[name] = "buffer"
-        elif (
-            name in initializers
-            and is_float(array.dtype)
-            and (_is_weight(array, found) if parameters is None else name in parameters)
-        ):
+        elif may_learn and (_is_weight(array, found) if parameters is None else name in parameters):
             kinds[name] = "parameter"
-        elif array.size <= MOST_ON_HOST or found == {"host"}:
+        elif array.size <= MAX_HOST_SIZE or found == {"host"}:
             kinds[name] = "constant"
         else:
             kinds[name] = "buffer"
@@ -80,8 +78,8 @@ def _is_weight(array: Array, roles: set[str]) -> bool:
         return True
     if not roles & {"bias", "data"} or not _MASKED < array.min() <= array.max() < np.inf:
         return False
-    is_pattern = array.ndim > 1 and 0 < np.count_nonzero(array) == np.sum(array == 1) < array.size
-    return "bias" in roles or (array.size > 1 and not is_pattern)
+    is_mask = array.ndim > 1 and 0 < np.count_nonzero(array) == np.sum(array == 1) < array.size
+    return "bias" in roles or (array.size > 1 and not is_mask)
 
 
 def _uses(graph: Graph) -> dict[str, list[tuple[Node, int]]]:

@@ -44,9 +44,8 @@ class _Prepared(BackendRep):
             given = tuple(tensor.from_numpy(x, device) for x in arrays)
         with model._in_use, autograd.no_grad():
             outputs = model._run(Model._predict_step, given)
-        return self._results(
-            *map(tensor.to_numpy, outputs if isinstance(outputs, tuple) else [outputs])
-        )
+        tensors = outputs if isinstance(outputs, tuple) else [outputs]
+        return self._results(*map(tensor.to_numpy, tensors))
 
 
 def _device(name: str) -> devices.Device:
@@ -94,11 +93,10 @@ class _Backend(Backend):
             for name, x in arrays.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-        opset = helper.make_opsetid(
-            "", options.get("opset_version", onnx.defs.onnx_opset_version())
-        )
+        version = options.get("opset_version", onnx.defs.onnx_opset_version())
         graph = helper.make_graph([node], node.op_type, declared, outputs)
-        return cls.run_model(helper.make_model(graph, opset_imports=[opset]), arrays, device)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", version)])
+        return cls.run_model(model, arrays, device)
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

@@ -91,7 +91,7 @@ def test_functions_that_never_finish_expanding(tmp_path, monkeypatch):
         function(f"F{n}", f"t = local.F{n + 1} (x) y = local.F{n + 1} (t)") for n in range(40)
     ]
     functions = "\n".join([*doubling, function("F40", "y = Neg (x)")])
-    monkeypatch.setattr("cysinga.onnx._reader.MOST_EXPANDED_NODES", 500)
+    monkeypatch.setattr("cysinga.onnx._reader.MAX_EXPANDED_NODES", 500)
     with pytest.raises(ValueError, match="expand to more than 500 nodes"):
         loaded(model_of("y = local.F0 (x)", X, functions=functions), tmp_path)
 

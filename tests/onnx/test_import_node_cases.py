@@ -63,7 +63,7 @@ def test_the_manual_lists_the_table():
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_mapping_asks_for_nothing_that_some_opset_lacks(name):
-    supplied = {"version", "outputs", "result_type", "device", "training", "learning"}
+    supplied = {"version", "outputs", "result_type", "device", "training", "updates_stats"}
     needed = {
         parameter.name
         for parameter in OPERATORS[name].parameters.values()

@@ -14,6 +14,4 @@ from cysinga.onnx._operators import (  # noqa: F401
     shapes,
     sources,
 )
-from cysinga.onnx._operators.table import OPERATORS
-
-__all__ = ["OPERATORS"]
+from cysinga.onnx._operators.table import OPERATORS as OPERATORS

@@ -36,11 +36,11 @@ def loop(
     if trips is None and condition is None:
         raise ValueError("with neither a trip count nor a condition, it would never end")
     state, rows = list(carried), []
-    going = np.array(True) if condition is None else condition
+    keep_going = np.array(True) if condition is None else condition
     for trip in itertools.count() if trips is None else range(trips):
-        if condition is not None and not on_host(going).item():
+        if condition is not None and not on_host(keep_going).item():
             break
-        going, *results = body(np.array(trip, np.int64), going, *state)
+        keep_going, *results = body(np.array(trip, np.int64), keep_going, *state)
         state = results[: len(state)]
         rows.append(results[len(state) :])
     return [*state, *_stacked(rows, outputs - len(state), device)]

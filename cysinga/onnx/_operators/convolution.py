@@ -5,7 +5,7 @@ from functools import reduce
 from cysinga import functional, tensor
 from cysinga.onnx._operators.shapes import padded
 from cysinga.onnx._operators.table import Weight, operator
-from cysinga.onnx._operators.windows import AutoPad, Window, as_two, auto_padded, explicit_windows
+from cysinga.onnx._operators.windows import AutoPad, Window, as_2d, windows_over
 from cysinga.tensor import Tensor
 
 
@@ -28,26 +28,22 @@ def _plus_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.reshape(y.shape[1], *[1] * (y.ndim - 2))
 
 
-def _convolve(
+def _conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, windows: list[Window], groups: int
 ) -> Tensor:
     if len(windows) == 1:
-        return _convolve(x[:, :, None], weight[:, :, None], bias, as_two(windows), groups).squeeze(
-            2
-        )
+        return _conv(x[:, :, None], weight[:, :, None], bias, as_2d(windows), groups).squeeze(2)
     if len(windows) == 2:
         _, strides, dilations, *_ = zip(*windows, strict=True)
         pads = [min(window.before, window.after) for window in windows]
-        x = padded(
-            x, [(w.before - pad, w.after - pad) for w, pad in zip(windows, pads, strict=True)]
-        )
+        x = padded(x, [(w.before - p, w.after - p) for w, p in zip(windows, pads, strict=True)])
         return functional.conv2d(x, weight, bias, strides, pads, dilations, groups)
     first, *rest = windows
     depth = first.count(x.shape[2])
     x = padded(x, [(first.before, first.after)] + [(0, 0)] * len(rest))
     terms = (
-        _convolve(_planes(view), weight[:, :, tap], None if tap else bias, rest, groups)
-        for tap, view in enumerate(first.views(x, 2, depth))
+        _conv(_planes(view), weight[:, :, offset], None if offset else bias, rest, groups)
+        for offset, view in enumerate(first.views(x, 2, depth))
     )
     return _volumes(reduce(tensor.add, terms), len(x), depth)
 
@@ -65,16 +61,16 @@ def convolve(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    windows = explicit_windows(x, _kernel(weight, kernel_shape), strides, dilations, pads)
-    return _convolve(x, weight, bias, auto_padded(x, windows, auto_pad), group)
+    windows = windows_over(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    return _conv(x, weight, bias, windows, group)
 
 
-def _spread(
+def _deconv(
     x: Tensor, weight: Tensor, bias: Tensor | None, windows: list[Window], groups: int
 ) -> Tensor:
     """The transposed convolution, less each window's padding. Negative padding extends it."""
     if len(windows) == 1:
-        return _spread(x[:, :, None], weight[:, :, None], bias, as_two(windows), groups).squeeze(2)
+        return _deconv(x[:, :, None], weight[:, :, None], bias, as_2d(windows), groups).squeeze(2)
     if len(windows) == 2:
         _, strides, dilations, before, _ = zip(*windows, strict=True)
         if all(w.before >= 0 and 0 <= w.before - w.after < w.stride for w in windows):
@@ -86,8 +82,8 @@ def _spread(
         return _plus_bias(padded(whole, [(-w.before, -w.after) for w in windows]), bias)
     (first, *rest), depth, planes = windows, x.shape[2], _planes(x)
     terms = [
-        _volumes(_spread(planes, weight[:, :, tap], None, rest, groups), len(x), depth)
-        for tap in range(first.taps)
+        _volumes(_deconv(planes, weight[:, :, offset], None, rest, groups), len(x), depth)
+        for offset in range(first.size)
     ]
     shape = list(terms[0].shape)
     shape[2] = (depth - 1) * first.stride + first.span
@@ -113,7 +109,7 @@ def convolve_transposed(
     strides: list[int] | None = None,
 ) -> Tensor:
     pads = pads if auto_pad == "NOTSET" else None
-    windows = explicit_windows(x, _kernel(weight, kernel_shape), strides, dilations, pads)
+    windows = windows_over(x, _kernel(weight, kernel_shape), strides, dilations, pads)
     lengths, extras = x.shape[2:], output_padding or [0] * len(windows)
     if not output_shape and auto_pad.startswith("SAME"):
         output_shape = [n * window.stride for n, window in zip(lengths, windows, strict=True)]
@@ -122,7 +118,7 @@ def convolve_transposed(
             whole = (length - 1) * window.stride + window.span + extra
             excess = whole - output_shape[axis - len(windows)]
             # What is missing goes at the end.
-            window = window.sharing(max(excess, 0), auto_pad)
+            window = window.with_padding(max(excess, 0), auto_pad)
             extra -= min(excess, 0)
         windows[axis] = window._replace(after=window.after - extra)
-    return _spread(x, weight, bias, windows, group)
+    return _deconv(x, weight, bias, windows, group)

@@ -10,7 +10,7 @@ from cysinga._ops import table as rows
 from cysinga.onnx._operators.table import EitherSetting, Setting, Weight, on_device, operator
 from cysinga.tensor import Tensor
 
-_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+_UNARY: dict[str, Callable[..., Tensor]] = {
     "Abs": tensor.abs, "Acos": tensor.arccos, "Acosh": tensor.arccosh, "Asin": tensor.arcsin,
     "Asinh": tensor.arcsinh, "Atan": tensor.arctan, "Atanh": tensor.arctanh,
     "BitwiseNot": tensor.invert, "Ceil": tensor.ceil, "Cos": tensor.cos, "Cosh": tensor.cosh,
@@ -22,7 +22,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sinh": tensor.sinh, "Softplus": tensor.softplus, "Softsign": functional.softsign,
     "Sqrt": tensor.sqrt, "Tan": tensor.tan, "Tanh": tensor.tanh,
 }  # fmt: skip
-_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_BINARY: dict[str, Callable[..., Tensor]] = {
     "Add": tensor.add, "And": tensor.logical_and, "BitwiseAnd": tensor.bitwise_and,
     "BitwiseOr": tensor.bitwise_or, "BitwiseXor": tensor.bitwise_xor, "Equal": tensor.equal,
     "Greater": tensor.greater, "GreaterOrEqual": tensor.greater_equal, "Less": tensor.less,
@@ -31,22 +31,18 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }  # fmt: skip
 
 
-def _enter_rows() -> None:
-    """Each gets a signature of its own, as the function's other parameters are no attributes."""
-
-    def of_one(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda x: function(x)
-
-    def of_two(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda a, b: function(a, b)
-
-    for name, unary in _UNARY.items():
-        operator(name)(of_one(unary))
-    for name, binary in _BINARY.items():
-        operator(name)(of_two(binary))
+def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """With a signature of its own, as the function's other parameters are no attributes."""
+    return lambda x: function(x)
 
 
-_enter_rows()
+def _binary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda a, b: function(a, b)
+
+
+for _table, _wrap in ((_UNARY, _unary), (_BINARY, _binary)):
+    for _name, _function in _table.items():
+        operator(_name)(_wrap(_function))
 operator("Sum")(lambda *terms: reduce(tensor.add, terms))
 operator("Mean")(lambda *terms: reduce(tensor.add, terms) / len(terms))
 operator("Max")(lambda *terms: reduce(tensor.maximum, terms))
@@ -155,8 +151,8 @@ def quantize(
     x: Tensor, scale: Setting, zero: Setting | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Tensor:
     """To uint8, which is the only quantized dtype here."""
-    steps = tensor.round(x / _along(scale, x, axis, block_size))
-    return tensor.clip(steps if zero is None else steps + _along(zero, x, axis, block_size), 0, 255)
+    q = tensor.round(x / _along(scale, x, axis, block_size))
+    return tensor.clip(q if zero is None else q + _along(zero, x, axis, block_size), 0, 255)
 
 
 @operator("DequantizeLinear", ignoring=("output_dtype",))

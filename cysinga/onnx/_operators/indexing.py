@@ -18,12 +18,12 @@ from cysinga.onnx._operators.table import (
 )
 from cysinga.tensor import Tensor
 
-Combination = Literal["none", "add"]
+Reduction = Literal["none", "add"]
 
 
 @operator("Gather")
 def gather(data: Either, indices: EitherSetting, *, axis: int, device: Device) -> Tensor:
-    x = as_stored(data, device)  # a table of float16 is not widened whole
+    x = as_stored(data, device)  # a table of float16 is not upcast whole
     axis = one_axis("Gather", axis, x.ndim)
     if not isinstance(indices, Tensor) and not indices.ndim:  # a view will do
         return x[(slice(None),) * axis + (indices.item(),)]
@@ -47,7 +47,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 @operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: Combination = "none"
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: Reduction = "none"
 ) -> Tensor:
     if updates.shape != indices.shape:
         raise ValueError(f"updates of shape {updates.shape} do not match indices {indices.shape}")
@@ -62,11 +62,8 @@ def scatter_elements(
 
 def _key(x: Tensor, indices: Tensor, batch_axes: int = 0) -> tuple[Tensor, ...]:
     """An index for each leading axis of `x`, from tuples along the last axis of `indices`."""
-    if (
-        not indices.ndim
-        or not indices.shape[-1]
-        or indices.shape[:batch_axes] != x.shape[:batch_axes]
-    ):
+    has_tuples = indices.ndim and indices.shape[-1]
+    if not has_tuples or indices.shape[:batch_axes] != x.shape[:batch_axes]:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
     batch = [
         tensor.arange(length, device=x.device).reshape(length, *[1] * (indices.ndim - 2 - axis))
@@ -76,19 +73,19 @@ def _key(x: Tensor, indices: Tensor, batch_axes: int = 0) -> tuple[Tensor, ...]:
 
 
 @operator("GatherND")
-def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x[_key(x, indices, batch_dims)]
 
 
 @operator("ScatterND")
-def scatter_tuples(
-    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Combination = "none"
+def scatter_nd(
+    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Tensor:
     if updates.shape != indices.shape[:-1] + x.shape[indices.shape[-1] :]:
         raise ValueError(f"updates of shape {updates.shape} do not match indices {indices.shape}")
     if not indices.shape[-1]:  # each empty tuple addresses the whole
         x, indices = x[None], tensor.zeros((*indices.shape[:-1], 1), "int64", device=x.device)
-        return scatter_tuples(x, indices, updates, reduction=reduction)[0]
+        return scatter_nd(x, indices, updates, reduction=reduction)[0]
     if reduction == "add":
         places = tensor.arange(x.size, device=x.device).reshape(x.shape)[_key(x, indices)]
         return x.flatten().scatter_add(places.flatten(), updates.flatten(), 0).reshape(x.shape)
@@ -118,17 +115,13 @@ def nonzero(x: Tensor) -> Tensor:
     return tensor.stack(x.nonzero()) if x.ndim else tensor.stack(x[None].nonzero())[:0]
 
 
-def reversed_within(x: Tensor, lengths: Tensor) -> Tensor:
-    """Of (time, batch, ...), the first `lengths` steps of each sequence in reverse."""
-    times = tensor.arange(len(x), device=x.device)[:, None]
-    sources = tensor.where(times < lengths, lengths - 1 - times, times)
-    return x.gather(sources.reshape(sources.shape + (1,) * (x.ndim - 2)), 0)
-
-
 @operator("ReverseSequence")
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1], time_axis: Literal[0, 1]
 ) -> Tensor:
     if batch_axis == time_axis or lengths.shape != (x.shape[batch_axis],):
         raise ValueError(f"lengths of shape {lengths.shape} do not fit the batch of {x.shape}")
-    return reversed_within(x.swapaxes(0, time_axis), lengths).swapaxes(0, time_axis)
+    x = x.swapaxes(0, time_axis)
+    times = tensor.arange(len(x), device=x.device)[:, None]
+    sources = tensor.where(times < lengths, lengths - 1 - times, times)
+    return x.gather(sources.reshape(sources.shape + (1,) * (x.ndim - 2)), 0).swapaxes(0, time_axis)

@@ -22,18 +22,20 @@ def batch_norm(
     momentum: float,
     training_mode: int = 0,
     outputs: int,
-    learning: bool | None,
+    updates_stats: bool | None,
 ) -> tuple[Tensor, ...]:
     """In a model it follows the mode, as `layer.BatchNorm2d` does, if it owns its statistics."""
-    shape, kept = x.shape, (mean, variance)
+    shape, stats = x.shape, (mean, variance)
     x = x[:, None] if x.ndim == 1 else x
-    scale, bias, mean, variance = (each.as_type(x.dtype) for each in (scale, bias, *kept))
-    if learning is not None and all(isinstance(each, Buffer) for each in kept):
-        y = functional.batch_norm(x, mean, variance, scale, bias, learning, 1 - momentum, epsilon)
-        for buffer, updated in zip(kept, (mean, variance), strict=True):
-            if learning and buffer is not updated:
+    scale, bias, mean, variance = (each.as_type(x.dtype) for each in (scale, bias, *stats))
+    if updates_stats is not None and all(isinstance(each, Buffer) for each in stats):
+        y = functional.batch_norm(
+            x, mean, variance, scale, bias, updates_stats, 1 - momentum, epsilon
+        )
+        for buffer, updated in zip(stats, (mean, variance), strict=True):
+            if updates_stats and buffer is not updated:
                 buffer[...] = updated
-        return y.reshape(shape), *(each.clone() for each in kept[: outputs - 1])
+        return y.reshape(shape), *(each.clone() for each in stats[: outputs - 1])
     if not training_mode and outputs == 1:
         return (functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon).reshape(shape),)
     axes = (0, *range(2, x.ndim))

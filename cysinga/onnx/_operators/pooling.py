@@ -7,26 +7,26 @@ from typing import Any, Literal
 
 from cysinga import functional, tensor
 from cysinga._ops.reductions import vector_norm
-from cysinga.onnx._operators.reductions import lowest
+from cysinga.onnx._operators.reductions import bounds
 from cysinga.onnx._operators.shapes import padded
 from cysinga.onnx._operators.table import Numbers, operator
-from cysinga.onnx._operators.windows import AutoPad, Window, as_two, auto_padded, explicit_windows
+from cysinga.onnx._operators.windows import AutoPad, Window, as_2d, windows_over
 from cysinga.tensor import Tensor
 
 
 def _by_kernel(
     pool: Callable[..., Tensor], x: Tensor, windows: list[Window], *settings: Any
 ) -> Tensor | None:
-    plain = all(w.dilation == 1 and w.before == w.after <= w.taps // 2 for w in windows)
+    plain = all(w.dilation == 1 and w.before == w.after <= w.size // 2 for w in windows)
     if not (plain and x._is_float and len(windows) <= 2):
         return None
-    taps, strides, _, pads, _ = zip(*as_two(windows), strict=True)
+    sizes, strides, _, pads, _ = zip(*as_2d(windows), strict=True)
     if len(windows) == 1:
-        return pool(x[:, :, None], taps, strides, pads, *settings).squeeze(2)
-    return pool(x, taps, strides, pads, *settings)
+        return pool(x[:, :, None], sizes, strides, pads, *settings).squeeze(2)
+    return pool(x, sizes, strides, pads, *settings)
 
 
-def _taps(x: Tensor, axis: int, window: Window, ceil_mode: int, fill: float) -> list[Tensor]:
+def _unfold(x: Tensor, axis: int, window: Window, ceil_mode: int, fill: float) -> list[Tensor]:
     count = window.count(x.shape[axis], ceil_mode)
     after = max((count - 1) * window.stride + window.span - window.before - x.shape[axis], 0)
     x = padded(x, [(window.before, after)] + [(0, 0)] * (x.ndim - 1 - axis), fill)
@@ -35,18 +35,16 @@ def _taps(x: Tensor, axis: int, window: Window, ceil_mode: int, fill: float) -> 
 
 def _window_sums(x: Tensor, windows: list[Window], ceil_mode: int) -> Tensor:
     for axis, window in enumerate(windows, 2):
-        x = reduce(tensor.add, _taps(x, axis, window, ceil_mode, 0))
+        x = reduce(tensor.add, _unfold(x, axis, window, ceil_mode, 0))
     return x
 
 
-def _places(x: Tensor, column_major: int) -> Tensor:
+def _flat_indices(x: Tensor, column_major: int) -> Tensor:
     """The flat index of each element."""
-    counts = tensor.arange(x.size, device=x.device)
+    indices, spatial = tensor.arange(x.size, device=x.device), range(x.ndim - 1, 1, -1)
     if column_major:
-        return counts.reshape(x.shape[:2] + x.shape[:1:-1]).transpose(
-            0, 1, *range(x.ndim - 1, 1, -1)
-        )
-    return counts.reshape(x.shape)
+        return indices.reshape(x.shape[:2] + x.shape[:1:-1]).transpose(0, 1, *spatial)
+    return indices.reshape(x.shape)
 
 
 @operator("MaxPool", outputs=2)
@@ -62,32 +60,32 @@ def max_pool(
     strides: list[int] | None = None,
     outputs: int,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    windows = auto_padded(x, explicit_windows(x, kernel_shape, strides, dilations, pads), auto_pad)
+    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     if outputs == 1 and (y := _by_kernel(functional.max_pool2d, x, windows, ceil_mode)) is not None:
         return y
-    places = _places(x, storage_order) if outputs > 1 else None
+    indices = _flat_indices(x, storage_order) if outputs > 1 else None
     # The last axis goes first, so that the first of equal maxima wins.
     for axis, window in reversed(list(enumerate(windows, 2))):
-        x, *rivals = _taps(x, axis, window, ceil_mode, lowest(x))
-        sources = iter(() if places is None else _taps(places, axis, window, ceil_mode, -1))
-        places = next(sources, None)
-        for rival in rivals:
-            wins = (rival > x) | tensor.isnan(rival)
-            if places is not None:
-                places = tensor.where(wins | (places < 0), next(sources), places)
-            x = tensor.where(wins, rival, x)
-    return x if places is None else (x, places)
+        x, *others = _unfold(x, axis, window, ceil_mode, bounds(x)[0])
+        sources = iter(() if indices is None else _unfold(indices, axis, window, ceil_mode, -1))
+        indices = next(sources, None)
+        for other in others:
+            is_greater = (other > x) | tensor.isnan(other)
+            if indices is not None:
+                indices = tensor.where(is_greater | (indices < 0), next(sources), indices)
+            x = tensor.where(is_greater, other, x)
+    return x if indices is None else (x, indices)
 
 
-def _disputed(attributes: Mapping[str, Any]) -> list[str]:
+def _ambiguous(attributes: Mapping[str, Any]) -> list[str]:
     """Of a last window that overhangs, ONNX's reference counts the overhang, and ONNX Runtime does
     not. Without dilation the model is PyTorch's, which does not either."""
-    disputed = attributes.get("ceil_mode") and attributes["count_include_pad"]
-    dilated = any(step != 1 for step in attributes.get("dilations", ()))
-    return ["ceil_mode", "count_include_pad", "dilations"] if disputed and dilated else []
+    overhangs = attributes.get("ceil_mode") and attributes["count_include_pad"]
+    dilated = any(dilation != 1 for dilation in attributes.get("dilations", ()))
+    return ["ceil_mode", "count_include_pad", "dilations"] if overhangs and dilated else []
 
 
-@operator("AveragePool", refuses=_disputed)
+@operator("AveragePool", refuses=_ambiguous)
 def average_pool(
     x: Tensor,
     *,
@@ -99,7 +97,7 @@ def average_pool(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    windows = auto_padded(x, explicit_windows(x, kernel_shape, strides, dilations, pads), auto_pad)
+    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     y = _by_kernel(functional.avg_pool2d, x, windows, ceil_mode, count_include_pad)
     if y is not None:
         return y
@@ -124,7 +122,7 @@ def norm_pool(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    windows = auto_padded(x, explicit_windows(x, kernel_shape, strides, dilations, pads), auto_pad)
+    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     totals = _window_sums(abs(x) ** p, windows, ceil_mode)
     return tensor.where(totals == 0, 0, tensor.where(totals == 0, 1, totals) ** (1 / p))
 
@@ -132,21 +130,21 @@ def norm_pool(
 @operator("MaxUnpool")
 def max_unpool(
     x: Tensor,
-    places: Tensor,
+    indices: Tensor,
     output_shape: Numbers | None = None,
     *,
     kernel_shape: list[int],
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    windows = explicit_windows(x, kernel_shape, strides, None, pads)
+    windows = windows_over(x, kernel_shape, strides, None, pads)
     lengths = [
-        (length - 1) * window.stride + window.taps - window.before - window.after
+        (length - 1) * window.stride + window.size - window.before - window.after
         for length, window in zip(x.shape[2:], windows, strict=True)
     ]
     shape = output_shape or [*x.shape[:2], *lengths]
     result = tensor.zeros(math.prod(shape), x.dtype, device=x.device)
-    result[places] = x
+    result[indices] = x
     return result.reshape(shape)
 
 

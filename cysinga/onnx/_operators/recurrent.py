@@ -50,13 +50,13 @@ def _run(
     results = [
         cell(
             x,
-            *map(reordered, (w[way], r[way])),
-            *((None, None) if b is None else map(reordered, b[way].split(2))),
-            *(state if state is None else state[way] for state in states),
+            *map(reordered, (w[d], r[d])),
+            *((None, None) if b is None else map(reordered, b[d].split(2))),
+            *(state if state is None else state[d] for state in states),
             lengths=lengths,
             reverse=reverse,
         )
-        for way, reverse in enumerate(reversals)
+        for d, reverse in enumerate(reversals)
     ]
     ys, *finals = zip(*results, strict=True)
     # PyTorch's exporter goes on to merge the directions with the features, which this makes free.

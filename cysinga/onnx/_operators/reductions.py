@@ -1,4 +1,4 @@
-"""Reductions, running totals, softmax and ranking."""
+"""Reductions, cumulative sums, softmax and ranking."""
 
 import math
 from collections.abc import Callable
@@ -17,15 +17,14 @@ from cysinga.tensor import Tensor
 Axes = tuple[int, ...]
 
 
-def lowest(x: Tensor) -> float:
-    return -math.inf if x._is_float else 0 if x.dtype == bool else int(np.iinfo(x.dtype).min)
+def bounds(x: Tensor) -> tuple[float, float]:
+    """The lowest and the highest value of its dtype."""
+    if x._is_integer:
+        return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    return (-math.inf, math.inf) if x._is_float else (0, 1)
 
 
-def _highest(x: Tensor) -> float:
-    return math.inf if x._is_float else 1 if x.dtype == bool else int(np.iinfo(x.dtype).max)
-
-
-def _reals(x: Tensor) -> Tensor:
+def _as_float(x: Tensor) -> Tensor:
     return x if x._is_float else x.as_type(tensor.float64)
 
 
@@ -42,49 +41,36 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
 def _extreme(x: Tensor, axes: Axes, *, largest: bool) -> Tensor:
     if x.size:
         return (tensor.max if largest else tensor.min)(x, axes, keepdims=True)
-    return tensor.full_like(_sum(x, axes), lowest(x) if largest else _highest(x), x.dtype)
+    return tensor.full_like(_sum(x, axes), bounds(x)[0 if largest else 1], x.dtype)
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    return _reals(x).logsumexp(axes, keepdims=True) if x.size else tensor.log(_sum(x, axes))
+    return _as_float(x).logsumexp(axes, keepdims=True) if x.size else tensor.log(_sum(x, axes))
 
 
-# Each keeps the axes.
-_REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
-    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
-    "ReduceL2": lambda x, axes: vector_norm(_reals(x), 2, axes),
-    "ReduceLogSum": lambda x, axes: tensor.log(_sum(_reals(x), axes)),
-    "ReduceLogSumExp": _log_sum_exp,
-    "ReduceMax": partial(_extreme, largest=True),
-    "ReduceMean": _mean,
-    "ReduceMin": partial(_extreme, largest=False),
-    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
-    "ReduceSum": _sum,
-    "ReduceSumSquare": lambda x, axes: _sum(tensor.square(x), axes),
-}
+def _reduction(name: str, function: Callable[[Tensor, Axes], Tensor]) -> None:
+    """The `function` keeps the axes."""
 
-
-def _reduction(name: str) -> None:
     @operator(name)
     def reduce(
         x: Tensor, axes: Numbers | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
     ) -> Tensor:
         chosen = some_axes(name, axes or (() if noop_with_empty_axes else None), x.ndim)
-        result = _REDUCTIONS[name](x, chosen)
+        result = function(x, chosen)
         return result if keepdims else result.squeeze(chosen)
 
 
-def _position(name: str, find: Callable[..., Tensor]) -> None:
+def _arg_reduction(name: str, find: Callable[..., Tensor]) -> None:
     @operator(name)
-    def position(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+    def arg_reduce(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
         if select_last_index:
             return x.shape[axis] - 1 - find(x.flip(axis), axis, keepdims=bool(keepdims))
         return find(x, axis, keepdims=bool(keepdims))
 
 
-def _running(name: str, scan: Callable[[Tensor, int], Tensor], start: int) -> None:
+def _cumulative(name: str, scan: Callable[[Tensor, int], Tensor], start: int) -> None:
     @operator(name)
-    def running(x: Tensor, axis: Number, *, exclusive: int, reverse: int) -> Tensor:
+    def accumulate(x: Tensor, axis: Number, *, exclusive: int, reverse: int) -> Tensor:
         axis = one_axis(name, axis, x.ndim)
         x = x.flip(axis) if reverse else x
         if exclusive and x.shape[axis]:
@@ -108,24 +94,32 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     return shifted - tensor.log1p((tensor.exp(shifted) - top).sum(axis, keepdims=True) + ties)
 
 
-def _distribution(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
+def _softmax_like(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @operator(name)
-    def distribution(x: Tensor, *, axis: int, version: int) -> Tensor:
+    def normalize(x: Tensor, *, axis: int, version: int) -> Tensor:
         axis = one_axis(name, axis, x.ndim)
         if version < 13 and axis < x.ndim - 1:  # over all the axes from this one on
             return function(flatten(x, axis=axis), 1).reshape(x.shape)
         return function(x, axis)
 
 
-for _name in _REDUCTIONS:
-    _reduction(_name)
-_position("ArgMax", tensor.argmax)
-_position("ArgMin", tensor.argmin)
-_running("CumSum", tensor.cumsum, 0)
-_running("CumProd", tensor.cumprod, 1)
-_distribution("Softmax", tensor.softmax)
-_distribution("LogSoftmax", log_softmax)
-_distribution("Hardmax", _hardmax)
+_reduction("ReduceL1", lambda x, axes: _sum(abs(x), axes))
+_reduction("ReduceL2", lambda x, axes: vector_norm(_as_float(x), 2, axes))
+_reduction("ReduceLogSum", lambda x, axes: tensor.log(_sum(_as_float(x), axes)))
+_reduction("ReduceLogSumExp", _log_sum_exp)
+_reduction("ReduceMax", partial(_extreme, largest=True))
+_reduction("ReduceMean", _mean)
+_reduction("ReduceMin", partial(_extreme, largest=False))
+_reduction("ReduceProd", lambda x, axes: x.prod(axes, keepdims=True))
+_reduction("ReduceSum", _sum)
+_reduction("ReduceSumSquare", lambda x, axes: _sum(tensor.square(x), axes))
+_arg_reduction("ArgMax", tensor.argmax)
+_arg_reduction("ArgMin", tensor.argmin)
+_cumulative("CumSum", tensor.cumsum, 0)
+_cumulative("CumProd", tensor.cumprod, 1)
+_softmax_like("Softmax", tensor.softmax)
+_softmax_like("LogSoftmax", log_softmax)
+_softmax_like("Hardmax", _hardmax)
 
 
 @operator("TopK", outputs=2, ignoring=("sorted",))

@@ -118,17 +118,14 @@ def resize(
     if sizes:
         scales = [new / old if old else 1 for new, old in zip(sizes, lengths, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
-            scales = [(min if keep_aspect_ratio_policy == "not_larger" else max)(scales)] * len(
-                sizes
-            )
+            pick = min if keep_aspect_ratio_policy == "not_larger" else max
+            scales = [pick(scales)] * len(sizes)
             sizes = [int(old * scales[0] + 0.5) for old in lengths]
     assert scales is not None
     if not all(0 < scale < math.inf for scale in scales):
         raise ValueError(f"the scales {scales} are not all positive")
     # In float32, so that ten times a scale of 0.7 is 7.
-    sizes = sizes or [
-        int(np.float32(old * scale)) for old, scale in zip(lengths, scales, strict=True)
-    ]
+    sizes = sizes or [int(np.float32(n * scale)) for n, scale in zip(lengths, scales, strict=True)]
     roi = roi or [0] * len(chosen) + [1] * len(chosen)
     if mode != "nearest" and not x._is_float:
         raise TypeError(f"{mode} interpolation of {x.dtype} is not supported")

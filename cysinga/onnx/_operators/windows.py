@@ -11,7 +11,7 @@ AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 class Window(NamedTuple):
     """Along one spatial axis."""
 
-    taps: int
+    size: int
     stride: int
     dilation: int
     before: int
@@ -19,17 +19,17 @@ class Window(NamedTuple):
 
     @property
     def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
+        return (self.size - 1) * self.dilation + 1
 
-    def sharing(self, padding: int, auto_pad: str) -> "Window":
+    def with_padding(self, padding: int, auto_pad: str) -> "Window":
         """With this much padding in all. SAME_UPPER puts an odd element at the end."""
         before = padding // 2 if auto_pad == "SAME_UPPER" else padding - padding // 2
         return self._replace(before=before, after=padding - before)
 
     def count(self, length: int, ceil_mode: int = 0) -> int:
-        """How many places it has. Rounding up adds none that starts in the padding."""
-        room = length + self.before + self.after - self.span
-        count = (room + (self.stride - 1 if ceil_mode else 0)) // self.stride + 1
+        """The length of the output. Rounding up adds none that starts in the padding."""
+        slack = length + self.before + self.after - self.span
+        count = (slack + (self.stride - 1 if ceil_mode else 0)) // self.stride + 1
         if ceil_mode and (count - 1) * self.stride >= length + self.before:
             count -= 1
         if count < 1:
@@ -37,18 +37,19 @@ class Window(NamedTuple):
         return count
 
     def views(self, x: Tensor, axis: int, count: int) -> list[Tensor]:
-        """Of a padded `x`, what each tap meets in all the places."""
+        """Of a padded `x`, what each element of the window meets as it slides."""
         reach, lead = (count - 1) * self.stride + 1, (slice(None),) * axis
         starts = range(0, self.span, self.dilation)
         return [x[(*lead, slice(start, start + reach, self.stride))] for start in starts]
 
 
-def explicit_windows(
+def windows_over(
     x: Tensor,
     kernel: Sequence[int],
     strides: list[int] | None,
     dilations: list[int] | None,
     pads: list[int] | None,
+    auto_pad: AutoPad = "NOTSET",
 ) -> list[Window]:
     rank = x.ndim - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
@@ -58,21 +59,13 @@ def explicit_windows(
         raise ValueError(f"a window of {list(kernel)} does not have the axes of shape {x.shape}")
     if min(*kernel, *strides, *dilations) < 1 or min(pads) < 0:
         raise ValueError("sizes, strides and dilations must be positive, and pads not negative")
-    return list(map(Window, *settings))
+    windows = list(map(Window, *settings))
+    for axis, window in enumerate(windows if auto_pad != "NOTSET" else ()):
+        same = max(window.span - 1 - (x.shape[axis + 2] - 1) % window.stride, 0)
+        windows[axis] = window.with_padding(0 if auto_pad == "VALID" else same, auto_pad)
+    return windows
 
 
-def auto_padded(x: Tensor, windows: list[Window], auto_pad: AutoPad) -> list[Window]:
-    if auto_pad == "NOTSET":
-        return windows
-    return [
-        window.sharing(
-            0 if auto_pad == "VALID" else max(window.span - 1 - (length - 1) % window.stride, 0),
-            auto_pad,
-        )
-        for window, length in zip(windows, x.shape[2:], strict=True)
-    ]
-
-
-def as_two(windows: list[Window]) -> list[Window]:
+def as_2d(windows: list[Window]) -> list[Window]:
     """For a signal that is seen as an image of one row."""
     return [Window(1, 1, 1, 0, 0), *windows][-2:]
