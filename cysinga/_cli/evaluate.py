@@ -71,7 +71,7 @@ def _data_of_run(saved: Saved) -> tuple[Part, str, bool]:
 
 
 def _prepared(saved: Saved, part: Part, has_classes: bool) -> Part:
-    """Give the model the loss and metrics that its file lacks, and the targets that loss's form."""
+    """Compile the model if its file has no metrics, and give the targets the form of its loss."""
     model, (inputs, targets), objective = saved.model, part, saved.model._objective
     if objective is not None and objective.metrics and isinstance(objective.loss, BY_CLASS):
         return part

@@ -28,12 +28,8 @@ class Length(NamedTuple):
         return self.epochs * self.steps_per_epoch
 
 
-def _cosine(lr: float, length: Length) -> Rate:
-    return opt.Cosine(lr, steps=length.steps)
-
-
-def _warm_cosine(lr: float, length: Length) -> Rate:
-    return opt.Cosine(lr, steps=length.steps, warmup=length.steps // 20)
+def _cosine(lr: float, length: Length, *, warms_up: bool = True) -> Rate:
+    return opt.Cosine(lr, steps=length.steps, warmup=length.steps // 20 if warms_up else 0)
 
 
 def _one_cycle(lr: float, length: Length) -> Rate:
@@ -57,7 +53,7 @@ class Recipe:
     batch_size: int
     lr: float
     optimizer: Callable[..., opt.Optimizer] = _SGD
-    schedule: Callable[[float, Length], Rate] = _warm_cosine
+    schedule: Callable[[float, Length], Rate] = _cosine
     loss: Any = None  # or else the one that suits the targets
     label_smoothing: float = 0.0
     augment: tuple[str, ...] = ()
@@ -93,7 +89,7 @@ RECIPES = {
         batch_size=32,
         lr=2e-3,
         optimizer=partial(opt.AdamW, weight_decay=0.1),
-        schedule=_cosine,
+        schedule=partial(_cosine, warms_up=False),
     ),
     "convnet": Recipe(
         net=lambda problem: zoo.convnet(problem.outputs, image_shape=problem.shape),

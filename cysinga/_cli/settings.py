@@ -90,7 +90,8 @@ class Settings:
             if is_open or has_moved or is_file:
                 changes[name] = value
             elif name != "configuration":
-                conflicts.append(f"{_flag(name)} was {_shown(saved)} and is now {_shown(value)}")
+                flag = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+                conflicts.append(f"{flag} was {_shown(saved)} and is now {_shown(value)}")
             elif saved is not None:
                 conflicts.append(f"{asked.model} has changed")
         if conflicts:
@@ -110,10 +111,6 @@ def _is_of(value: Any, kind: Any) -> bool:
     if get_origin(kind) is list:
         return isinstance(value, list) and all(_is_of(item, *get_args(kind)) for item in value)
     return isinstance(value, get_origin(kind) or kind)
-
-
-def _flag(name: str) -> str:
-    return "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
 
 
 def _shown(value: object) -> str:

@@ -85,7 +85,8 @@ class Target(Protocol):
 
 
 class Numbers(Target):
-    name, outputs_name, split = "numbers", "outputs", "at random as {share} (seed {seed})"
+    name, outputs_name = "numbers", "outputs"
+    split = "at random as {share} (seed {seed})"
 
     def describe(self, class_names: Sequence[str], column: str | None) -> str:
         return f"; regression of {repr(column) if column else 'a numeric target'}"
