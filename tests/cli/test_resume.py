@@ -4,16 +4,21 @@ import errno
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import cysinga as cs
 from cysinga._cli import main
 from cysinga._cli.folder import RunFolder
 
+COMMAND = [sys.executable, "-m", "cysinga"]
 TRAIN = "train --data photos --epochs 24 --batch-size 8 --augment flip,crop"
 
 
@@ -37,11 +42,10 @@ def stop_at_write(monkeypatch, epoch, error):
 
 def test_a_killed_run_resumes_to_the_same_bytes(photos, run, refusal):
     run(f"{TRAIN} --out whole")
-    command = [sys.executable, "-m", "cysinga"]
     # Once before there is a checkpoint, and twice among the writes that follow an epoch's line.
     sittings = [(TRAIN, b"data:", 0), ("train", b"epoch  3/", 0.002), ("train", b"epoch 12/", 0)]
     for arguments, cue, delay in sittings:
-        line = [*command, *arguments.split(), "--out", "run", "--resume"]
+        line = [*COMMAND, *arguments.split(), "--out", "run", "--resume"]
         with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
             try:
                 assert any(printed.startswith(cue) for printed in process.stdout)
@@ -67,6 +71,36 @@ def test_ctrl_c_and_a_full_disk_say_how_to_resume(epoch, error, houses, run, mon
     (line,) = capsys.readouterr().err.splitlines()
     run(line.partition("to continue, run: cysinga ")[2])
     assert outcome("my run") == outcome("whole")
+
+
+def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_a_model():
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    with subprocess.Popen(
+        [*COMMAND, "train", "--epochs", "10000", "--out", "run"],
+        stdout=theirs,
+        stderr=theirs,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # jobs may ignore it
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        try:
+            while b"epoch 3/" not in shown:
+                shown += os.read(ours, 4096)
+            process.send_signal(signal.SIGINT)
+            while b"interrupted; to continue, run: cysinga train --out run --resume" not in shown:
+                shown += os.read(ours, 4096)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+            os.close(ours)
+    assert b"0/46 [" in shown
+    assert b"Traceback" not in shown
+    assert len(outcome("run")[1]) >= 2
+    assert cs.load("run/model.safetensors").predict(np.zeros((1, 1, 8, 8))).shape == (1, 10)
+    assert sorted(os.listdir("run")) == [
+        "checkpoint.safetensors", "history.json", "model.safetensors", "run.json",
+    ]  # fmt: skip
 
 
 def test_other_settings_are_refused(houses, run, refusal, monkeypatch):

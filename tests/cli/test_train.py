@@ -1,20 +1,76 @@
 """Training on each kind of data."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import cysinga as cs
-from cysinga._cli import pictures
+from cysinga import data
+from cysinga._cli import main, pictures
+from cysinga._cli.recipes import RECIPES, Length
 
 
 def history_in(folder):
     return json.loads(Path(folder, "history.json").read_text())
+
+
+def error_line(arguments, status, capsys):
+    with pytest.raises(SystemExit) as caught:
+        sys.exit(main(arguments.split()))
+    assert caught.value.code == status
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("cysinga: ")
+    return line
+
+
+def test_the_default_run_learns_the_digits():
+    result = subprocess.run(
+        [sys.executable, "-m", "cysinga", "train"], capture_output=True, check=True
+    )
+    history = history_in("runs/convnet-1")
+    assert history[-1]["val_accuracy"] >= 0.97
+    assert " ".join(history[0]) == "epoch lr loss accuracy val_loss val_accuracy seconds"
+    assert result.stderr == b""
+    assert b"\r" not in result.stdout
+    assert result.stdout.count(b"\nepoch ") == len(history)
+
+    net, (x, y) = cs.load("runs/convnet-1/model.safetensors"), data.load_digits().test
+    assert (net.predict(x).argmax(1) == y).mean() == pytest.approx(history[-1]["val_accuracy"])
+    assert net.class_names == list("0123456789")
+
+
+def test_runs_are_kept_apart_and_a_seed_repeats_its_file():
+    for seed in ([], ["--seed", "0"], ["--seed", "1"]):
+        assert main(["train", "--epochs", "1", *seed]) == 0
+    files = [Path(f"runs/convnet-{n}/model.safetensors").read_bytes() for n in (1, 2, 3)]
+    assert files[0] == files[1] != files[2]
+
+
+def test_alexnet_on_a_cifar_folder(cifar_folder, capsys):
+    arguments = ["train", "alexnet", "--data", str(cifar_folder), "--out", "a/b"]
+    assert main([*arguments, "--epochs", "5"]) == 0
+    assert [record["lr"] for record in history_in("a/b")] == [1e-3] * 4 + [1e-4]
+    preprocessing = cs.load("a/b/model.safetensors").preprocessing
+    assert_allclose(preprocessing.mean, data.load_cifar10(cifar_folder).train[0].mean(0))
+    assert preprocessing.scale is None
+
+    assert main([*arguments, "--epochs", "1"]) == 1
+    assert "earlier run" in capsys.readouterr().err
+    assert len(history_in("a/b")) == 5
+    assert main([*arguments, "--epochs", "1", "--lr", "2e-3", "--overwrite"]) == 0
+    assert [record["lr"] for record in history_in("a/b")] == [2e-3]
+
+
+def test_the_full_alexnet_schedule():
+    recipe = RECIPES["alexnet"]
+    schedule = recipe.schedule(recipe.lr, Length(recipe.epochs, 500))
+    assert [schedule(n) for n in range(140)] == [1e-3] * 121 + [1e-4] * 10 + [1e-5] * 9
 
 
 def test_photos_get_a_convnet_a_split_and_pictures(photos, run):
@@ -127,25 +183,44 @@ def test_augmentation_is_used_and_seeded(photos, run):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "status", "message"),
     [
-        ("convnet --data houses.csv", "convnet is for images, and the data are rows; try mlp"),
-        ("houses.csv", "data go after --data"),
-        ("--data houses.csv --target prize", "no column 'prize'"),
-        ("--data houses.csv --augment flip", "augmentation is for images"),
-        ("--data houses.csv --image-size 8", "houses.csv"),
-        ("--data houses.csv --validation 0.001", "--validation 0 to go without"),
-        ("--data photos --target x", "target does not apply"),
-        ("--data one", "needs two or more"),
-        ("--augment blur", "flip,crop"),
-        ("--freeze", "needs --weights"),
-        ("--device gpu", "cuda:N"),
-        ("--device cuda:99", "cysinga: "),
-        ("--validation 20", "fraction"),
+        ("convnet --data houses.csv", 1, "convnet is for images, and the data are rows; try mlp"),
+        ("houses.csv", 2, "data go after --data"),
+        ("--data houses.csv --target prize", 1, "no column 'prize'"),
+        ("--data houses.csv --augment flip", 1, "augmentation is for images"),
+        ("--data houses.csv --image-size 8", 1, "houses.csv"),
+        ("--data houses.csv --validation 0.001", 1, "--validation 0 to go without"),
+        ("--data photos --target x", 1, "target does not apply"),
+        ("--data one", 1, "needs two or more"),
+        ("--augment blur", 2, "flip,crop"),
+        ("--freeze", 1, "needs --weights"),
+        ("--device gpu", 2, "cuda:N"),
+        ("--device cuda:99", 1, "cysinga: "),
+        ("--validation 20", 2, "fraction"),
+        ("lenet", 2, "alexnet"),
+        ("--epochs 0", 2, "--epochs"),
+        ("--lr nan", 2, "--lr"),
+        ("--batch-size many", 2, "--batch-size"),
+        ("--data nowhere", 1, "nowhere: No such file"),
+        ("--data cifar-10-batches-bin", 1, "data_batch_2.bin: it is cut off"),
+        ("--out cifar-10-batches-bin/test_batch.bin", 1, "must be a folder"),
+        ("--lr 1e30 --batch-size 500", 1, "loss became"),
     ],
 )
-def test_mistakes_are_named_and_leave_nothing(arguments, message, houses, make_photos, refusal):
+@pytest.mark.usefixtures("houses")
+def test_mistakes_take_one_line_and_leave_nothing(
+    arguments, status, message, make_photos, cifar_folder, capsys
+):
     make_photos(count=2)
     make_photos("one", {"blue": (0, 0, 255)}, count=2)
-    assert message in refusal(f"train {arguments} --out run")
-    assert not Path("run").exists()
+    (cifar_folder / "data_batch_2.bin").write_bytes(b"cut")
+    for out in ("", "--out run"):
+        assert message in error_line(f"train {out} {arguments}", status, capsys)
+        assert not list(Path().glob("runs/*"))
+        assert not Path("run").exists()
+
+
+def test_a_command_is_needed(capsys):
+    assert "COMMAND" in error_line("", 2, capsys)
+    assert not list(Path().glob("runs/*"))
