@@ -30,7 +30,11 @@ def run(given: argparse.Namespace) -> None:
             description = contents.description or {}
             names = fileformat.checked_class_names(description.get("class_names"))
         if description.get("architecture") is None:
-            _list_weights(path, shapes, names)
+            size = f"{sum(map(math.prod, shapes.values())):,} numbers in {len(shapes):,} tensors"
+            console.say(f"{path}: {size}, with no architecture")
+            if names:
+                console.say(f"{len(names):,} classes: {console.listed(names, _MAX_NAMES)}")
+            console.table((name, console.shape(shape)) for name, shape in shapes.items())
             return
     saved = open_model(given.model)
     task = task_of(saved.expects, saved.shape, saved.classifies)
@@ -44,14 +48,6 @@ def run(given: argparse.Namespace) -> None:
         saved.model.summary()
     else:
         saved.model.summary((1, *saved.shape), task.modality.dtype)
-
-
-def _list_weights(path: Path, shapes: dict[str, tuple[int, ...]], names: list[str] | None) -> None:
-    total = sum(map(math.prod, shapes.values()))
-    console.say(f"{path}: {total:,} numbers in {len(shapes):,} tensors, with no architecture")
-    if names:
-        console.say(f"{len(names):,} classes: {console.listed(names, _MAX_NAMES)}")
-    console.table((name, console.shape(shape)) for name, shape in shapes.items())
 
 
 def _facts(saved: Saved, task: Task) -> Iterator[tuple[str, str]]:

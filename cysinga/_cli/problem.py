@@ -45,7 +45,7 @@ class Problem(NamedTuple):
         return len(self.class_names) if self.class_names else int(self.train[1].shape[-1])
 
     def checksum(self) -> str:
-        """Of the targets, as they are split. Unlike inputs, they do not vary with the image size."""
+        """Of the targets, as they are split. Unlike inputs, they do not vary with --image-size."""
         targets = (np.asarray(part[1]) for part in (self.train, self.validation) if part)
         sums = [zlib.crc32(y.reshape(len(y), -1)[:, 0].astype(float).tobytes()) for y in targets]
         return f"{zlib.crc32(repr(sums).encode()):08x}"

@@ -48,6 +48,7 @@ class Weights:
             self._class_names = fileformat.checked_class_names(description.get("class_names"))
             config = description.get("preprocessing")
             self.preprocessing = None if config is None else decode(config, Preprocessing)
+        self.size = sum(map(math.prod, self._shapes.values()))
         self._is_replaced = False
         self._saved = open_model(name) if self.has_architecture else None
         if self._saved is not None:
@@ -75,10 +76,6 @@ class Weights:
         if type(self.preprocessing) is not Preprocessing:
             return self.preprocessing
         return self.preprocessing.replace(target_mean=None, target_scale=None)
-
-    @property
-    def size(self) -> int:
-        return sum(map(math.prod, self._shapes.values()))
 
     def zoo_name(self) -> str:
         """The net that has these parameter names."""
