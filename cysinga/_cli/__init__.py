@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import cysinga
+from cysinga import __version__
 from cysinga._cli import console, evaluate, export, info, predict, train
 from cysinga._distributed import process_group
 from cysinga._utils.launchers import launch_of
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="cysinga", description="Train neural networks, and use them.")
-    parser.add_argument("--version", action="version", version=f"cysinga {cysinga.__version__}")
+    parser.add_argument("--version", action="version", version=f"cysinga {__version__}")
     commands = parser.add_subparsers(
         title="commands", dest="command", metavar="COMMAND", required=True
     )

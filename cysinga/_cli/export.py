@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-import cysinga
+from cysinga import onnx
 from cysinga._cli import console, options
 from cysinga._cli.saved import is_onnx, open_model
 from cysinga._cli.tasks import task_of
@@ -42,6 +42,6 @@ def run(given: argparse.Namespace) -> None:
     modality = task_of(saved.expects, saved.shape, saved.classifies).modality
     batch = (_SAMPLES, *modality.input_shape(saved, given.input_shape))
     example = modality.example(saved, batch, np.random.default_rng(0))
-    cysinga.onnx.export(saved.model, example, out)
+    onnx.export(saved.model, example, out)
     shape = console.shape(("batch", *example.shape[1:]))
     console.say(f"wrote {out}, which takes {example.dtype} of {shape}")

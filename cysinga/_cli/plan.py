@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import cysinga
 from cysinga import autograd, data, distributed, layer, opt, tensor
 from cysinga._cli import configuration, console, options
 from cysinga._cli.problem import Problem, count, read_problem
@@ -18,6 +17,7 @@ from cysinga._cli.tasks.modalities import AUGMENTATIONS
 from cysinga._cli.tasks.targets import Target
 from cysinga._cli.weights import Weights
 from cysinga._model import FeedForwardNet, Model
+from cysinga._ops import random
 
 
 class Plan(NamedTuple):
@@ -64,7 +64,7 @@ def make_plan(settings: Settings) -> Plan:
     validation = problem.validation and f"{count(problem.validation)}, {problem.origin}"
     console.say(f"validation: {validation or 'none'}")
 
-    cysinga.seed(seed)
+    random.seed(seed)
     name = "fine-tuned" if model is None else Path(model).stem
     if weights is None:
         net = _built(recipe.net(problem), problem, model or name)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import cysinga
-from cysinga import data, layer
+from cysinga import data, layer, load, onnx
 from cysinga._cli.folder import RunFolder
 from cysinga._cli.scores import BY_CLASS
 from cysinga._cli.settings import Settings
@@ -55,7 +54,7 @@ def is_onnx(path: Path) -> bool:
 def open_model(name: str) -> Saved:
     path = model_file(name)
     if is_onnx(path):
-        return _imported(path, cysinga.onnx.load(path))
+        return _imported(path, onnx.load(path))
     with fileformat.opened(str(path)) as contents:
         if contents.description is None:
             raise ValueError(
@@ -63,7 +62,7 @@ def open_model(name: str) -> Saved:
                 "Python with cysinga.load(path, into=model)"
             )
         noted = contents.description.get("input_shape")
-    model = cysinga.load(path)
+    model = load(path)
     if model._expects is not model.preprocessing:  # it is inside an imported graph
         return _imported(path, model)
     is_shape = isinstance(noted, list) and all(isinstance(n, int) and n > 0 for n in noted)
