@@ -102,7 +102,7 @@ foreach folder, modules : {
     'runtime', 'select', 'sequences', 'strided',
   ],
   'cysinga/_backends/cuda': ['bridge'],
-  'cysinga/_graph': ['recording', 'snapshot'],
+  'cysinga/_graph': ['guards', 'recording'],
   'cysinga/_distributed': ['exit_hook'],
   'cysinga/_ops': ['elementwise', 'host', 'shapes'],
 }

@@ -8,7 +8,7 @@ import numpy as np
 
 from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga._graph import recording
-from cysinga._graph.replayer import EagerWarning, Notice, Replayer
+from cysinga._graph.replayer import EagerWarning, Replayer, WarnOnce
 from cysinga._ops.exchange import from_numpy
 
 __all__ = ["EagerWarning", "replay", "set_enabled"]
@@ -26,7 +26,7 @@ def replay(function: Callable[..., _Result]) -> Callable[..., _Result]:
     if not callable(function):
         raise TypeError(f"replay: expected a function, not {type(function).__name__}")
     name = getattr(function, "__qualname__", type(function).__name__)
-    replaying = Replayer(lambda args, kwargs: function(*args, **kwargs), function, Notice(name))
+    replaying = Replayer(lambda args, kwargs: function(*args, **kwargs), function, WarnOnce(name))
 
     @functools.wraps(function)
     def step(*args: Any, **kwargs: Any) -> Any:

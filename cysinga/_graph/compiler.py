@@ -3,18 +3,18 @@
 from typing import Any
 
 from cysinga._core import Device
-from cysinga._graph import constants, fusion, tidying
+from cysinga._graph import constants, dce, fusion
 from cysinga._graph.memory import plan_memory
+from cysinga._graph.nodes import Buffer, BufferView, Node
 from cysinga._graph.recorder import Recorder, clear
 from cysinga._graph.recording import Plan, Recording
-from cysinga._graph.steps import Buffer, Place, Step
 
 # The pool marks a block that it gets back, which makes a huge page of it resident.
 LARGE_BYTES = 1 << 21
 
 
 def compile_recording(
-    recorder: Recorder, results: list[Place], device: Device
+    recorder: Recorder, results: list[BufferView], device: Device
 ) -> tuple[Recording, bool]:
     """Also says whether it can be replayed more than once.
 
@@ -23,16 +23,16 @@ def compile_recording(
     """
     gradients: list[Any] = []
     for tensor, (is_read, before) in recorder.gradients.items():
-        gradients.append((tensor, is_read, *map(recorder.place_of, (before, tensor.grad))))
+        gradients.append((tensor, is_read, *map(recorder.view_of, (before, tensor.grad))))
         tensor.grad = before  # the first replay starts where the step did
-    written = {buffer for step in recorder.steps for buffer in step.written()}
+    written = {buffer for node in recorder.nodes for buffer in node.written()}
     keeps_argument = any(buffer.block and buffer.block.ref_count for buffer in recorder.arguments)
     stored = _release_memory(recorder, device)
-    for place in (*results, *(use[3] for use in gradients if use[3])):
-        if place.buffer is not None and place.buffer.role == "temporary":
-            place.buffer.role = "result"
+    for view in (*results, *(use[3] for use in gradients if use[3])):
+        if view.buffer is not None and view.buffer.role == "temporary":
+            view.buffer.role = "result"
 
-    once, always = _improved(recorder.steps, device, exact=recorder.went_backward)
+    once, always = _improved(recorder.nodes, device, exact=recorder.went_backward)
     recording = Recording(
         _plan(always, device),
         _plan(once, device) if once else None,
@@ -43,7 +43,7 @@ def compile_recording(
         written - stored,
     )
     switched = any(block._signature != seen for block, seen in recorder.signatures.items())
-    return recording, not (stored or keeps_argument or switched) and recorder.snapshot.holds()
+    return recording, not (stored or keeps_argument or switched) and recorder.guards.check()
 
 
 def _release_memory(recorder: Recorder, device: Device) -> set[Buffer]:
@@ -63,24 +63,24 @@ def _release_memory(recorder: Recorder, device: Device) -> set[Buffer]:
     return stored
 
 
-def _improved(steps: list[Step], device: Device, *, exact: bool) -> tuple[list[Step], list[Step]]:
+def _improved(nodes: list[Node], device: Device, *, exact: bool) -> tuple[list[Node], list[Node]]:
     """With `exact`, leave out the passes that round otherwise than eager mode does."""
-    steps = [step for step in steps if step.host or any(x and x.nbytes for x in step.outputs)]
-    steps = tidying.drop_dead_work(tidying.separate_versions(steps))
+    nodes = [node for node in nodes if node.host or any(x and x.nbytes for x in node.outputs)]
+    nodes = dce.eliminate_dead_code(dce.separate_versions(nodes))
     if not exact:
-        steps = constants.fold_batch_norm(steps)
-    steps = fusion.absorb_epilogues(fusion.gate_before_pooling(steps), device)
+        nodes = constants.fold_batch_norm(nodes)
+    nodes = fusion.absorb_epilogues(fusion.mask_before_pooling(nodes), device)
     if not exact:
-        steps = constants.prepare_matrices(constants.prepare_filters(steps, device), device)
-    once, always = constants.hoist_constants(steps)
+        nodes = constants.prepare_matrices(constants.prepare_filters(nodes, device), device)
+    once, always = constants.hoist_constants(nodes)
     return once, fusion.chain_elementwise(always)
 
 
-def _plan(steps: list[Step], device: Device) -> Plan:
-    workspaces = [0 if step.host else device._workspace(step) or 0 for step in steps]
-    offsets, arena_size = plan_memory(steps, workspaces, device._alignment)
-    used = dict.fromkeys(b for step in steps for b in (*step.read(), *step.written()))
+def _plan(nodes: list[Node], device: Device) -> Plan:
+    workspaces = [0 if node.host else device._workspace(node) or 0 for node in nodes]
+    offsets, arena_size = plan_memory(nodes, workspaces, device._alignment)
+    used = dict.fromkeys(b for node in nodes for b in (*node.read(), *node.written()))
     outside = [buffer for buffer in used if buffer.role != "temporary"]
     addresses: dict[Any, tuple[int, int]] = {key: (0, offset) for key, offset in offsets.items()}
     addresses |= {buffer: (slot, 0) for slot, buffer in enumerate(outside, 1)}
-    return Plan(device, *device._program(steps, addresses, arena_size), outside, steps)
+    return Plan(device, *device._program(nodes, addresses, arena_size), outside, nodes)

@@ -3,9 +3,9 @@
 import bisect
 from collections.abc import Iterator
 
+from cysinga._graph.dce import overwrites
 from cysinga._graph.fusion import OWN_INPUTS
-from cysinga._graph.steps import Buffer, Place, Step
-from cysinga._graph.tidying import overwrites
+from cysinga._graph.nodes import Buffer, BufferView, Node
 
 
 class Arena:
@@ -14,7 +14,7 @@ class Arena:
         self._gaps: list[tuple[int, int]] = []  # (start, end), in order
 
     def take(self, size: int) -> int:
-        """The tightest gap that fits, or else more room at the end."""
+        """The tightest gap that fits, or else more memory at the end."""
         fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
         if not fitting:
             at_end = self._gaps and self._gaps[-1][1] == self.size
@@ -36,47 +36,49 @@ class Arena:
         self._gaps.insert(index, (start, end))
 
 
-def _replaceable(step: Step) -> Iterator[Buffer]:
+def _replaceable(node: Node) -> Iterator[Buffer]:
     """The inputs that the first output may overwrite.
 
     The kernel must read each of their elements only to make the same element of the output, and
-    no other operand may be a different window on their buffer.
+    no other operand may be a different view of their buffer.
     """
-    if overwrites(step) or step.kernel in ("batch_norm", "batch_norm_input_gradient"):
-        start, end = 0, len(step.inputs)
-    elif step.kernel in OWN_INPUTS and step.kernel != "matmul":  # it sums in its output
-        start, end = OWN_INPUTS[step.kernel], OWN_INPUTS[step.kernel] + 2
+    if overwrites(node) or node.kernel in ("batch_norm", "batch_norm_input_gradient"):
+        start, end = 0, len(node.inputs)
+    elif node.kernel in OWN_INPUTS and node.kernel != "matmul":  # it sums in its output
+        start, end = OWN_INPUTS[node.kernel], OWN_INPUTS[node.kernel] + 2
     else:
         return
-    output, others = step.outputs[0], step.inputs[:start] + step.inputs[end:]
-    for value in step.inputs[start:end]:
-        if isinstance(value, Place) and value.is_whole_temporary and value.lies_like(output):
-            sharing = [x for x in step.inputs if isinstance(x, Place) and x.buffer is value.buffer]
+    output, others = node.outputs[0], node.inputs[:start] + node.inputs[end:]
+    for value in node.inputs[start:end]:
+        if isinstance(value, BufferView) and value.is_whole_temporary and value.same_layout(output):
+            sharing = [
+                x for x in node.inputs if isinstance(x, BufferView) and x.buffer is value.buffer
+            ]
             if all(map(value.is_same, sharing)) and not any(map(value.is_same, others)):
                 assert value.buffer is not None
                 yield value.buffer
 
 
 def plan_memory(
-    steps: list[Step], workspaces: list[int], alignment: int
+    nodes: list[Node], workspaces: list[int], alignment: int
 ) -> tuple[dict[object, int], int]:
-    """The offset of each temporary and of each step's workspace, and the size of the arena."""
+    """The offset of each temporary and of each node's workspace, and the size of the arena."""
 
     def padded(size: int) -> int:
         return max(1, -(-size // alignment)) * alignment
 
     used = [
-        [b for b in dict.fromkeys((*step.read(), *step.written())) if b.role == "temporary"]
-        for step in steps
+        [b for b in dict.fromkeys((*node.read(), *node.written())) if b.role == "temporary"]
+        for node in nodes
     ]
     last_use = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
     arena = Arena()
     offsets: dict[object, int] = {}
-    for position, (step, workspace) in enumerate(zip(steps, workspaces, strict=True)):
+    for position, (node, workspace) in enumerate(zip(nodes, workspaces, strict=True)):
         dying = [buffer for buffer in used[position] if last_use[buffer] == position]
-        output = step.outputs[0] if step.outputs else None
+        output = node.outputs[0] if node.outputs else None
         if output and output.is_whole_temporary and output.buffer not in offsets:
-            for buffer in _replaceable(step):
+            for buffer in _replaceable(node):
                 if buffer in dying and buffer in offsets:
                     offsets[output.buffer] = offsets[buffer]
                     dying.remove(buffer)
@@ -84,8 +86,8 @@ def plan_memory(
         for buffer in used[position]:
             if buffer not in offsets:
                 offsets[buffer] = arena.take(padded(buffer.size))
-        offsets[step] = arena.take(padded(workspace))
-        arena.give_back(offsets[step], padded(workspace))
+        offsets[node] = arena.take(padded(workspace))
+        arena.give_back(offsets[node], padded(workspace))
         for buffer in dying:
             arena.give_back(offsets[buffer], padded(buffer.size))
     return offsets, arena.size

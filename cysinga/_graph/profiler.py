@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 from cysinga._core import Device, launch, set_observer
 from cysinga._engine.observer import Observer, Scope, graph_break, unobserved
+from cysinga._graph.nodes import Node
 from cysinga._graph.recording import Plan
-from cysinga._graph.steps import Step
 
 
 class Event(NamedTuple):
@@ -56,26 +56,26 @@ class _Timer(Observer):
             launch(kernel, outputs, inputs, *arguments)
             device.synchronize()
             end = time.perf_counter()
-        self._add(device, Step(kernel, outputs, inputs, scope=self.scope), start, end)
+        self._add(device, Node(kernel, outputs, inputs, scope=self.scope), start, end)
 
-    def stopwatch(self, plan: Plan) -> Callable[[Step, float, float], None]:
+    def stopwatch(self, plan: Plan) -> Callable[[Node, float, float], None]:
         return functools.partial(self._add, plan.device)
 
-    def _add(self, device: Device, step: Step, start: float, end: float) -> None:
-        outputs = [x for x in step.outputs if x is not None]
+    def _add(self, device: Device, node: Node, start: float, end: float) -> None:
+        outputs = [x for x in node.outputs if x is not None]
         fused = [
-            name.partition("_gradient")[0] + "'" * ("_gradient" in name) for name in step.absorbed
+            name.partition("_gradient")[0] + "'" * ("_gradient" in name) for name in node.absorbed
         ]
         self.events.append(
             Event(
-                " + ".join(fused if step.chain else [step.kernel, *fused]),
-                step.scope,
+                " + ".join(fused if node.chain else [node.kernel, *fused]),
+                node.scope,
                 start,
                 end - start,
-                _flops(step.kernel, step.outputs, step.inputs),
+                _flops(node.kernel, node.outputs, node.inputs),
                 sum(math.prod(x.shape) * x.dtype.itemsize for x in outputs),
                 device.memory_stats()["in_use"],
-                [x.shape for x in (*outputs, *step.inputs) if hasattr(x, "shape")],
+                [x.shape for x in (*outputs, *node.inputs) if hasattr(x, "shape")],
             )
         )
 

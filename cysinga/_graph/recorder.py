@@ -5,8 +5,8 @@ from typing import Any
 
 from cysinga._core import Block, Device, Tensor, launch, set_observer
 from cysinga._engine.observer import Observer, observed_by
-from cysinga._graph.snapshot import Snapshot
-from cysinga._graph.steps import Buffer, Place, Step
+from cysinga._graph.guards import Guards
+from cysinga._graph.nodes import Buffer, BufferView, Node
 from cysinga._ops.random import GENERATORS
 
 
@@ -14,16 +14,16 @@ class Recorder(Observer):
     """Nothing runs while it records, so the memory that the step allocates stays untouched.
 
     If the step does something that could not be replayed, the recorder runs what it has so far
-    and steps aside, and the step finishes eagerly. Either way its Python runs once.
+    (a graph break), and the step finishes eagerly. Either way its Python runs once.
     """
 
     defers = True
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, guards: Guards) -> None:
         super().__init__()
-        self.snapshot = snapshot
-        self.steps: list[Step] = []
-        self.device: Device | None = None  # that of the steps
+        self.guards = guards
+        self.nodes: list[Node] = []
+        self.device: Device | None = None  # that of the nodes
         self.buffers: dict[Block, Buffer] = {}
         self.arguments: list[Buffer] = []
         self.origins: dict[Buffer, int] = {}  # where in its block a given tensor starts
@@ -31,8 +31,8 @@ class Recorder(Observer):
         # For each older tensor whose .grad the step uses: whether it reads that first, and what.
         self.gradients: dict[Tensor, tuple[bool, Tensor | None]] = {}
         self.overwritten: set[Tensor] = set()  # those that were there before the step
-        self.went_backward = self.stepped_aside = False
-        self.obstacle: str | None = None  # why later calls should not try again
+        self.went_backward = self.has_graph_break = False
+        self.break_reason: str | None = None  # why later calls should not try again
 
     def give(self, tensor: Tensor) -> Buffer:
         """Declare a tensor that each replay finds somewhere else."""
@@ -42,12 +42,12 @@ class Recorder(Observer):
         block._defer(True)
         return buffer
 
-    def place_of(self, operand: Any) -> Any:
+    def view_of(self, operand: Any) -> Any:
         if not isinstance(operand, Tensor):
             return operand
         buffer = self._buffer_of(operand._memory)
         offset = operand._offset * operand.dtype.itemsize - self.origins.get(buffer, 0)
-        return Place(buffer, offset, operand.shape, operand._strides, operand.dtype)
+        return BufferView(buffer, offset, operand.shape, operand._strides, operand.dtype)
 
     def _buffer_of(self, block: Block) -> Buffer:
         if block not in self.buffers:
@@ -62,8 +62,8 @@ class Recorder(Observer):
             self.graph_break("works on more than one device")
             launch(kernel, outputs, inputs, *arguments)
             return
-        places = [list(map(self.place_of, operands)) for operands in (outputs, inputs)]
-        self.steps.append(Step(kernel, places[0], places[1], ints, reals, fault, self.scope))
+        views = [list(map(self.view_of, operands)) for operands in (outputs, inputs)]
+        self.nodes.append(Node(kernel, views[0], views[1], ints, reals, fault, self.scope))
         for output in outputs:
             if output is not None:
                 output._memory._version += 1
@@ -89,10 +89,10 @@ class Recorder(Observer):
         self.went_backward = True
 
     def watch(self, value: object) -> None:
-        self.snapshot.add(value)
+        self.guards.add(value)
 
     def on_host(self, action: Callable[[], object]) -> None:
-        self.steps.append(Step("host", host=action, scope=self.scope))
+        self.nodes.append(Node("host", host=action, scope=self.scope))
 
     def before_drawing(self) -> None:
         states = [device._random_state for device in GENERATORS]
@@ -100,14 +100,14 @@ class Recorder(Observer):
             self.graph_break(None)  # the draws that were held back come first
 
     def graph_break(self, reason: str | None) -> None:
-        self.obstacle = reason
+        self.break_reason = reason
         set_observer(self.outer)
         self.run_eagerly()
 
     def writes_shared_memory(self, arguments: list[Tensor]) -> bool:
         """Whether two buffers are the same memory, and the step writes one. The passes would take
         them to be independent."""
-        written = {buffer for step in self.steps for buffer in step.written()}
+        written = {buffer for node in self.nodes for buffer in node.written()}
         blocks = {b: block for block, b in self.buffers.items() if b.role != "temporary"}
         suspects = [b for b, block in blocks.items() if block._is_borrowed]
         blocks.update(zip(self.arguments, (x._memory for x in arguments), strict=True))
@@ -126,21 +126,21 @@ class Recorder(Observer):
         self.overwritten.clear()
 
     def run_eagerly(self) -> None:
-        """Run the steps as they were written down, freeing memory along the way."""
-        steps, self.steps, self.stepped_aside = self.steps[::-1], [], True
+        """Run the nodes as they were written down, freeing memory along the way."""
+        nodes, self.nodes, self.has_graph_break = self.nodes[::-1], [], True
         self.finish()
         with observed_by(self.outer):
             try:
-                while steps:
-                    self._run(steps[-1])
-                    steps.pop()
+                while nodes:
+                    self._run(nodes[-1])
+                    nodes.pop()
             except BaseException:
-                self._abandon(steps)
+                self._abandon(nodes)
                 raise
 
-    def _abandon(self, steps: list[Step]) -> None:
+    def _abandon(self, nodes: list[Node]) -> None:
         """The step's Python has got ahead of a kernel that failed. Leave no garbage in sight."""
-        unwritten = {b.block for step in steps for b in step.written() if b.role == "temporary"}
+        unwritten = {b.block for node in nodes for b in node.written() if b.role == "temporary"}
         for tensor, (_, before) in self.gradients.items():
             if tensor.grad is not None and tensor.grad._memory in unwritten:
                 tensor.grad = before
@@ -148,23 +148,23 @@ class Recorder(Observer):
             if block is not None and block.ref_count:
                 clear(block)
 
-    def _run(self, step: Step) -> None:
-        if step.host:
-            step.host()
+    def _run(self, node: Node) -> None:
+        if node.host:
+            node.host()
             return
-        outputs, inputs = (tuple(map(self._tensor_at, x)) for x in (step.outputs, step.inputs))
+        outputs, inputs = (tuple(map(self._tensor_at, x)) for x in (node.outputs, node.inputs))
         for output in outputs:
             if output is not None:
-                output._memory._version -= 1  # it was counted when the step was written down
-        launch(step.kernel, outputs, inputs, step.ints, step.reals, step.fault)
+                output._memory._version -= 1  # it was counted when the node was written down
+        launch(node.kernel, outputs, inputs, node.ints, node.reals, node.fault)
 
-    def _tensor_at(self, place: Any) -> Any:
-        if not isinstance(place, Place):
-            return place
-        assert place.buffer is not None
-        assert place.buffer.block is not None
-        offset = place.offset + self.origins.get(place.buffer, 0)
-        return place.buffer.block._tensor(place.dtype, place.shape, place.steps, offset)
+    def _tensor_at(self, view: Any) -> Any:
+        if not isinstance(view, BufferView):
+            return view
+        assert view.buffer is not None
+        assert view.buffer.block is not None
+        offset = view.offset + self.origins.get(view.buffer, 0)
+        return view.buffer.block._tensor(view.dtype, view.shape, view.strides, offset)
 
 
 def clear(block: Block) -> None:

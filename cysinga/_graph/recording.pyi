@@ -2,20 +2,20 @@ from collections.abc import Callable
 from typing import Any
 
 from cysinga._core import Block, Device, Tensor
-from cysinga._graph.snapshot import Snapshot
-from cysinga._graph.steps import Buffer, Place, Step
+from cysinga._graph.guards import Guards
+from cysinga._graph.nodes import Buffer, BufferView, Node
 
 class Plan:
     device: Device
     arena_size: int
-    steps: list[Step]
+    nodes: list[Node]
     def __init__(
         self,
         device: Device,
         program: Any,
         arena_size: int,
         buffers: list[Buffer],
-        steps: list[Step],
+        nodes: list[Node],
     ) -> None: ...
 
 class Recording:
@@ -26,14 +26,14 @@ class Recording:
         plan: Plan,
         preparation: Plan | None,
         arguments: list[Buffer],
-        gradients: list[tuple[Tensor, bool, Place | None, Place | None]],
-        results: list[Place],
+        gradients: list[tuple[Tensor, bool, BufferView | None, BufferView | None]],
+        results: list[BufferView],
         signatures: dict[Block, int],
         written: set[Buffer],
     ) -> None: ...
     def replay(self, arguments: list[Tensor]) -> list[Tensor]: ...
 
-class Dispatcher:
+class RecordingCache:
     function: Callable[..., Any]
     hits: int
     def __init__(self, function: Callable[..., Any], capacity: int) -> None: ...
@@ -42,12 +42,12 @@ class Dispatcher:
         self,
         key: object,
         owners: list[Callable[[], object]],
-        snapshot: Snapshot,
+        guards: Guards,
         recording: Recording | None,
         template: Any,
     ) -> None: ...
 
-def stand_in(argument: Tensor) -> Tensor: ...
+def placeholder(argument: Tensor) -> Tensor: ...
 def adopt(argument: Tensor, used: Tensor, block: Block) -> None: ...
 def set_enabled(wanted: bool) -> None: ...
 def forget_recordings() -> None: ...

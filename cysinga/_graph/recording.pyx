@@ -19,7 +19,7 @@ from cysinga._core cimport (
     wrap,
 )
 from cysinga._engine.pytree cimport describe, rebuild
-from cysinga._graph.snapshot cimport Snapshot
+from cysinga._graph.guards cimport Guards
 from cysinga._launch cimport cs_view
 from cysinga._layout cimport same_layout
 
@@ -46,14 +46,14 @@ cdef class Plan:
     cdef readonly Device device
     cdef Program program
     cdef readonly int64_t arena_size
-    cdef readonly list buffers, steps
+    cdef readonly list buffers, nodes
     cdef list sources  # for each of the buffers, its number in the recording
     cdef object __weakref__
 
-    def __init__(self, Device device, Program program, arena_size, buffers, steps):
+    def __init__(self, Device device, Program program, arena_size, buffers, nodes):
         global common_arena_size
         self.device, self.program, self.arena_size = device, program, arena_size
-        self.buffers, self.steps = buffers, steps
+        self.buffers, self.nodes = buffers, nodes
         plans.add(weakref.ref(self, plans.discard))
         common_arena_size = -1
 
@@ -88,19 +88,19 @@ cdef char** pointers(Py_ssize_t count) except NULL:
 
 
 @cython.final
-cdef class Window:
+cdef class OutputView:
     """A tensor to hand out."""
 
     cdef cs_view view
     cdef Py_ssize_t buffer
     cdef int64_t offset
 
-    def __init__(self, place, buffer):
-        self.buffer, self.offset = buffer, place.offset
-        self.view.dtype = dtype_code(place.dtype)
-        read_shape(place.shape, &self.view)
+    def __init__(self, view, buffer):
+        self.buffer, self.offset = buffer, view.offset
+        self.view.dtype = dtype_code(view.dtype)
+        read_shape(view.shape, &self.view)
         for axis in range(self.view.ndim):
-            self.view.strides[axis] = place.steps[axis]
+            self.view.strides[axis] = view.strides[axis]
 
     cdef Tensor open(self, list blocks, char** starts):
         cdef Tensor tensor = Tensor.__new__(Tensor)
@@ -110,7 +110,7 @@ cdef class Window:
 
 
 @cython.final
-cdef class Watched:
+cdef class BlockGuard:
     """A fixed block, as it was when the step was recorded."""
 
     cdef Block block
@@ -123,7 +123,7 @@ cdef class Gradient:
 
     cdef Tensor tensor
     cdef bint is_read, stays
-    cdef Window before, after  # None for no gradient
+    cdef OutputView before, after  # None for no gradient
 
 
 @cython.final
@@ -137,12 +137,12 @@ cdef class Packed:
 cdef dict shared_packings(Plan preparation):
     """By the buffer that each stands for."""
     cdef dict found = {}
-    for step in () if preparation is None else preparation.steps:
-        if step.kernel == "matmul_prepare":
-            source, room = step.inputs[0], step.outputs[0].buffer
-            if source.buffer.role == "fixed" and room.role == "constant":
+    for node in () if preparation is None else preparation.nodes:
+        if node.kernel == "matmul_prepare":
+            source, packing = node.inputs[0], node.outputs[0].buffer
+            if source.buffer.role == "fixed" and packing.role == "constant":
                 key = settings_changes, source.buffer.block, source[1:]
-                found[room] = packed_matrices.setdefault(key, Packed())
+                found[packing] = packed_matrices.setdefault(key, Packed())
     return found
 
 
@@ -164,19 +164,19 @@ cdef class Recording:
     def __init__(
         self, Plan plan, Plan preparation, arguments, gradients, results, signatures, written
     ):
-        cdef Watched watched
+        cdef BlockGuard watched
         cdef Gradient use
         self.plan, self.preparation = plan, preparation
         self.numbers = {buffer: number for number, buffer in enumerate(arguments)}
-        self.results = [self.window(place) for place in results]
+        self.results = [self.output_view(view) for view in results]
         self.gradients, self.watched, self.weights = [], [], []
         for tensor, is_read, before, after in gradients:
             use = Gradient()
             use.tensor, use.is_read, use.stays = tensor, is_read, before == after
-            use.before, use.after = self.window(before), self.window(after)
+            use.before, use.after = self.output_view(before), self.output_view(after)
             self.gradients.append(use)
         for block, signature in signatures.items():
-            watched = Watched()
+            watched = BlockGuard()
             watched.block, watched.signature = block, signature
             self.watched.append(watched)
         plan.sources = [self.number(buffer) for buffer in plan.buffers]
@@ -200,12 +200,12 @@ cdef class Recording:
     cdef Py_ssize_t number(self, buffer) except -1:
         return self.numbers.setdefault(buffer, len(self.numbers))
 
-    cdef Window window(self, place):
-        return None if place is None else Window(place, self.number(place.buffer))
+    cdef OutputView output_view(self, view):
+        return None if view is None else OutputView(view, self.number(view.buffer))
 
     cdef bint applies(self) except -1:
         """Whether all that the recording took for granted is still so."""
-        cdef Watched watched
+        cdef BlockGuard watched
         cdef Gradient use
         cdef Tensor gradient
         for watched in self.watched:
@@ -224,7 +224,7 @@ cdef class Recording:
     cdef bint can_take(self, list arguments) except -1:
         """Whether what is given is as separate from other memory as the passes assumed."""
         cdef Gradient use
-        cdef Watched watched
+        cdef BlockGuard watched
         cdef Block block
         cdef Py_ssize_t number, other
         cdef list given = [(<Tensor>argument).memory for argument in arguments]
@@ -258,7 +258,7 @@ cdef class Recording:
 
     cdef list run(self, list arguments, char** starts):
         cdef Gradient use
-        cdef Window window
+        cdef OutputView output_view
         cdef Py_ssize_t number
         cdef list blocks = self.prepared_blocks(starts)
         for use in self.gradients:
@@ -282,7 +282,7 @@ cdef class Recording:
                 use.tensor.gradient = None
             elif not use.stays:
                 use.tensor.gradient = use.after.open(blocks, starts)
-        return [window.open(blocks, starts) for window in self.results]
+        return [output_view.open(blocks, starts) for output_view in self.results]
 
     cdef list prepared_blocks(self, char** starts):
         """A copy of `blocks`, with constants that reflect the weights as they are now."""
@@ -290,11 +290,11 @@ cdef class Recording:
         cdef Packed packed
         cdef list blocks
         cdef uint64_t changes = 0
-        cdef bint lent = False
+        cdef bint exported = False
         for weight in self.weights:
             changes += weight.version + weight.ended_exports
-            lent |= weight.exports > 0
-        if self.preparation is not None and (lent or changes != self.prepared_at):
+            exported |= weight.exports > 0
+        if self.preparation is not None and (exported or changes != self.prepared_at):
             blocks = list(self.blocks)  # into new memory: another thread may be using the old
             for number, size in self.constants:
                 blocks[number] = new_block(self.plan.device, size)
@@ -320,7 +320,7 @@ cdef int give(Tensor tensor, Py_ssize_t number, list blocks, char** starts) exce
     return 0
 
 
-def stand_in(Tensor argument not None):
+def placeholder(Tensor argument not None):
     """The same elements under a Block of their own."""
     cdef Tensor result = wrap(&argument.view, argument.memory, argument.memory.read_only)
     result.memory.device = argument.memory.device
@@ -328,7 +328,7 @@ def stand_in(Tensor argument not None):
 
 
 def adopt(Tensor argument not None, Tensor used not None, Block block):
-    """Give an argument what its stand-in, made over `block`, has gained."""
+    """Give an argument what its placeholder, made over `block`, has gained."""
     if used.memory is not block:
         argument._take_memory(used)
     if used.wants_grad or used.gradient is not None:
@@ -353,17 +353,17 @@ def forget_recordings():
 cdef class Entry:
     cdef object key, template
     cdef list owners
-    cdef Snapshot snapshot
+    cdef Guards guards
     cdef Recording recording  # None for a call that has to run eagerly
 
     cdef bint applies(self) except -1:
         for owner in self.owners:
             if owner() is None:
                 return False
-        return (self.recording is None or self.recording.applies()) and self.snapshot.holds()
+        return (self.recording is None or self.recording.applies()) and self.guards.check()
 
 
-cdef class Dispatcher:
+cdef class RecordingCache:
     """Finds the recording for a call. A subclass deals with the calls that have none."""
 
     cdef readonly object function
@@ -394,11 +394,11 @@ cdef class Dispatcher:
             return rebuild(entry.template, iter(entry.recording.replay(tensors)))
         return self.missed(key, arguments, tensors)
 
-    def remember(self, key, owners, Snapshot snapshot, Recording recording, template):
+    def remember(self, key, owners, Guards guards, Recording recording, template):
         cdef Entry old, entry = Entry()
         cdef list entries = self.entries
-        snapshot.seal()
-        entry.key, entry.owners, entry.snapshot = key, owners, snapshot
+        guards.seal()
+        entry.key, entry.owners, entry.guards = key, owners, guards
         entry.recording, entry.template = recording, template
         light = [
             old

@@ -9,17 +9,17 @@ from typing import Any
 from cysinga._core import Tensor, host_device, observer
 from cysinga._engine.observer import observed_by
 from cysinga._engine.pytree import rebuild, tree_leaves, tree_map
-from cysinga._graph.arguments import StandIns
 from cysinga._graph.compiler import compile_recording
+from cysinga._graph.guards import Guards
+from cysinga._graph.placeholders import Placeholders
 from cysinga._graph.recorder import Recorder
-from cysinga._graph.recording import Dispatcher, Recording
-from cysinga._graph.snapshot import Snapshot
+from cysinga._graph.recording import Recording, RecordingCache
 
 MOST_RECORDINGS = 12
 # Recording costs several eager calls, so it is paid for out of a credit that calls earn back.
 REPLAY_CREDIT, EAGER_CREDIT = 1 / 8, 1 / 256
 
-_PLACEHOLDER = Tensor()
+_TENSOR_LEAF = Tensor()
 _PLAIN = (type(None), bool, int, float, str, Tensor)
 
 
@@ -29,13 +29,13 @@ class EagerWarning(UserWarning):
     __module__ = "cysinga.graph"
 
 
-class Notice:
+class WarnOnce:
     """The one warning that a step, or a model with all its steps, gives."""
 
     def __init__(self, name: str) -> None:
         self._name, self._given = name, False
 
-    def give(self, reason: str) -> None:
+    def warn(self, reason: str) -> None:
         if self._given:
             return
         self._given = True
@@ -45,12 +45,17 @@ class Notice:
         warnings.warn(f"{self._name} runs eagerly, because it {reason}", EagerWarning, level)
 
 
-class Replayer(Dispatcher):
-    def __init__(self, function: Callable[..., Any], origin: object, notice: Notice | None) -> None:
+Notice = WarnOnce  # as _model/ imports it
+
+
+class Replayer(RecordingCache):
+    def __init__(
+        self, function: Callable[..., Any], origin: object, warning: WarnOnce | None
+    ) -> None:
         """`origin` is the function that the user asked to have replayed. If they did not ask, only
-        the library's own code is recorded, and there is no `notice` of running eagerly."""
+        the library's own code is recorded, and there is no `warning` of running eagerly."""
         super().__init__(function, MOST_RECORDINGS)
-        self._origin, self._notice = origin, notice
+        self._origin, self._warning = origin, warning
         self._credit: float = MOST_RECORDINGS
 
     def within_recording(self, arguments: tuple[Any, ...]) -> Any:
@@ -68,46 +73,46 @@ class Replayer(Dispatcher):
         # The key names these by identity, so it means nothing once one of them is dead.
         data = set(map(id, tensors))
         named = [x for x in tree_leaves(arguments) if x is not None and id(x) not in data]
-        snapshot, owners = Snapshot(), list(map(_reference, named))
+        guards, owners = Guards(), list(map(_reference, named))
         for root in (self._origin, *named):
-            snapshot.add(root)
-        if snapshot.has_users_code and self._origin is None:
-            self.remember(key, owners, snapshot, None, None)
+            guards.add(root)
+        if guards.has_users_code and self._origin is None:
+            self.remember(key, owners, guards, None, None)
             return self.function(*arguments)
 
-        recorder = Recorder(snapshot)
+        recorder = Recorder(guards)
         outcome = [self._record(recorder, arguments, tensors)]
-        if recorder.stepped_aside:
-            if recorder.obstacle is not None:
-                self.remember(key, owners, snapshot, None, None)
-                self._warn(recorder.obstacle)
+        if recorder.has_graph_break:
+            if recorder.break_reason is not None:
+                self.remember(key, owners, guards, None, None)
+                self._warn(recorder.break_reason)
             return outcome.pop()
         try:
             recording, template, lasting = _compile(recorder, outcome, tensors)
         finally:
             recorder.finish()
         if lasting:
-            self.remember(key, owners, snapshot, recording, template)
+            self.remember(key, owners, guards, recording, template)
         return rebuild(template, iter(recording.replay(tensors)))
 
     def _record(self, recorder: Recorder, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Any:
-        stand_ins, result = StandIns(arguments, tensors), None
-        recorder.arguments = [recorder.give(tensor) for tensor in stand_ins.tensors]
+        placeholders, result = Placeholders(arguments, tensors), None
+        recorder.arguments = [recorder.give(tensor) for tensor in placeholders.tensors]
         try:
             with observed_by(recorder):
-                result = self.function(*stand_ins.arguments)
-                if obstacle := _obstacle(recorder, result, stand_ins, tensors):
-                    recorder.graph_break(obstacle)
+                result = self.function(*placeholders.arguments)
+                if reason := _break_reason(recorder, result, placeholders, tensors):
+                    recorder.graph_break(reason)
         except BaseException:
             recorder.run_eagerly()
             raise
         finally:
-            real_result = stand_ins.pass_on(result)
-        return real_result if recorder.stepped_aside else result
+            real_result = placeholders.pass_on(result)
+        return real_result if recorder.has_graph_break else result
 
     def _warn(self, reason: str) -> None:
-        if self._notice is not None:
-            self._notice.give(reason)
+        if self._warning is not None:
+            self._warning.warn(reason)
 
 
 def _reference(value: object) -> Callable[[], object]:
@@ -121,26 +126,28 @@ def _compile(
     recorder: Recorder, outcome: list[Any], tensors: list[Tensor]
 ) -> tuple[Recording, Any, bool]:
     """The result comes in a list, so that the last reference to it can be dropped here."""
-    places = [recorder.place_of(x) for x in tree_leaves(outcome[0]) if isinstance(x, Tensor)]
-    template = tree_map(lambda x: _PLACEHOLDER if isinstance(x, Tensor) else x, outcome.pop())
+    views = [recorder.view_of(x) for x in tree_leaves(outcome[0]) if isinstance(x, Tensor)]
+    template = tree_map(lambda x: _TENSOR_LEAF if isinstance(x, Tensor) else x, outcome.pop())
     device = recorder.device or (tensors[0].device if tensors else host_device())
-    recording, lasting = compile_recording(recorder, places, device)
+    recording, lasting = compile_recording(recorder, views, device)
     return recording, template, lasting
 
 
-def _obstacle(recorder: Recorder, result: Any, stand_ins: StandIns, tensors: list[Tensor]) -> str:
-    if recorder.stepped_aside:
+def _break_reason(
+    recorder: Recorder, result: Any, placeholders: Placeholders, tensors: list[Tensor]
+) -> str:
+    if recorder.has_graph_break:
         return ""
     for leaf in tree_leaves(result):
         if not isinstance(leaf, _PLAIN):
             return f"returns a {type(leaf).__name__}"
         if isinstance(leaf, Tensor) and leaf._has_history and not recorder.went_backward:
             return "returns a result that backward has yet to be called on; use no_grad"
-    if stand_ins.are_changed():
+    if placeholders.are_changed():
         return "changes a list or dict that it is given, or the gradient or history of an argument"
     if any(tensor._has_history for tensor in recorder.overwritten):
         return "gives a history to a tensor that outlives it; use no_grad"
-    if recorder.snapshot.has_drawn():
+    if recorder.guards.has_drawn():
         return "draws random numbers from Python or NumPy"
     if recorder.writes_shared_memory(tensors):
         return "changes memory that it reaches in two ways"

@@ -200,8 +200,8 @@ def test_a_run_that_is_rebuilt_midway_equals_an_unbroken_one(duplicate):
         )
 
     go_on(net)
-    twin = duplicate(net)
-    assert_same(go_on(twin), go_on(net))
+    copied = duplicate(net)
+    assert_same(go_on(copied), go_on(net))
 
 
 def in_use():

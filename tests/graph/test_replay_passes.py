@@ -197,8 +197,8 @@ def test_epilogues_are_absorbed(kind, fused):
 def test_the_gradient_of_relu_moves_behind_max_pooling():
     net, (x, y) = net_of("normed"), batch()
     plans = plans_made_by(lambda: net.train_on_batch(x, y))
-    steps = [step for plan in plans for step in plan.steps]
-    assert [s.outputs[0].shape for s in steps if "relu_gradient" in s.kernel] == [(4, 16, 6, 6)]
+    nodes = [node for plan in plans for node in plan.nodes]
+    assert [s.outputs[0].shape for s in nodes if "relu_gradient" in s.kernel] == [(4, 16, 6, 6)]
 
 
 def test_inference_folds_and_prepares_once():
@@ -209,7 +209,7 @@ def test_inference_folds_and_prepares_once():
     assert not {"conv2d_prepare", "batch_norm", "multiply", "rsqrt"} & later
 
 
-def test_dead_work_is_dropped_and_chains_are_joined():
+def test_dead_code_is_dropped_and_chains_are_joined():
     @graph.replay
     def step(x):
         tensor.exp(x @ x)
@@ -229,8 +229,8 @@ def test_unused_work_still_raises():
 def test_temporaries_share_an_arena():
     net = cs.FeedForwardNet([part for _ in range(20) for part in (Linear(64, 64), layer.Softmax())])
     step, x = autograd.no_grad()(graph.replay(net)), tensor.randn((256, 64))
-    plan = max(plans_made_by(lambda: step(x)), key=lambda plan: len(plan.steps))
-    temporaries = {b for step in plan.steps for b in step.written() if b.role == "temporary"}
+    plan = max(plans_made_by(lambda: step(x)), key=lambda plan: len(plan.nodes))
+    temporaries = {b for node in plan.nodes for b in node.written() if b.role == "temporary"}
     assert plan.arena_size < sum(buffer.size for buffer in temporaries) / 10
 
 

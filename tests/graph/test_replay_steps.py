@@ -416,8 +416,8 @@ def test_an_argument_that_shares_memory(pair, alias, first):
 def test_state_that_is_reached_through_borrowed_memory():
     def scenario():
         state = tensor.randn(4)
-        twin = borrowed(state)
-        step = graph.replay(lambda: (twin * 2, state.set_value(state + 1))[0] + 1)
+        alias = borrowed(state)
+        step = graph.replay(lambda: (alias * 2, state.set_value(state + 1))[0] + 1)
         yield step(), step()
 
     same_both_ways(scenario, "reaches in two ways")

@@ -21,7 +21,7 @@ def eagerly():
 
 
 def arrays(value):
-    """A copy of a nest, with arrays for its tensors."""
+    """A copy of a pytree, with arrays for its tensors."""
     if isinstance(value, dict):
         return {key: arrays(part) for key, part in value.items()}
     if isinstance(value, list | tuple):

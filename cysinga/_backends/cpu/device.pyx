@@ -62,8 +62,8 @@ cdef class CpuDevice(Device):
     def memory_stats(self):
         return allocator.memory_stats()
 
-    def _workspace(self, step):
-        return program.workspace_of(step)
+    def _workspace(self, node):
+        return program.workspace_of(node)
 
-    def _program(self, steps, addresses, arena_size):
-        return program.CpuProgram(steps, addresses), arena_size
+    def _program(self, nodes, addresses, arena_size):
+        return program.CpuProgram(nodes, addresses), arena_size

@@ -33,19 +33,19 @@ cdef struct Instruction:
 cdef dict rows = row_numbers()
 
 
-cdef const cs_kernel* describe_step(step, cs_launch* launch, int64_t* workspace) except? NULL:
+cdef const cs_kernel* describe_node(node, cs_launch* launch, int64_t* workspace) except? NULL:
     cdef cs_view* view
-    ints = step.ints
-    if step.chain:
-        ints += (len(step.chain),)
-        for row, values in step.chain:
+    ints = node.ints
+    if node.chain:
+        ints += (len(node.chain),)
+        for row, values in node.chain:
             ints += (rows[row] + sum([1 + v << 16 + 8 * i for i, v in enumerate(values)]),)
-    launch.outputs, launch.operands = len(step.outputs), len(step.outputs) + len(step.inputs)
+    launch.outputs, launch.operands = len(node.outputs), len(node.outputs) + len(node.inputs)
     for index, number in enumerate(ints):
         launch.ints[index] = number
-    for index, number in enumerate(step.reals):
+    for index, number in enumerate(node.reals):
         launch.reals[index] = number
-    for index, operand in enumerate(step.outputs + step.inputs):
+    for index, operand in enumerate(node.outputs + node.inputs):
         view = &launch.views[<int>index]
         if not isinstance(operand, tuple):
             describe_number(operand, view)
@@ -54,14 +54,14 @@ cdef const cs_kernel* describe_step(step, cs_launch* launch, int64_t* workspace)
         view.dtype = dtype_code(operand.dtype)
         read_shape(operand.shape, view)
         for axis in range(view.ndim):
-            view.strides[axis] = operand.steps[axis]
-    return choose_kernel(step.kernel, launch, workspace)
+            view.strides[axis] = operand.strides[axis]
+    return choose_kernel(node.kernel, launch, workspace)
 
 
-def workspace_of(step):
+def workspace_of(node):
     cdef cs_launch launch
     cdef int64_t workspace
-    return None if describe_step(step, &launch, &workspace) == NULL else workspace
+    return None if describe_node(node, &launch, &workspace) == NULL else workspace
 
 
 cdef Instruction* new_instructions(Py_ssize_t count) except NULL:
@@ -98,23 +98,23 @@ cdef Py_ssize_t run_stretch(
 @cython.final
 cdef class CpuProgram(Program):
     cdef Instruction* instructions
-    cdef list steps
+    cdef list nodes
     cdef bint busy
 
-    def __init__(self, list steps, dict addresses):
+    def __init__(self, list nodes, dict addresses):
         cdef Instruction* instruction
         cdef int64_t workspace
-        self.steps, self.instructions = steps, new_instructions(len(steps))
-        for position, step in enumerate(steps):
+        self.nodes, self.instructions = nodes, new_instructions(len(nodes))
+        for position, node in enumerate(nodes):
             instruction = &self.instructions[<Py_ssize_t>position]
             instruction.kernel = NULL
-            if step.host:
+            if node.host:
                 continue
-            instruction.kernel = describe_step(step, &instruction.launch, &workspace)
+            instruction.kernel = describe_node(node, &instruction.launch, &workspace)
             if instruction.kernel == NULL:
-                raise TypeError(f"{step.kernel}: the CPU has no kernel for these operands")
-            instruction.workspace_offset = addresses[step][1]
-            for index, operand in enumerate(step.outputs + step.inputs):
+                raise TypeError(f"{node.kernel}: the CPU has no kernel for these operands")
+            instruction.workspace_offset = addresses[node][1]
+            for index, operand in enumerate(node.outputs + node.inputs):
                 instruction.slots[index] = NO_SLOT
                 if isinstance(operand, tuple) and operand.buffer is not None:
                     instruction.slots[index], start = addresses[operand.buffer]
@@ -126,10 +126,10 @@ cdef class CpuProgram(Program):
 
     cdef void mark_stretches(self) noexcept:
         cdef Instruction* instruction
-        cdef Py_ssize_t position, end = len(self.steps)
+        cdef Py_ssize_t position, end = len(self.nodes)
         cdef int64_t elements = 0
         cdef bint calls_blas = False
-        for position in range(len(self.steps) - 1, -1, -1):
+        for position in range(len(self.nodes) - 1, -1, -1):
             instruction = &self.instructions[position]
             if instruction.kernel == NULL or elements > STRETCH:
                 end, elements, calls_blas = position + (instruction.kernel != NULL), 0, False
@@ -142,8 +142,8 @@ cdef class CpuProgram(Program):
         # Running writes addresses into the instructions, so a second thread needs its own.
         cdef Instruction* instructions = self.instructions
         if self.busy:
-            instructions = new_instructions(len(self.steps))
-            memcpy(instructions, self.instructions, len(self.steps) * sizeof(Instruction))
+            instructions = new_instructions(len(self.nodes))
+            memcpy(instructions, self.instructions, len(self.nodes) * sizeof(Instruction))
         self.busy = True
         try:
             return self.run_all(instructions, slots, stopwatch)
@@ -156,9 +156,9 @@ cdef class CpuProgram(Program):
     cdef int run_all(self, Instruction* instructions, char** slots, object stopwatch) except -1:
         cdef Py_ssize_t position = 0, end, reached
         cdef bint calls_blas
-        while position < len(self.steps):
+        while position < len(self.nodes):
             if instructions[position].kernel == NULL:
-                self.steps[position].host()
+                self.nodes[position].host()
                 position += 1
                 continue
             end, calls_blas = instructions[position].stretch_end, instructions[position].calls_blas
@@ -172,10 +172,10 @@ cdef class CpuProgram(Program):
             if calls_blas:
                 release_blas()
             if stopwatch is not None:
-                stopwatch(self.steps[position], started, perf_counter())
+                stopwatch(self.nodes[position], started, perf_counter())
             if reached < end:
-                raise self.steps[reached].fault(instructions[reached].launch.fault_value)
+                raise self.nodes[reached].fault(instructions[reached].launch.fault_value)
             position = end
-            if position < len(self.steps):
+            if position < len(self.nodes):
                 PyErr_CheckSignals()
         return 0

@@ -18,7 +18,7 @@ from cysinga._backends.cuda.launcher import (
     Plan,
     View,
 )
-from cysinga._backends.cuda.program import Arena, CudaProgram, plan_step
+from cysinga._backends.cuda.program import Arena, CudaProgram, plan_node
 from cysinga._core import Tensor, observer
 from cysinga._engine.observer import unobserved
 from cysinga._ops.random import add_generator
@@ -151,14 +151,14 @@ class CudaDevice(DeviceBridge):
         zeros = np.zeros(2, np.int64)
         self._driver.upload(self._fault_record.ptr, zeros.ctypes.data, zeros.nbytes)
 
-    def _workspace(self, step: Any) -> int | None:
+    def _workspace(self, node: Any) -> int | None:
         try:
-            return plan_step(step).workspace
+            return plan_node(node).workspace
         except DeclinedError:
             return None
 
-    def _program(self, steps: Sequence[Any], addresses: Any, arena_size: int) -> tuple[Any, int]:
+    def _program(self, nodes: Sequence[Any], addresses: Any, arena_size: int) -> tuple[Any, int]:
         with self._driver:
             arena = self._shared_arena() or Arena(self)
             self._shared_arena = weakref.ref(arena)
-        return CudaProgram(self, steps, addresses, arena, arena_size), 0
+        return CudaProgram(self, nodes, addresses, arena, arena_size), 0

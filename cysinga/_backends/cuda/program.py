@@ -18,22 +18,22 @@ from cysinga._backends.cuda.kernels.spans import SpanCopier
 from cysinga._backends.cuda.launcher import Plan, View, aligned
 from cysinga._core import Tensor, empty
 from cysinga._engine.observer import unobserved
-from cysinga._graph.steps import Buffer, Place, Step
+from cysinga._graph.nodes import Buffer, BufferView, Node
 
 if TYPE_CHECKING:
     from cysinga._backends.cuda.device import CudaDevice
 
-Stopwatch = Callable[[Step, float, float], None]
+Stopwatch = Callable[[Node, float, float], None]
 
 
-def plan_step(step: Step) -> Plan:
+def plan_node(node: Node) -> Plan:
     views = [
-        View(slot, 0, x.shape, x.steps, x.dtype) if isinstance(x, Place) else x
-        for slot, x in enumerate(step.outputs + step.inputs)
+        View(slot, 0, x.shape, x.strides, x.dtype) if isinstance(x, BufferView) else x
+        for slot, x in enumerate(node.outputs + node.inputs)
     ]
-    outputs, inputs = views[: len(step.outputs)], views[len(step.outputs) :]
-    plan = Plan(step.kernel, outputs, inputs, step.ints, step.reals, step.chain)
-    plan.fault = step.fault
+    outputs, inputs = views[: len(node.outputs)], views[len(node.outputs) :]
+    plan = Plan(node.kernel, outputs, inputs, node.ints, node.reals, node.chain)
+    plan.fault = node.fault
     return plan
 
 
@@ -62,22 +62,22 @@ class CudaProgram(ProgramBridge):
     def __init__(
         self,
         device: CudaDevice,
-        steps: Sequence[Step],
+        nodes: Sequence[Node],
         addresses: dict[Any, tuple[int, int]],
         arena: Arena,
         temporary_bytes: int,
     ) -> None:
         outside = {buffer: slot for buffer, (slot, _) in addresses.items() if slot}
         super().__init__(1 + len(outside))
-        self._device, self._steps, self._arena = device, steps, arena
-        self._plans = {step: plan_step(step) for step in steps if not step.host}
-        self._can_fault = any(step.fault for step in steps)
+        self._device, self._steps, self._arena = device, nodes, arena
+        self._plans = {node: plan_node(node) for node in nodes if not node.host}
+        self._can_fault = any(node.fault for node in nodes)
         self._addresses, self._size = dict(addresses), aligned(temporary_bytes)
         self._steady = [slot for b, slot in outside.items() if b.role in ("fixed", "constant")]
 
-        written = {buffer for step in steps for buffer in step.written()}
+        written = {buffer for node in nodes for buffer in node.written()}
         incoming, outgoing = [], []
-        for buffer, (low, high) in _extents(steps).items():
+        for buffer, (low, high) in _extents(nodes).items():
             if buffer.role in ("given", "result"):
                 span = outside[buffer], low, self._size, high - low
                 incoming += [span] * (buffer.role == "given")
@@ -98,13 +98,13 @@ class CudaProgram(ProgramBridge):
             try:
                 slots[0] = memory._address
                 self._bring_in(driver, slots)
-                self._run_steps(slots, stopwatch)
+                self._run_nodes(slots, stopwatch)
                 self._take_out(driver, slots)
             finally:
                 self._device._may_have_faulted |= self._can_fault
                 self._arena.give_back(memory)
 
-    def _run_steps(self, slots: list[int], stopwatch: Stopwatch | None) -> None:
+    def _run_nodes(self, slots: list[int], stopwatch: Stopwatch | None) -> None:
         # The first run at these addresses loads the kernels, which must not happen in a capture.
         addresses = [slots[0], *[slots[slot] for slot in self._steady]]
         if addresses != self._ran_at or stopwatch is not None:
@@ -119,12 +119,12 @@ class CudaProgram(ProgramBridge):
 
     def _captured(self, slots: list[int]) -> list[Callable[[], object]]:
         stages: list[Callable[[], object]] = []
-        for on_host, run in itertools.groupby(self._steps, lambda step: step.host is not None):
-            steps = list(run)
+        for on_host, run in itertools.groupby(self._steps, lambda node: node.host is not None):
+            nodes = list(run)
             if on_host:
-                stages += [step.host for step in steps if step.host]
+                stages += [node.host for node in nodes if node.host]
                 continue
-            bound = [(self._plans[step], self._addresses_of(step, slots)) for step in steps]
+            bound = [(self._plans[node], self._addresses_of(node, slots)) for node in nodes]
             stages.append(self._graph_of(functools.partial(_launch_all, self._device, bound)))
         return stages
 
@@ -141,31 +141,31 @@ class CudaProgram(ProgramBridge):
         return work
 
     def _launch_each(
-        self, steps: Sequence[Step], slots: list[int], stopwatch: Stopwatch | None
+        self, nodes: Sequence[Node], slots: list[int], stopwatch: Stopwatch | None
     ) -> None:
         driver = self._device._driver
-        for step in steps:
-            if step.host:
-                step.host()
+        for node in nodes:
+            if node.host:
+                node.host()
                 continue
             if stopwatch is not None:
                 driver.synchronize()
             started = time.perf_counter()
-            self._plans[step].run(driver, self._addresses_of(step, slots))
+            self._plans[node].run(driver, self._addresses_of(node, slots))
             if stopwatch is not None:
                 driver.synchronize()
-                stopwatch(step, started, time.perf_counter())
+                stopwatch(node, started, time.perf_counter())
 
-    def _addresses_of(self, step: Step, slots: list[int]) -> list[int]:
+    def _addresses_of(self, node: Node, slots: list[int]) -> list[int]:
         def address(operand: object) -> int:
-            if not isinstance(operand, Place) or operand.buffer is None:
+            if not isinstance(operand, BufferView) or operand.buffer is None:
                 return 0
             slot, start = self._addresses[operand.buffer]
             return int(slots[slot] + start + operand.offset)
 
-        workspace = slots[0] + self._addresses[step][1]
+        workspace = slots[0] + self._addresses[node][1]
         return [
-            *map(address, step.outputs + step.inputs),
+            *map(address, node.outputs + node.inputs),
             self._device._fault_record.ptr,
             workspace,
         ]
@@ -176,15 +176,17 @@ def _launch_all(device: CudaDevice, bound: list[tuple[Plan, list[int]]]) -> None
         plan.run(device._driver, addresses)
 
 
-def _extents(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
-    """The range of bytes that the steps reach in each buffer."""
+def _extents(nodes: Sequence[Node]) -> dict[Buffer, tuple[int, int]]:
+    """The range of bytes that the nodes reach in each buffer."""
     extents: dict[Buffer, tuple[int, int]] = {}
-    for step in steps:
-        for x in step.outputs + step.inputs:
-            if not isinstance(x, Place) or x.buffer is None:
+    for node in nodes:
+        for x in node.outputs + node.inputs:
+            if not isinstance(x, BufferView) or x.buffer is None:
                 continue
             size = x.dtype.itemsize
-            reaches = [(n - 1) * stride * size for n, stride in zip(x.shape, x.steps, strict=True)]
+            reaches = [
+                (n - 1) * stride * size for n, stride in zip(x.shape, x.strides, strict=True)
+            ]
             low = x.offset + sum(reach for reach in reaches if reach < 0)
             high = x.offset + sum(reach for reach in reaches if reach > 0) + size
             if x.nbytes:

@@ -5,17 +5,17 @@ from typing import Any
 
 from cysinga._core import Tensor
 from cysinga._engine.pytree import describe, rebuild
-from cysinga._graph.recording import adopt, stand_in
+from cysinga._graph.recording import adopt, placeholder
 
 
-class StandIns:
+class Placeholders:
     """A copy of the arguments, whose tensors have the same elements under Blocks of their own.
 
     So the recorder can tell an argument from the same tensor reached in another way.
     """
 
     def __init__(self, arguments: tuple[Any, ...], tensors: list[Tensor]) -> None:
-        self.tensors = [stand_in(tensor) for tensor in tensors]
+        self.tensors = [placeholder(tensor) for tensor in tensors]
         self.arguments = rebuild(arguments, iter(self.tensors))
         self._blocks = [tensor._memory for tensor in self.tensors]
         self._outline = describe(self.arguments, [])

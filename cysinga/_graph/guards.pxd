@@ -2,7 +2,7 @@ cimport cython
 
 
 @cython.final
-cdef class Snapshot:
+cdef class Guards:
     cdef list dicts, collections, arrays, lookups, cells, tensors, generators
     cdef readonly bint has_users_code  # whose behaviour might depend on more than is watched
 
@@ -18,4 +18,4 @@ cdef class Snapshot:
     cdef add_function(self, function)
     cdef add_namespace(self, namespace)
     cdef look_up(self, namespace, names)
-    cpdef bint holds(self) except -1
+    cpdef bint check(self) except -1

@@ -1,4 +1,4 @@
-"""A recording as plain data: a list of steps over places in buffers."""
+"""A recording as plain data: a list of nodes over views of buffers."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ class Buffer:
     block: Block | None = None
 
 
-class Place(NamedTuple):
-    """A tensor's window on a buffer. With no buffer, it only tells a kernel a shape."""
+class BufferView(NamedTuple):
+    """A tensor's view of a buffer. With no buffer, it only tells a kernel a shape."""
 
     buffer: Buffer | None
     offset: int  # in bytes
     shape: tuple[int, ...]
-    steps: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: np.dtype[Any]
 
     @property
@@ -47,40 +47,40 @@ class Place(NamedTuple):
         if self.buffer is None or self.buffer.role != "temporary" or self.offset:
             return False
         expected = 1
-        for step, length in sorted(self._layout()):
-            if step != expected:
+        for stride, length in sorted(self._layout()):
+            if stride != expected:
                 return False
             expected *= length
         return self.nbytes == self.buffer.size
 
     @property
     def is_row_major(self) -> bool:
-        return self.lies_like(new_place(self.shape, self.dtype))
+        return self.same_layout(new_view(self.shape, self.dtype))
 
-    def lies_like(self, other: Place) -> bool:
+    def same_layout(self, other: BufferView) -> bool:
         same_kind = self.shape == other.shape and self.dtype is other.dtype
         return same_kind and self._layout() == other._layout()
 
     def is_same(self, other: object) -> bool:
-        return isinstance(other, Place) and self[:2] == other[:2] and self.lies_like(other)
+        return isinstance(other, BufferView) and self[:2] == other[:2] and self.same_layout(other)
 
-    def fresh(self) -> Place:
-        """A new temporary that lies like this dense place."""
+    def fresh(self) -> BufferView:
+        """A new temporary with the layout of this dense view."""
         return self._replace(buffer=Buffer("temporary", self.nbytes), offset=0)
 
     def _layout(self) -> list[tuple[int, int]]:
-        return [pair for pair in zip(self.steps, self.shape, strict=True) if pair[1] != 1]
+        return [pair for pair in zip(self.strides, self.shape, strict=True) if pair[1] != 1]
 
 
-def new_place(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Place:
+def new_view(shape: tuple[int, ...], dtype: np.dtype[Any]) -> BufferView:
     """A new row-major temporary."""
-    steps = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Place(None, 0, shape, steps, dtype).fresh()
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return BufferView(None, 0, shape, strides, dtype).fresh()
 
 
 @dataclass(eq=False)
-class Step:
-    """One launch or, with `host`, a call to Python. Operands are Places, numbers or None."""
+class Node:
+    """One launch or, with `host`, a call to Python. Operands are BufferViews, numbers or None."""
 
     kernel: str
     outputs: list[Any] = field(default_factory=list)
@@ -103,42 +103,42 @@ class Step:
 
 
 def buffers_in(operands: list[Any]) -> Iterator[Buffer]:
-    return (x.buffer for x in operands if isinstance(x, Place) and x.buffer is not None)
+    return (x.buffer for x in operands if isinstance(x, BufferView) and x.buffer is not None)
 
 
 class Uses:
-    """Which steps, by position, read and write each buffer."""
+    """Which nodes, by position, read and write each buffer."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, nodes: list[Node]) -> None:
         self.readers: dict[Buffer | None, set[int]] = {}
         self.writers: dict[Buffer | None, list[int]] = {}  # in order
-        self.host_calls = [place for place, step in enumerate(steps) if step.host]
-        for position, step in enumerate(steps):
-            self.add(position, step)
+        self.host_calls = [position for position, node in enumerate(nodes) if node.host]
+        for position, node in enumerate(nodes):
+            self.add(position, node)
 
-    def add(self, position: int, step: Step) -> None:
-        for buffer in step.read():
+    def add(self, position: int, node: Node) -> None:
+        for buffer in node.read():
             self.readers.setdefault(buffer, set()).add(position)
-        for buffer in set(step.written()):
+        for buffer in set(node.written()):
             insort(self.writers.setdefault(buffer, []), position)
 
-    def remove(self, position: int, step: Step) -> None:
-        for buffer in step.read():
+    def remove(self, position: int, node: Node) -> None:
+        for buffer in node.read():
             self.readers[buffer].discard(position)
-        for buffer in set(step.written()):
+        for buffer in set(node.written()):
             del self.writers[buffer][bisect_left(self.writers[buffer], position)]
 
-    def only_writer(self, place: object) -> int | None:
-        """The one step that writes this whole temporary, if there is just one."""
-        if not isinstance(place, Place) or not place.is_whole_temporary:
+    def only_writer(self, view: object) -> int | None:
+        """The one node that writes this whole temporary, if there is just one."""
+        if not isinstance(view, BufferView) or not view.is_whole_temporary:
             return None
-        writers = self.writers.get(place.buffer, [])
+        writers = self.writers.get(view.buffer, [])
         return writers[0] if len(writers) == 1 else None
 
-    def private_writer(self, place: object, reader: int) -> int | None:
+    def private_writer(self, view: object, reader: int) -> int | None:
         """The same, if only `reader` reads it."""
-        if isinstance(place, Place) and self.readers.get(place.buffer) == {reader}:
-            return self.only_writer(place)
+        if isinstance(view, BufferView) and self.readers.get(view.buffer) == {reader}:
+            return self.only_writer(view)
         return None
 
     def unchanged(self, operands: list[Any], start: int, end: int) -> bool:

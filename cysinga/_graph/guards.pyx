@@ -1,4 +1,4 @@
-"""The Python state that a recording was made under, and a quick check that it still holds."""
+"""The Python state that a recording was made under, and a quick check that it is unchanged."""
 
 cimport cython
 from cpython.dict cimport PyDict_Next
@@ -58,7 +58,7 @@ class Slots(Mapping):
 
 
 @cython.final
-cdef class Snapshot:
+cdef class Guards:
     """It follows variables into collections, functions and objects.
 
     An object whose class has `_unwatched` has every attribute watched, but for those. Other
@@ -194,21 +194,21 @@ cdef class Snapshot:
                 self.lookups.append((namespace, name, namespace[name]))
                 self.waiting.append(namespace[name])
 
-    cpdef bint holds(self) except -1:
+    cpdef bint check(self) except -1:
         cdef tuple record, members
-        cdef Py_ssize_t place, cursor
+        cdef Py_ssize_t index, cursor
         cdef PyObject* key
         cdef PyObject* value
         for record in self.dicts:
             if len(record[0]) != <Py_ssize_t>record[1]:
                 return False
             members, cursor = record[2], 0
-            for place in range(0, len(members), 2):
+            for index in range(0, len(members), 2):
                 if not PyDict_Next(record[0], &cursor, &key, &value):
                     return False
-                if not is_alike(<object>key, members[place]):
+                if not is_alike(<object>key, members[index]):
                     return False
-                then = members[place + 1]
+                then = members[index + 1]
                 if then is not MISSING and not is_alike(<object>value, then):
                     return False
         for record in self.collections:
