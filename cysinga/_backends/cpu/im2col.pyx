@@ -1,7 +1,7 @@
 """The general convolution: unfold windows into rows, then multiply with BLAS.
 
 It takes every stride, dilation and grouping, in float32 and float64. Its operands are those of the
-fast kernels: y is channels-last, as is a gradient of x; x and the filters lie anyhow.
+fast kernels: y is channels-last, as is a gradient of x; x and the filters have any strides.
 """
 
 from cython cimport floating
@@ -89,12 +89,12 @@ cdef void exchange_windows(
 ) noexcept nogil:
     """Copy the windows of `count` output pixels into rows or, for x's gradient, add them back."""
     cdef const int64_t* strides = job.x.strides
-    cdef int64_t width = job.y.shape[3], area = job.y.shape[2] * width, step = strides[1]
+    cdef int64_t width = job.y.shape[3], area = job.y.shape[2] * width, stride = strides[1]
     cdef int64_t channels = job.channels, pixel, top, left, r, s, h, w, c
     cdef floating* image
     cdef floating* x
     for pixel in range(first, first + count):
-        image = <floating*>job.x.data + pixel // area * strides[0] + group * channels * step
+        image = <floating*>job.x.data + pixel // area * strides[0] + group * channels * stride
         top = pixel % area // width * job.ints[CS_STRIDE_H] - job.ints[CS_PAD_H]
         left = pixel % width * job.ints[CS_STRIDE_W] - job.ints[CS_PAD_W]
         for r in range(job.w.shape[2]):
@@ -108,7 +108,7 @@ cdef void exchange_windows(
                             x[c] += rows[c]
                     else:
                         for c in range(channels):
-                            rows[c] = x[c * step]
+                            rows[c] = x[c * stride]
                 elif job.direction != INPUT_GRADIENT:
                     for c in range(channels):
                         rows[c] = 0
@@ -136,7 +136,7 @@ cdef void exchange_filters(const Job* job, floating* packed) noexcept nogil:
 
 cdef void run_task(const Job* job, floating* rows, int64_t task) noexcept nogil:
     """A task is one group of a block of pixels, of an image, or of a part of the batch."""
-    cdef int64_t group = task % job.groups, index = task // job.groups, y_step = job.w.shape[0]
+    cdef int64_t group = task % job.groups, index = task // job.groups, y_stride = job.w.shape[0]
     cdef int64_t depth = job.depth, filters = job.filters, first, end, count, pixel, k
     cdef floating* w = <floating*>job.packed + group * filters * depth
     cdef floating* y
@@ -153,19 +153,19 @@ cdef void run_task(const Job* job, floating* rows, int64_t task) noexcept nogil:
         memset(w, 0, filters * depth * sizeof(floating))
     while first < end:
         count = cs_min(job.block, end - first)
-        y = <floating*>job.y.data + first * y_step + group * filters
+        y = <floating*>job.y.data + first * y_stride + group * filters
         if job.direction == INPUT_GRADIENT:
-            gemm(count, depth, filters, one, y, Lie(y_step, False), w, Lie(depth, False),
+            gemm(count, depth, filters, one, y, Lie(y_stride, False), w, Lie(depth, False),
                  zero, rows, depth)
         exchange_windows(job, rows, group, first, count)
         if job.direction == FORWARD:
             for pixel in range(count):
                 for k in range(filters):
-                    y[pixel * y_step + k] = 0 if bias == NULL else bias[group * filters + k]
+                    y[pixel * y_stride + k] = 0 if bias == NULL else bias[group * filters + k]
             gemm(count, filters, depth, one, rows, Lie(depth, False), w, Lie(depth, True),
-                 one, y, y_step)
+                 one, y, y_stride)
         elif job.direction == FILTER_GRADIENT:
-            gemm(filters, depth, count, one, y, Lie(y_step, True), rows, Lie(depth, False),
+            gemm(filters, depth, count, one, y, Lie(y_stride, True), rows, Lie(depth, False),
                  one, w, depth)
         first += count
 

@@ -40,7 +40,7 @@ typedef union {
  * from `first`. */
 typedef struct {
     void (*row)(cs_total *total, const void *x, int64_t count, const void *centre, int64_t first);
-    void (*columns)(cs_total *totals, const void *x, int64_t rows, int64_t row_step,
+    void (*columns)(cs_total *totals, const void *x, int64_t rows, int64_t row_stride,
                     int64_t columns, const void *centres, int64_t first);
 } cs_reducer;
 
@@ -51,8 +51,8 @@ typedef struct {
     const cs_loop *const *casts;       /* [to][from] */
     const cs_reducer *const *reducers; /* [dtype][reduction] */
     /* to[r][c] = from[c][r], for four-byte elements */
-    void (*transpose)(void *to, int64_t to_step, const void *from, int64_t from_step, int64_t rows,
-                      int64_t columns);
+    void (*transpose)(void *to, int64_t to_stride, const void *from, int64_t from_stride,
+                      int64_t rows, int64_t columns);
 } cs_variant;
 
 /* The variants in this build that this processor can run, slowest first; NULL past the last. */
@@ -71,24 +71,24 @@ static inline void *cs_take(cs_arena *arena, int64_t bytes) {
 }
 
 /* A buffer for each thread. A prefetcher that has followed a stride to the end of an array runs on
- * for dozens more, and takes cache lines from any thread that is writing there. So the rooms
+ * for dozens more, and takes cache lines from any thread that is writing there. So the buffers
  * have margins, which nothing touches. */
 typedef struct {
     char *first;
-    int64_t step;
-} cs_rooms;
+    int64_t stride;
+} cs_scratch;
 
 enum { CS_WIDEST_MARGIN = 512 << 10 };
 
-static inline cs_rooms cs_take_rooms(cs_arena *arena, int64_t threads, int64_t bytes) {
+static inline cs_scratch cs_take_scratch(cs_arena *arena, int64_t threads, int64_t bytes) {
     bytes = cs_round_up(bytes, 64);
     int64_t margin = threads > 1 ? cs_min(bytes, CS_WIDEST_MARGIN) : 0;
     cs_take(arena, margin);
-    return (cs_rooms){cs_take(arena, threads * (bytes + margin)), bytes + margin};
+    return (cs_scratch){cs_take(arena, threads * (bytes + margin)), bytes + margin};
 }
 
-static inline void *cs_room(cs_rooms rooms, int thread) {
-    return rooms.first + thread * rooms.step;
+static inline void *cs_scratch_of(cs_scratch scratch, int thread) {
+    return scratch.first + thread * scratch.stride;
 }
 
 /* The ints of a convolution or pooling launch. */

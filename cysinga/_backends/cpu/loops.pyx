@@ -15,7 +15,7 @@ from cysinga._backends.cpu.runtime cimport (
     simd,
 )
 from cysinga._backends.cpu.strided cimport (
-    MAX_WALKED,
+    MAX_TILED,
     TASK,
     TILE,
     Patch,
@@ -43,7 +43,7 @@ cdef struct Job:
     const cs_view* views
     cs_loop loop
     const int64_t* chain  # the launch's ints, if there is no single loop
-    int dtypes[MAX_WALKED]  # those that the loop reads and writes
+    int dtypes[MAX_TILED]  # those that the loop reads and writes
     int64_t piece  # for run_long_rows: the elements of one call
 
 
@@ -57,12 +57,12 @@ cdef inline void run_loop(
 
 
 cdef void run_long_rows(void* data, int64_t task, int thread) noexcept nogil:
-    """Each operand is read where it lies, or has one value along a row."""
+    """Each operand is read in place, or has one value along a row."""
     cdef Job* job = <Job*>data
     cdef Tiling* tiling = &job.tiling
-    cdef int64_t buffers[MAX_WALKED][TILE]
-    cdef char* operands[MAX_WALKED]
-    cdef char* buffered[MAX_WALKED]  # where the value in each buffer came from
+    cdef int64_t buffers[MAX_TILED][TILE]
+    cdef char* operands[MAX_TILED]
+    cdef char* buffered[MAX_TILED]  # where the value in each buffer came from
     cdef Tile tile
     cdef int64_t index, done, first = task * tiling.tiles_per_task
     cdef int operand, last = tiling.ndim - 1
@@ -72,7 +72,7 @@ cdef void run_long_rows(void* data, int64_t task, int thread) noexcept nogil:
         find_tile(tiling, index, &tile)
         for _ in range(tile.rows):
             for operand in range(tiling.operands):
-                if tiling.steps[operand][last] == 0 and buffered[operand] != tile.data[operand]:
+                if tiling.strides[operand][last] == 0 and buffered[operand] != tile.data[operand]:
                     buffered[operand] = tile.data[operand]
                     operands[operand] = <char*>buffers[operand]
                     convert(
@@ -82,36 +82,36 @@ cdef void run_long_rows(void* data, int64_t task, int thread) noexcept nogil:
             done = 0
             while done < tile.columns:
                 for operand in range(tiling.operands):
-                    if tiling.steps[operand][last]:
-                        operands[operand] = tile.data[operand] + done * tiling.steps[operand][last]
+                    if tiling.strides[operand][last]:
+                        operands[operand] = tile.data[operand] + done * tiling.strides[operand][last]
                 run_loop(job, cs_min(job.piece, tile.columns - done), operands, tiling.operands - 1)
                 done += job.piece
             for operand in range(tiling.operands):
-                tile.data[operand] += tiling.steps[operand][last - 1]
+                tile.data[operand] += tiling.strides[operand][last - 1]
 
 
 cdef int64_t long_row_piece(const Job* job) noexcept nogil:
     """How many elements `run_long_rows` should take at once, or 0 if it cannot be used."""
     cdef const Tiling* tiling = &job.tiling
     cdef int operand, last = tiling.ndim - 1
-    cdef int64_t step, piece = cs_min(tiling.shape[last], 4 * TILE)
+    cdef int64_t stride, piece = cs_min(tiling.shape[last], 4 * TILE)
     if piece < LONG_ROW:
         return 0
     for operand in range(tiling.operands):
-        step = tiling.steps[operand][last]
-        if step == 0 and operand:
-            piece = cs_min(piece, REFILLED if tiling.steps[operand][last - 1] else TILE)
+        stride = tiling.strides[operand][last]
+        if stride == 0 and operand:
+            piece = cs_min(piece, REFILLED if tiling.strides[operand][last - 1] else TILE)
         elif (
             job.views[operand].dtype != job.dtypes[operand]
-            or step != cs_itemsize(job.dtypes[operand])
+            or stride != cs_itemsize(job.dtypes[operand])
         ):
             return 0
     return piece
 
 
 cdef bint run_at_once(const Job* job, int count) noexcept nogil:
-    """Small operands that already lie alike are not worth cutting into tiles."""
-    cdef char* operands[MAX_WALKED]
+    """Small operands that already have the same layout are not worth cutting into tiles."""
+    cdef char* operands[MAX_TILED]
     cdef const cs_view* view
     cdef int64_t size = cs_size(job.views)
     cdef int operand
@@ -131,8 +131,8 @@ cdef bint run_at_once(const Job* job, int count) noexcept nogil:
 cdef void run_tiles(void* data, int64_t task, int thread) noexcept nogil:
     cdef Job* job = <Job*>data
     cdef Tiling* tiling = &job.tiling
-    cdef int64_t buffers[MAX_WALKED][TILE]
-    cdef char* operands[MAX_WALKED]
+    cdef int64_t buffers[MAX_TILED][TILE]
+    cdef char* operands[MAX_TILED]
     cdef Tile tile, previous
     cdef Patch patch
     cdef int64_t index, first = task * tiling.tiles_per_task
@@ -170,8 +170,8 @@ cdef void follow_chain(
     """ints: the dtype, the number of rows, and for each row its index in the table followed, from
     bit 16, by a byte for each value that it reads: 1 + its number among the inputs and results."""
     cdef int64_t results[CS_MAX_INTS][CHAINED]
-    cdef char* values[MAX_WALKED + CS_MAX_INTS]
-    cdef char* arguments[MAX_WALKED]
+    cdef char* values[MAX_TILED + CS_MAX_INTS]
+    cdef char* arguments[MAX_TILED]
     cdef const cs_row* table = simd().rows
     cdef int64_t done = 0, reads, rows = ints[1]
     cdef int value, row

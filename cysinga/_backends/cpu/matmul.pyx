@@ -53,23 +53,23 @@ cdef inline int64_t column_stride(const cs_view* view) noexcept nogil:
     return view.strides[view.ndim - 1]
 
 
-cdef inline Lie lie_of(const cs_view* view) noexcept nogil:
+cdef inline Lie layout_of(const cs_view* view) noexcept nogil:
     cdef int64_t rows = view.shape[view.ndim - 2], columns = view.shape[view.ndim - 1]
     if (columns == 1 or column_stride(view) == 1) and (rows == 1 or row_stride(view) >= columns):
         return Lie(row_stride(view) if rows > 1 else columns, False)
     return Lie(column_stride(view) if columns > 1 else rows, True)
 
 
-cdef inline Lie flipped(Lie lie) noexcept nogil:
-    return Lie(lie.step, not lie.transposed)
+cdef inline Lie flipped(Lie layout) noexcept nogil:
+    return Lie(layout.step, not layout.transposed)
 
 
-cdef inline int64_t step_down(Lie lie) noexcept nogil:
-    return 1 if lie.transposed else lie.step
+cdef inline int64_t stride_down(Lie layout) noexcept nogil:
+    return 1 if layout.transposed else layout.step
 
 
-cdef inline int64_t step_across(Lie lie) noexcept nogil:
-    return lie.step if lie.transposed else 1
+cdef inline int64_t stride_across(Lie layout) noexcept nogil:
+    return layout.step if layout.transposed else 1
 
 
 cdef char* corner(const cs_view* view, int64_t matrix, int64_t row, int64_t column) noexcept nogil:
@@ -84,12 +84,12 @@ cdef char* corner(const cs_view* view, int64_t matrix, int64_t row, int64_t colu
 cdef double blocked_dot(
     const Job* job, const floating* a, const floating* b, int64_t start, int64_t end
 ) noexcept nogil:
-    cdef int64_t a_step = step_across(lie_of(&job.views[A]))
-    cdef int64_t b_step = step_down(lie_of(&job.views[B]))
+    cdef int64_t a_stride = stride_across(layout_of(&job.views[A]))
+    cdef int64_t b_stride = stride_down(layout_of(&job.views[B]))
     cdef double total = 0
     while start < end:
         total += dot(
-            cs_min(DOT_BLOCK, end - start), a + start * a_step, a_step, b + start * b_step, b_step
+            cs_min(DOT_BLOCK, end - start), a + start * a_stride, a_stride, b + start * b_stride, b_stride
         )
         start += DOT_BLOCK
     return total
@@ -103,45 +103,45 @@ cdef void multiply_floats(
     const Job* job, floating* c, const floating* a, const floating* b, int64_t m, int64_t n,
     int64_t column
 ) noexcept nogil:
-    cdef Lie a_lie = lie_of(&job.views[A]), b_lie = lie_of(&job.views[B])
-    cdef int64_t c_step = lie_of(&job.views[C]).step, i, j
+    cdef Lie a_layout = layout_of(&job.views[A]), b_layout = layout_of(&job.views[B])
+    cdef int64_t c_stride = layout_of(&job.views[C]).step, i, j
     cdef const floating* bias = <const floating*>job.views[BIAS].data
     # Some gemv kernels scale the old values even by 0, and so keep a NaN among them.
     cdef floating one = 1, beta = bias != NULL or job.m == 1 or job.n == 1
     for i in range(m if beta else 0):
         for j in range(n):
-            c[i * c_step + j] = 0 if bias == NULL else bias[column + j]
+            c[i * c_stride + j] = 0 if bias == NULL else bias[column + j]
     if job.m == 1 and job.n == 1:
         store_dot(job, c, blocked_dot(job, a, b, 0, job.k))
     elif job.n == 1:
-        gemv(m, job.k, one, a, a_lie, b, step_down(b_lie), beta, c, c_step)
+        gemv(m, job.k, one, a, a_layout, b, stride_down(b_layout), beta, c, c_stride)
     elif job.m == 1:
-        gemv(n, job.k, one, b, flipped(b_lie), a, step_across(a_lie), beta, c, 1)
+        gemv(n, job.k, one, b, flipped(b_layout), a, stride_across(a_layout), beta, c, 1)
     else:
-        gemm(m, n, job.k, one, a, a_lie, b, b_lie, beta, c, c_step)
+        gemm(m, n, job.k, one, a, a_layout, b, b_layout, beta, c, c_stride)
 
 
 cdef void multiply_integers(
     const Job* job, integer* c, const integer* a, const integer* b, int64_t m, int64_t n
 ) noexcept nogil:
-    cdef Lie a_lie = lie_of(&job.views[A]), b_lie = lie_of(&job.views[B])
-    cdef int64_t a_step = step_across(a_lie), j, p
+    cdef Lie a_layout = layout_of(&job.views[A]), b_layout = layout_of(&job.views[B])
+    cdef int64_t a_stride = stride_across(a_layout), j, p
     cdef integer value
     for _ in range(m):
-        if b_lie.transposed:
+        if b_layout.transposed:
             for j in range(n):
                 value = 0
                 for p in range(job.k):
-                    value += a[p * a_step] * b[j * b_lie.step + p]
+                    value += a[p * a_stride] * b[j * b_layout.step + p]
                 c[j] = value
         else:
             for j in range(n):
                 c[j] = 0
             for p in range(job.k):
-                value = a[p * a_step]
+                value = a[p * a_stride]
                 for j in range(n):
-                    c[j] += value * b[p * b_lie.step + j]
-        a += step_down(a_lie)
+                    c[j] += value * b[p * b_layout.step + j]
+        a += stride_down(a_layout)
         c += row_stride(&job.views[C])
 
 

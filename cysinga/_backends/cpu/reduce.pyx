@@ -57,7 +57,7 @@ cdef struct Axes:
     int ndim
     int64_t size
     int64_t shape[CS_MAX_DIMS]
-    int64_t steps[OPERANDS][CS_MAX_DIMS]  # in bytes
+    int64_t strides[OPERANDS][CS_MAX_DIMS]  # in bytes
 
 
 cdef struct Job:
@@ -72,31 +72,31 @@ cdef struct Job:
     cs_total* partial  # [part][block][width], if there are several parts
 
 
-cdef void add_axis(Axes* axes, int64_t length, const int64_t* steps) noexcept nogil:
+cdef void add_axis(Axes* axes, int64_t length, const int64_t* strides) noexcept nogil:
     cdef int operand
     cdef bint merges = axes.ndim > 0
     for operand in range(OPERANDS):
-        merges = merges and axes.steps[operand][axes.ndim - 1] == steps[operand] * length
+        merges = merges and axes.strides[operand][axes.ndim - 1] == strides[operand] * length
     if not merges:
         axes.shape[axes.ndim] = 1
         axes.ndim += 1
     axes.shape[axes.ndim - 1] *= length
     axes.size *= length
     for operand in range(OPERANDS):
-        axes.steps[operand][axes.ndim - 1] = steps[operand]
+        axes.strides[operand][axes.ndim - 1] = strides[operand]
 
 
 cdef inline int64_t offset_of(const Axes* axes, int operand, int64_t index) noexcept nogil:
     cdef int64_t offset = 0
     cdef int axis
     for axis in range(axes.ndim - 1, 0, -1):
-        offset += index % axes.shape[axis] * axes.steps[operand][axis]
+        offset += index % axes.shape[axis] * axes.strides[operand][axis]
         index //= axes.shape[axis]
-    return offset + index * axes.steps[operand][0]
+    return offset + index * axes.strides[operand][0]
 
 
-cdef inline int64_t inner_step(const Axes* axes, int operand) noexcept nogil:
-    return axes.steps[operand][axes.ndim - 1]
+cdef inline int64_t inner_stride(const Axes* axes, int operand) noexcept nogil:
+    return axes.strides[operand][axes.ndim - 1]
 
 
 cdef inline int64_t inner_length(const Axes* axes) noexcept nogil:
@@ -107,7 +107,7 @@ cdef void split_axes(Job* job) noexcept nogil:
     cdef const cs_view* x = &job.views[X]
     cdef const cs_view* view
     cdef int order[CS_MAX_DIMS]
-    cdef int64_t steps[OPERANDS]
+    cdef int64_t strides[OPERANDS]
     cdef int place, axis, operand
     job.kept.ndim = job.reduced.ndim = 0
     job.kept.size = job.reduced.size = 1
@@ -116,19 +116,19 @@ cdef void split_axes(Job* job) noexcept nogil:
         axis = order[place]
         for operand in range(OPERANDS):
             view = &job.views[operand]
-            steps[operand] = 0
+            strides[operand] = 0
             if view.ndim != CS_ABSENT and view.shape[axis] != 1:
-                steps[operand] = view.strides[axis] * cs_itemsize(view.dtype)
+                strides[operand] = view.strides[axis] * cs_itemsize(view.dtype)
         if x.shape[axis] != 1:
             add_axis(
-                &job.reduced if job.views[OUT].shape[axis] == 1 else &job.kept, x.shape[axis], steps
+                &job.reduced if job.views[OUT].shape[axis] == 1 else &job.kept, x.shape[axis], strides
             )
     for operand in range(OPERANDS):
-        steps[operand] = 0
+        strides[operand] = 0
     if job.kept.ndim == 0:
-        add_axis(&job.kept, 1, steps)
+        add_axis(&job.kept, 1, strides)
     if job.reduced.ndim == 0:
-        add_axis(&job.reduced, 1, steps)
+        add_axis(&job.reduced, 1, strides)
 
 
 cdef void lay_out(Job* job, const cs_launch* launch) noexcept nogil:
@@ -141,14 +141,14 @@ cdef void lay_out(Job* job, const cs_launch* launch) noexcept nogil:
     job.reducer = &simd().reducers[job.dtype][job.kind]
     split_axes(job)
 
-    cdef int64_t kept_step = cs_abs(inner_step(&job.kept, X))
+    cdef int64_t kept_stride = cs_abs(inner_stride(&job.kept, X))
     job.by_columns = inner_length(&job.kept) > 1 and (
-        inner_length(&job.reduced) < SHORT or 0 < kept_step < cs_abs(inner_step(&job.reduced, X))
+        inner_length(&job.reduced) < SHORT or 0 < kept_stride < cs_abs(inner_stride(&job.reduced, X))
     )
     job.width = cs_min(inner_length(&job.kept), TILE)
     if not job.by_columns:
         job.width = cs_min(job.width, cs_max(1, TASK // cs_max(job.reduced.size, 1)))
-    elif not lies_ready(job, &job.kept):
+    elif not is_readable(job, &job.kept):
         job.width = cs_min(job.width, GATHERED_COLUMNS)
     job.blocks_per_row = cs_ceil_div(inner_length(&job.kept), job.width)
     job.blocks = job.kept.size // inner_length(&job.kept) * job.blocks_per_row
@@ -163,12 +163,12 @@ cdef void lay_out(Job* job, const cs_launch* launch) noexcept nogil:
     job.partial = <cs_total*>launch.workspace
 
 
-cdef inline bint lies_ready(const Job* job, const Axes* axes) noexcept nogil:
+cdef inline bint is_readable(const Job* job, const Axes* axes) noexcept nogil:
     """Whether the reducer can read along these axes without a gather."""
     cdef int dtype = job.views[X].dtype
     if dtype == CS_BOOL and job.kind in (CS_MIN, CS_MAX):
         dtype = CS_UINT8  # any byte but 0 is true, which matters to a sum but not to these
-    return dtype == job.dtype and inner_step(axes, X) == cs_itemsize(job.dtype)
+    return dtype == job.dtype and inner_stride(axes, X) == cs_itemsize(job.dtype)
 
 
 cdef void start_totals(const Job* job, cs_total* totals, int64_t count) noexcept nogil:
@@ -188,13 +188,13 @@ cdef void start_totals(const Job* job, cs_total* totals, int64_t count) noexcept
 
 
 cdef void combine(
-    const Job* job, cs_total* totals, const cs_total* more, int64_t rows, int64_t step,
+    const Job* job, cs_total* totals, const cs_total* more, int64_t rows, int64_t stride,
     int64_t width
 ) noexcept nogil:
     cdef int kind = job.kind
     kind = CS_MIN if kind == CS_FIND else CS_SUM if kind in (CS_SUM_ABS, CS_SUM_SQUARES) else kind
     simd().reducers[CS_FLOAT64 if job.real else CS_INT64][kind].columns(
-        totals, more, rows, step, width, NULL, 0
+        totals, more, rows, stride, width, NULL, 0
     )
 
 
@@ -208,8 +208,8 @@ cdef void reduce_run(
     cdef char* data
     if not job.by_columns:
         for column in range(width):
-            data = run.data + column * run.column_step
-            if lies_ready(job, &job.reduced):
+            data = run.data + column * run.column_stride
+            if is_readable(job, &job.reduced):
                 job.reducer.row(&totals[column], data, length, centres + column * size, first)
                 continue
             done = 0
@@ -217,17 +217,17 @@ cdef void reduce_run(
                 count = cs_min(TILE, length - done)
                 convert(
                     packed_patch(buffer, job.dtype, count),
-                    Patch(data + done * run.row_step, 0, run.row_step, run.dtype), 1, count,
+                    Patch(data + done * run.row_stride, 0, run.row_stride, run.dtype), 1, count,
                 )
                 job.reducer.row(
                     &totals[column], buffer, count, centres + column * size, first + done
                 )
                 done += count
-    elif lies_ready(job, &job.kept):
-        if run.row_step == width * size and 2 * width <= FOLDED and job.kind != CS_FIND:
+    elif is_readable(job, &job.kept):
+        if run.row_stride == width * size and 2 * width <= FOLDED and job.kind != CS_FIND:
             done = reduce_folded(job, totals, run.data, length, width, centres)
         job.reducer.columns(
-            totals, run.data + done * run.row_step, length - done, run.row_step // size, width,
+            totals, run.data + done * run.row_stride, length - done, run.row_stride // size, width,
             centres, first,
         )
     else:
@@ -235,7 +235,7 @@ cdef void reduce_run(
             count = cs_min(TILE // width, length - done)
             convert(packed_patch(buffer, job.dtype, width), run, count, width)
             job.reducer.columns(totals, buffer, count, width, width, centres, first + done)
-            run.data += count * run.row_step
+            run.data += count * run.row_stride
             done += count
 
 
@@ -265,7 +265,7 @@ cdef inline Patch kept_patch(const Job* job, int operand, int64_t start) noexcep
     return Patch(
         view.data + offset_of(&job.kept, operand, start),
         0,
-        inner_step(&job.kept, operand),
+        inner_stride(&job.kept, operand),
         view.dtype,
     )
 
@@ -290,7 +290,7 @@ cdef void reduce_block(
         centre = kept_patch(job, CENTRE, start)
     convert(packed_patch(centres, job.dtype, width), centre, 1, width)
     start_totals(job, totals, width)
-    run.row_step = inner_step(&job.reduced, X)
+    run.row_stride = inner_stride(&job.reduced, X)
     while position < end:
         length = inner_length(&job.reduced)
         length = cs_min(length - position % length, end - position)
@@ -337,7 +337,7 @@ cdef int64_t plan_reduction(const cs_launch* launch) noexcept nogil:
 cdef void run_reduction(cs_launch* launch) noexcept nogil:
     """out <- x, centre (or None). reals: what to divide a float result by."""
     cdef Job job
-    cdef int64_t block, start, step
+    cdef int64_t block, start, stride
     cdef cs_total* totals
     lay_out(&job, launch)
     if job.parts == 1:
@@ -346,10 +346,10 @@ cdef void run_reduction(cs_launch* launch) noexcept nogil:
         )
         return
     parallel(launch.threads, job.parts * job.blocks, reduce_part, &job)
-    step = job.blocks * job.width
+    stride = job.blocks * job.width
     for block in range(job.blocks):
         totals = job.partial + block * job.width
-        combine(&job, totals, totals + step, job.parts - 1, step, find_block(&job, block, &start))
+        combine(&job, totals, totals + stride, job.parts - 1, stride, find_block(&job, block, &start))
         store_block(&job, block, totals)
 
 

@@ -67,13 +67,13 @@ cdef void run_nonzero(cs_launch* launch) noexcept nogil:
 
 
 cdef void move_row(
-    item* dense, const int64_t* offsets, item* picked, const int64_t* steps, int64_t count,
+    item* dense, const int64_t* offsets, item* picked, const int64_t* strides, int64_t count,
     int action
 ) noexcept nogil:
     cdef int64_t size = sizeof(item), column, place
-    cdef int64_t dense_step = steps[DENSE] // size, picked_step = steps[PICKED] // size
-    cdef int64_t offset_step = steps[OFFSETS] // 8
-    if offset_step == 0 and dense_step == 1 and picked_step == 1:
+    cdef int64_t dense_stride = strides[DENSE] // size, picked_stride = strides[PICKED] // size
+    cdef int64_t offset_stride = strides[OFFSETS] // 8
+    if offset_stride == 0 and dense_stride == 1 and picked_stride == 1:
         picked += offsets[0]
         if action == TAKE:
             memcpy(dense, picked, count * size)
@@ -83,25 +83,25 @@ cdef void move_row(
             for column in range(count):
                 picked[column] += dense[column]
         return
-    if action == TAKE and offset_step == 1 and dense_step == 1 and picked_step == 0:
+    if action == TAKE and offset_stride == 1 and dense_stride == 1 and picked_stride == 0:
         for column in range(count):
             dense[column] = picked[offsets[column]]
         return
     for column in range(count):
-        place = column * picked_step + offsets[column * offset_step]
+        place = column * picked_stride + offsets[column * offset_stride]
         if action == TAKE:
-            dense[column * dense_step] = picked[place]
+            dense[column * dense_stride] = picked[place]
         elif action == PUT:
-            picked[place] = dense[column * dense_step]
+            picked[place] = dense[column * dense_stride]
         else:
-            picked[place] += dense[column * dense_step]
+            picked[place] += dense[column * dense_stride]
 
 
 cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
     cdef Job* job = <Job*>data
     cdef Tiling* tiling = &job.tiling
     cdef Tile tile
-    cdef int64_t steps[3]
+    cdef int64_t strides[3]
     cdef int64_t index, first = task * tiling.tiles_per_task
     cdef int64_t size = cs_itemsize(job.dtype), count
     cdef int operand, action = job.action
@@ -109,26 +109,26 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
     cdef char* picked
     cdef const int64_t* offsets
     for operand in range(3):
-        steps[operand] = tiling.steps[operand][tiling.ndim - 1]
+        strides[operand] = tiling.strides[operand][tiling.ndim - 1]
     for index in range(first, cs_min(first + tiling.tiles_per_task, tiling.tiles)):
         find_tile(tiling, index, &tile)
         for _ in range(tile.rows):
             dense, picked, count = tile.data[DENSE], tile.data[PICKED], tile.columns
             offsets = <const int64_t*>tile.data[OFFSETS]
             if job.dtype == CS_FLOAT32:
-                move_row(<float*>dense, offsets, <float*>picked, steps, count, action)
+                move_row(<float*>dense, offsets, <float*>picked, strides, count, action)
             elif job.dtype == CS_FLOAT64:
-                move_row(<double*>dense, offsets, <double*>picked, steps, count, action)
+                move_row(<double*>dense, offsets, <double*>picked, strides, count, action)
             elif job.dtype == CS_INT32:
-                move_row(<int32_t*>dense, offsets, <int32_t*>picked, steps, count, action)
+                move_row(<int32_t*>dense, offsets, <int32_t*>picked, strides, count, action)
             elif job.dtype == CS_INT64:
-                move_row(<int64_t*>dense, offsets, <int64_t*>picked, steps, count, action)
+                move_row(<int64_t*>dense, offsets, <int64_t*>picked, strides, count, action)
             elif size == 2:
-                move_row(<uint16_t*>dense, offsets, <uint16_t*>picked, steps, count, action)
+                move_row(<uint16_t*>dense, offsets, <uint16_t*>picked, strides, count, action)
             else:
-                move_row(<uint8_t*>dense, offsets, <uint8_t*>picked, steps, count, action)
+                move_row(<uint8_t*>dense, offsets, <uint8_t*>picked, strides, count, action)
             for operand in range(3):
-                tile.data[operand] += tiling.steps[operand][tiling.ndim - 2]
+                tile.data[operand] += tiling.strides[operand][tiling.ndim - 2]
 
 
 cdef void run_selection(cs_launch* launch, int action, int dense, int picked) noexcept nogil:

@@ -90,7 +90,7 @@ cdef void scan_block(void* data, int64_t task, int thread) noexcept nogil:
     cdef Patch x = lanes_of(&launch.views[1], task // blocks, column)
     cdef Patch buffer = packed_patch(values, dtype, columns)
     if not product and columns == 1 and x.dtype == out.dtype and x.dtype >= CS_FLOAT32:
-        if x.row_step == out.row_step == cs_itemsize(x.dtype):  # nothing to gather or convert
+        if x.row_stride == out.row_stride == cs_itemsize(x.dtype):  # nothing to gather or convert
             if x.dtype == CS_FLOAT32:
                 add_along(<float*>out.data, <const float*>x.data, shape[1])
             else:
@@ -107,8 +107,8 @@ cdef void scan_block(void* data, int64_t task, int thread) noexcept nogil:
         else:
             accumulate(<int64_t*>values, <int64_t*>running, rows, columns, product)
         convert(out, buffer, rows, columns)
-        x.data += rows * x.row_step
-        out.data += rows * out.row_step
+        x.data += rows * x.row_stride
+        out.data += rows * out.row_stride
         done += rows
 
 

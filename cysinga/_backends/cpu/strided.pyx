@@ -1,4 +1,4 @@
-"""Walking strided operands in tiles, and the strided copy, which also converts dtypes."""
+"""Iterating over strided operands in tiles, and the strided copy, which also converts dtypes."""
 
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
@@ -26,7 +26,7 @@ ctypedef fused item:
 
 cdef enum:
     # A copy between crossed operands is quickest in tall tiles. A tile that has to fit the buffers
-    # is flat instead, so that the operands that do lie along it are read in long runs.
+    # is flat instead, so that the operands that are contiguous along it are read in long runs.
     TALL_COLUMNS = 32
     FLAT_COLUMNS = 128
 
@@ -39,7 +39,7 @@ cdef void merge_axes(
     With `reorder` the axes follow the first view's memory order; without, they keep their own.
     """
     cdef int order[CS_MAX_DIMS]
-    cdef int64_t steps[MAX_WALKED]
+    cdef int64_t strides[MAX_TILED]
     cdef int64_t length
     cdef int place, axis, own_axis, operand, ndim = 0
     cdef const cs_view* view
@@ -63,21 +63,21 @@ cdef void merge_axes(
         for operand in range(operands):
             view = &views[operand]
             own_axis = axis - (views.ndim - view.ndim)
-            steps[operand] = 0
+            strides[operand] = 0
             if own_axis >= 0 and view.shape[own_axis] != 1:
-                steps[operand] = view.strides[own_axis] * cs_itemsize(view.dtype)
-            merges = merges and tiling.steps[operand][ndim - 1] == steps[operand] * length
+                strides[operand] = view.strides[own_axis] * cs_itemsize(view.dtype)
+            merges = merges and tiling.strides[operand][ndim - 1] == strides[operand] * length
         if merges:
             tiling.shape[ndim - 1] *= length
         else:
             tiling.shape[ndim] = length
             ndim += 1
         for operand in range(operands):
-            tiling.steps[operand][ndim - 1] = steps[operand]
+            tiling.strides[operand][ndim - 1] = strides[operand]
     while ndim < 2:
         tiling.shape[ndim] = 1
         for operand in range(operands):
-            tiling.steps[operand][ndim] = 0
+            tiling.strides[operand][ndim] = 0
         swap_axes(tiling, 0, ndim)
         ndim += 1
     tiling.ndim = ndim
@@ -87,21 +87,21 @@ cdef void merge_axes(
 
 cdef void swap_axes(Tiling* tiling, int a, int b) noexcept nogil:
     cdef int operand
-    cdef int64_t* steps
+    cdef int64_t* strides
     tiling.shape[a], tiling.shape[b] = tiling.shape[b], tiling.shape[a]
     for operand in range(tiling.operands):
-        steps = tiling.steps[operand]
-        steps[a], steps[b] = steps[b], steps[a]
+        strides = tiling.strides[operand]
+        strides[a], strides[b] = strides[b], strides[a]
 
 
 cdef void face_crossed_operand(Tiling* tiling) noexcept nogil:
     """If an operand's shortest stride is not the last axis, make it the rows of the tiles."""
     cdef int operand, axis, shortest, last = tiling.ndim - 1
-    cdef const int64_t* steps
+    cdef const int64_t* strides
     for operand in range(1, tiling.operands):
-        steps, shortest = tiling.steps[operand], last
+        strides, shortest = tiling.strides[operand], last
         for axis in range(last):
-            if 0 < cs_abs(steps[axis]) < cs_abs(steps[shortest]):
+            if 0 < cs_abs(strides[axis]) < cs_abs(strides[shortest]):
                 shortest = axis
         if shortest != last:
             swap_axes(tiling, shortest, last - 1)
@@ -143,27 +143,27 @@ cdef void find_tile(const Tiling* tiling, int64_t index, Tile* tile) noexcept no
         elif axis == last - 1:
             tile.rows = cs_min(length, tiling.shape[axis] - start)
         for operand in range(tiling.operands):
-            tile.data[operand] += start * tiling.steps[operand][axis]
+            tile.data[operand] += start * tiling.strides[operand][axis]
 
 
 cdef inline void gather_row(
-    item* to, const item* source, int64_t step, int64_t count
+    item* to, const item* source, int64_t stride, int64_t count
 ) noexcept nogil:
     cdef int64_t place
     for _ in range(count // 4):
-        to[0], to[1], to[2], to[3] = source[0], source[step], source[2 * step], source[3 * step]
+        to[0], to[1], to[2], to[3] = source[0], source[stride], source[2 * stride], source[3 * stride]
         to += 4
-        source += 4 * step
+        source += 4 * stride
     for place in range(count % 4):
-        to[place] = source[place * step]
+        to[place] = source[place * stride]
 
 
 cdef void move_items(
     item* to, Patch to_patch, Patch patch, int64_t rows, int64_t columns
 ) noexcept nogil:
     cdef int64_t size = sizeof(item), column
-    cdef int64_t to_row = to_patch.row_step // size, to_column = to_patch.column_step // size
-    cdef int64_t from_row = patch.row_step // size, from_column = patch.column_step // size
+    cdef int64_t to_row = to_patch.row_stride // size, to_column = to_patch.column_stride // size
+    cdef int64_t from_row = patch.row_stride // size, from_column = patch.column_stride // size
     cdef const item* source = <const item*>patch.data
     cdef item value
     if columns < 8 and rows > columns:
@@ -214,7 +214,7 @@ cdef void convert(Patch to, Patch source, int64_t rows, int64_t columns) noexcep
     if to.dtype == source.dtype:
         move(to, source, rows, columns)
         return
-    if source.row_step == 0 and source.column_step == 0:
+    if source.row_stride == 0 and source.column_stride == 0:
         cast(<char*>converted, to.dtype, source.data, source.dtype, 1)
         move(to, Patch(<char*>converted, 0, 0, to.dtype), rows, columns)
         return

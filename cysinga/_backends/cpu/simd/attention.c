@@ -5,7 +5,7 @@
 #include "panels.h"
 
 enum { MOST_ROWS = 48, TASK_PRODUCTS = 1 << 17 };
-enum { QUERY, KEY, VALUE, MASK, CHANCES, DY }; /* after the outputs */
+enum { QUERY, KEY, VALUE, MASK, NOISE, DY }; /* after the outputs */
 
 typedef struct {
     const cs_view *outputs, *inputs;
@@ -15,7 +15,7 @@ typedef struct {
     int64_t parts, heads_per_task;
     int causal, backward;
     real scale, dropout;
-    cs_rooms rooms;
+    cs_scratch scratch;
 } job;
 
 /* One thread's buffers. Packed operands are named for what runs along their columns. */
@@ -63,15 +63,15 @@ static int64_t lay_out(job *work, const cs_launch *launch) {
     work->heads_per_task =
         cs_ceil_div(TASK_PRODUCTS, work->queries * work->keys * work->line_pitch);
     if (work->heads_per_task > 1) work->parts = 1;
-    cs_arena room = {0}, arena = {launch->workspace};
-    scratch_in(work, &room);
-    work->rooms = cs_take_rooms(&arena, launch->threads, room.used);
+    cs_arena measured = {0}, arena = {launch->workspace};
+    scratch_in(work, &measured);
+    work->scratch = cs_take_scratch(&arena, launch->threads, measured.used);
     return arena.used;
 }
 
-static void copy_rows(real *to, int64_t to_step, const real *from, int64_t from_step, int64_t rows,
-                      int64_t length, real factor) {
-    for (; rows; rows--, to += to_step, from += from_step)
+static void copy_rows(real *to, int64_t to_stride, const real *from, int64_t from_stride,
+                      int64_t rows, int64_t length, real factor) {
+    for (; rows; rows--, to += to_stride, from += from_stride)
         for (int64_t j = 0; j < length; j += LANES)
             store_first(to + j, load_first(from + j, length - j) * factor, length - j);
 }
@@ -105,7 +105,7 @@ static forecast next_head(const job *work, int64_t head) {
     if (head + 1 == work->heads) return soon;
     const cs_view *end = work->inputs + (work->backward ? DY + 1 : MASK);
     for (const cs_view *view = work->outputs; view < end; view++) {
-        if (view == work->inputs + MASK || view == work->inputs + CHANCES) continue;
+        if (view == work->inputs + MASK || view == work->inputs + NOISE) continue;
         soon.operands[soon.count].rows = matrix_of(view, head + 1);
         soon.operands[soon.count].height = view->shape[view->ndim - 2];
         soon.operands[soon.count++].length = view->shape[view->ndim - 1];
@@ -159,9 +159,9 @@ static void exponentiate_scores(const job *work, const scratch *own, block at, c
     }
 }
 
-INLINE void drop(const job *work, real *row, const real *chances, int64_t count) {
+INLINE void drop(const job *work, real *row, const real *noise, int64_t count) {
     real p = work->dropout, gain = p < 1 ? 1 / (1 - p) : 0;
-    INDEPENDENT_FOR (int64_t j = 0; j < count; j++) row[j] *= chances[j] < p ? 0 : gain;
+    INDEPENDENT_FOR (int64_t j = 0; j < count; j++) row[j] *= noise[j] < p ? 0 : gain;
 }
 
 static void attend(const job *work, const scratch *own, int64_t head, int64_t part) {
@@ -171,12 +171,11 @@ static void attend(const job *work, const scratch *own, int64_t head, int64_t pa
     const forecast soon = next_head(work, head);
     for (int64_t top = part * work->rows; top < work->queries; top += work->parts * work->rows) {
         block at = block_at(work, head, top);
-        matrix y = rows_of(work->outputs, at), chances = rows_of(&work->inputs[CHANCES], at);
+        matrix y = rows_of(work->outputs, at), noise = rows_of(&work->inputs[NOISE], at);
         real factors[MOST_ROWS];
         exponentiate_scores(work, own, at, &soon, factors);
-        for (int64_t i = 0; chances.data && i < at.rows; i++)
-            drop(work, own->scores + i * work->score_pitch, chances.data + i * chances.down,
-                 at.keys);
+        for (int64_t i = 0; noise.data && i < at.rows; i++)
+            drop(work, own->scores + i * work->score_pitch, noise.data + i * noise.down, at.keys);
         multiply_packed(own->result, work->line_pitch, (matrix){own->scores, work->score_pitch, 1},
                         at.rows, own->features, work->keys, at.keys, work->value_depth, 0);
         for (int64_t i = 0; i < at.rows; i++)
@@ -188,11 +187,11 @@ static void attend(const job *work, const scratch *own, int64_t head, int64_t pa
 /* The exponentials become the weights, and the gradient of those becomes that of the scores. */
 static void differentiate_softmax(const job *work, const scratch *own, block at,
                                   const real *factors) {
-    matrix chances = rows_of(&work->inputs[CHANCES], at);
+    matrix noise = rows_of(&work->inputs[NOISE], at);
     int64_t padded = cs_round_up(at.keys, PANEL);
     for (int64_t i = 0; i < at.rows; i++) {
         real *p = own->scores + i * work->score_pitch, *g = own->dscores + i * work->score_pitch;
-        if (chances.data) drop(work, g, chances.data + i * chances.down, at.keys);
+        if (noise.data) drop(work, g, noise.data + i * noise.down, at.keys);
         vec even = splat(0), odd = even;
         for (int64_t j = 0; j < padded; j += PANEL)
             even += load(p + j) * load(g + j), odd += load(p + j + LANES) * load(g + j + LANES);
@@ -202,7 +201,7 @@ static void differentiate_softmax(const job *work, const scratch *own, block at,
             store(p + j, weight);
             store(g + j, weight * (load(g + j) - mean));
         }
-        if (chances.data) drop(work, p, chances.data + i * chances.down, at.keys);
+        if (noise.data) drop(work, p, noise.data + i * noise.down, at.keys);
     }
 }
 
@@ -248,7 +247,7 @@ static void differentiate(const job *work, const scratch *own, int64_t head) {
 
 static void run_heads(void *data, int64_t task, int thread) {
     const job *work = data;
-    scratch own = scratch_in(work, &(cs_arena){cs_room(work->rooms, thread)});
+    scratch own = scratch_in(work, &(cs_arena){cs_scratch_of(work->scratch, thread)});
     int64_t first = task / work->parts * work->heads_per_task;
     for (int64_t head = first; head < cs_min(first + work->heads_per_task, work->heads); head++)
         if (work->backward)

@@ -22,17 +22,17 @@ static int64_t solve(const conv *problem, int algorithms, int direction, char *m
 /* Along one axis, the inputs at phase, phase + stride, ... get their gradient from a subset of the
  * taps, as a convolution of dy with stride 1. */
 typedef struct {
-    int64_t inputs, taps, last_tap, tap_step, pad, dilation;
+    int64_t inputs, taps, last_tap, tap_stride, pad, dilation;
 } phase;
 
 static phase phase_of(int64_t first, int64_t inputs, int64_t taps, int64_t stride, int64_t pad,
                       int64_t dilation) {
-    phase part = {.inputs = cs_ceil_div(inputs - first, stride), .tap_step = 1, .dilation = 1};
+    phase part = {.inputs = cs_ceil_div(inputs - first, stride), .tap_stride = 1, .dilation = 1};
     for (int64_t tap = 0; tap < taps; tap++) {
         if ((first + pad - tap * dilation) % stride) continue;
         if (part.taps++) {
-            part.tap_step = tap - part.last_tap;
-            part.dilation = part.tap_step * dilation / stride;
+            part.tap_stride = tap - part.last_tap;
+            part.dilation = part.tap_stride * dilation / stride;
         }
         part.last_tap = tap;
         part.pad = (tap * dilation - first - pad) / stride;
@@ -53,28 +53,28 @@ static conv gradient_problem(const conv *forward, int64_t top, int64_t left) {
                        x->c,
                        rows.inputs,
                        columns.inputs,
-                       x->n_step,
+                       x->n_stride,
                        1,
-                       x->h_step * forward->stride_h,
-                       x->w_step * forward->stride_w};
+                       x->h_stride * forward->stride_h,
+                       x->w_stride * forward->stride_w};
     problem.w = (grid){w->data + pixel_offset(w, 0, rows.last_tap, columns.last_tap),
                        w->n,
                        w->c,
                        rows.taps,
                        columns.taps,
-                       w->n_step,
-                       w->c_step,
-                       -w->h_step * rows.tap_step,
-                       -w->w_step * columns.tap_step};
+                       w->n_stride,
+                       w->c_stride,
+                       -w->h_stride * rows.tap_stride,
+                       -w->w_stride * columns.tap_stride};
     if (!forward->depthwise) {
-        problem.w.n = w->c, problem.w.n_step = w->c_step;
-        problem.w.c = w->n, problem.w.c_step = w->n_step;
+        problem.w.n = w->c, problem.w.n_stride = w->c_stride;
+        problem.w.c = w->n, problem.w.c_stride = w->n_stride;
     }
     problem.stride_h = problem.stride_w = 1;
     problem.pad_h = rows.pad, problem.dilation_h = rows.dilation;
     problem.pad_w = columns.pad, problem.dilation_w = columns.dilation;
     if (problem.after.addend) problem.after.addend += start;
-    if (problem.after.gate) problem.after.gate += start;
+    if (problem.after.mask) problem.after.mask += start;
     return problem;
 }
 
@@ -83,7 +83,7 @@ static void zero_row(void *data, int64_t row, int thread) {
     const grid *y = &problem->y;
     for (int64_t w = 0, start = pixel_offset(y, row / y->h, row % y->h, 0); w < y->w; w++)
         for (int64_t c = 0; c < y->c; c += LANES)
-            finish(&problem->after, y->data, start + w * y->w_step + c, splat(0), y->c - c);
+            finish(&problem->after, y->data, start + w * y->w_stride + c, splat(0), y->c - c);
 }
 
 static int64_t solve_input_gradient(const conv *forward, int algorithms, char *memory) {
@@ -102,13 +102,13 @@ static int64_t solve_input_gradient(const conv *forward, int algorithms, char *m
 static conv group_of(conv problem, int64_t group, int64_t groups, int direction) {
     problem.x.c /= groups, problem.y.c /= groups, problem.w.n /= groups;
     int64_t channel = group * problem.x.c, filter = group * problem.y.c;
-    problem.x.data += channel * problem.x.c_step;
+    problem.x.data += channel * problem.x.c_stride;
     problem.y.data += filter;
-    problem.w.data += filter * problem.w.n_step;
+    problem.w.data += filter * problem.w.n_stride;
     if (problem.bias) problem.bias += filter;
     if (problem.after.addend)
         problem.after.addend += direction == INPUT_GRADIENT ? channel : filter;
-    if (problem.after.gate) problem.after.gate += direction == INPUT_GRADIENT ? channel : filter;
+    if (problem.after.mask) problem.after.mask += direction == INPUT_GRADIENT ? channel : filter;
     return problem;
 }
 

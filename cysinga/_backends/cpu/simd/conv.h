@@ -22,7 +22,7 @@ typedef struct {
     cs_arena *prepared;
 } conv;
 
-/* Room for the packed filters. */
+/* Scratch for the packed filters. */
 INLINE float *take_filters(const conv *problem, cs_arena *arena, int64_t count) {
     return cs_take(problem->stage == PACK_AND_RUN ? arena : problem->prepared,
                    count * sizeof(float));
@@ -51,14 +51,14 @@ int winograd_pays(const conv *problem);
  * padding is part of the copy, so that every window lies inside x. */
 conv stage_input(const conv *problem, int padded, cs_arena *arena);
 
-/* Between w[k..k + PANEL, c, :, :] and taps[tap * tap_step + 0..PANEL]. Missing filters are 0. */
-void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t tap_step);
-void scatter_filters(const grid *w, int64_t k, int64_t c, const float *taps, int64_t tap_step);
+/* Between w[k..k + PANEL, c, :, :] and taps[tap * tap_stride + 0..PANEL]. Missing filters are 0. */
+void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t tap_stride);
+void scatter_filters(const grid *w, int64_t k, int64_t c, const float *taps, int64_t tap_stride);
 
 /* Add the later parts of a sum to the first, in order. */
-INLINE void add_parts(float *sums, int64_t count, int64_t parts, int64_t part_step) {
+INLINE void add_parts(float *sums, int64_t count, int64_t parts, int64_t part_stride) {
     for (int64_t part = 1; part < parts; part++)
-        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) sums[i] += sums[part * part_step + i];
+        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) sums[i] += sums[part * part_stride + i];
 }
 
 /* Counts through (n, h, w) without dividing at each step. */

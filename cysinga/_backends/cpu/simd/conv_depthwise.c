@@ -84,7 +84,7 @@ void depthwise_forward(const conv *problem, cs_arena *arena) {
 INLINE void correlate_row(const conv *p, const float *x, const float *dy, int64_t count, float *out,
                           int64_t c, int vectors, int64_t lanes) {
     vec sums[4] = {0};
-    for (; count > 0; count--, x += p->stride_w * p->x.w_step, dy += p->y.w_step)
+    for (; count > 0; count--, x += p->stride_w * p->x.w_stride, dy += p->y.w_stride)
         UNROLLED_FOR (int v = 0; v < vectors; v++)
             sums[v] += load_first(x + c + v * LANES, lanes) * load_first(dy + c + v * LANES, lanes);
     UNROLLED_FOR (int v = 0; v < vectors; v++)

@@ -1,4 +1,4 @@
-/* Direct convolution: a matrix product that reads the windows where they lie in the image. */
+/* Direct convolution: a matrix product that reads the windows in place in the image. */
 #include "conv.h"
 
 enum {
@@ -145,8 +145,8 @@ typedef struct {
     int64_t pixels, depth, padded_depth, panels;
     int64_t parts, row_block, row_blocks, panel_block, panel_blocks;
     int64_t *taps;
-    float *sums;    /* [part][panel][padded_depth][PANEL] */
-    cs_rooms rooms; /* a block of dy, and then of the windows */
+    float *sums;        /* [part][panel][padded_depth][PANEL] */
+    cs_scratch scratch; /* a block of dy, and then of the windows */
 } backward;
 
 INLINE void backward_tile(int rows, int vectors, const float *x, const int64_t *taps,
@@ -195,7 +195,7 @@ static void backward_task(void *data, int64_t task, int thread) {
     int64_t panels = cs_min(job->panel_block, job->panels - first_panel);
     int64_t start = job->pixels * part / job->parts, end = job->pixels * (part + 1) / job->parts;
     int64_t block = even_piece(end - start, PIXEL_BLOCK, 1);
-    float *gradients = cs_room(job->rooms, thread),
+    float *gradients = cs_scratch_of(job->scratch, thread),
           *windows = gradients + PANEL_BLOCK * PIXEL_BLOCK * PANEL;
     int packs = job->p.w.c >= WIDE_PIXEL && panels > 2;
     for (int64_t first = start; first < end; first += block) {
@@ -252,7 +252,7 @@ void direct_filter_gradient(const conv *problem, cs_arena *arena) {
     job.parts = cs_max(1, cs_min(job.parts, PARTS_ELEMENTS / size));
     job.taps = list_taps(p, arena);
     job.sums = cs_take(arena, job.parts * size * sizeof(float));
-    job.rooms = cs_take_rooms(arena, p->threads, SCRATCH * sizeof(float));
+    job.scratch = cs_take_scratch(arena, p->threads, SCRATCH * sizeof(float));
     if (!arena->memory) return;
     cs_parallel(p->threads, job.parts * blocks, backward_task, &job);
     cs_parallel(job.parts * size > TASK_ELEMENTS ? p->threads : 1, job.panels, collect_panel, &job);

@@ -7,14 +7,14 @@ typedef struct {
 } staging;
 
 static void copy_pixels(float *to, const float *from, const grid *x, int64_t count) {
-    if (x->c_step == 1 && x->w_step == x->c) {
+    if (x->c_stride == 1 && x->w_stride == x->c) {
         memcpy(to, from, count * x->c * sizeof(float));
-    } else if (x->w_step == 1) {
-        OF_VARIANT(transpose)(to, x->c, from, x->c_step, count, x->c);
+    } else if (x->w_stride == 1) {
+        OF_VARIANT(transpose)(to, x->c, from, x->c_stride, count, x->c);
     } else {
         for (int64_t w = 0; w < count; w++)
             for (int64_t c = 0; c < x->c; c++)
-                to[w * x->c + c] = from[w * x->w_step + c * x->c_step];
+                to[w * x->c + c] = from[w * x->w_stride + c * x->c_stride];
     }
 }
 
@@ -25,10 +25,10 @@ static void stage_rows(void *data, int64_t task, int thread) {
     int64_t end = cs_max(first, cs_min(job.left + from->w, to->w));
     int64_t last_row = cs_min((task + 1) * job.rows_per_task, to->n * to->h);
     for (int64_t row = task * job.rows_per_task; row < last_row; row++) {
-        float *out = to->data + row * to->h_step;
+        float *out = to->data + row * to->h_stride;
         int64_t h = row % to->h - job.top;
         if (h < 0 || h >= from->h || first == end) {
-            memset(out, 0, to->h_step * sizeof(float));
+            memset(out, 0, to->h_stride * sizeof(float));
             continue;
         }
         memset(out, 0, first * to->c * sizeof(float));
@@ -53,12 +53,12 @@ conv stage_input(const conv *problem, int padded, cs_arena *arena) {
         staged.pad_h = staged.pad_w = 0;
     }
     int inside = job.top == 0 && job.left == 0 && job.to.h <= x->h && job.to.w <= x->w;
-    if (inside && (x->c_step == 1 || x->c == 1)) return staged;
+    if (inside && (x->c_stride == 1 || x->c == 1)) return staged;
 
-    job.to.c_step = 1, job.to.w_step = x->c, job.to.h_step = job.to.w * x->c;
-    job.to.n_step = job.to.h * job.to.h_step;
-    job.to.data = cs_take(arena, x->n * job.to.n_step * sizeof(float));
-    job.rows_per_task = cs_ceil_div(TASK_ELEMENTS, job.to.h_step);
+    job.to.c_stride = 1, job.to.w_stride = x->c, job.to.h_stride = job.to.w * x->c;
+    job.to.n_stride = job.to.h * job.to.h_stride;
+    job.to.data = cs_take(arena, x->n * job.to.n_stride * sizeof(float));
+    job.rows_per_task = cs_ceil_div(TASK_ELEMENTS, job.to.h_stride);
     if (arena->memory)
         cs_parallel(problem->threads, cs_ceil_div(x->n * job.to.h, job.rows_per_task), stage_rows,
                     &job);
@@ -68,34 +68,34 @@ conv stage_input(const conv *problem, int padded, cs_arena *arena) {
 
 /* 1 if each filter's taps are adjacent and in order, -1 if in reverse, and otherwise 0. */
 INLINE int64_t tap_direction(const grid *w) {
-    return cs_abs(w->w_step) == 1 && w->h_step == w->w * w->w_step ? w->w_step : 0;
+    return cs_abs(w->w_stride) == 1 && w->h_stride == w->w * w->w_stride ? w->w_stride : 0;
 }
 
-void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t tap_step) {
-    const float *from = w->data + k * w->n_step + c * w->c_step;
+void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t tap_stride) {
+    const float *from = w->data + k * w->n_stride + c * w->c_stride;
     int64_t filters = cs_min(PANEL, w->n - k), count = w->h * w->w, direction = tap_direction(w);
     if (filters < PANEL)
         for (int64_t tap = 0; tap < count; tap++)
-            memset(taps + tap * tap_step, 0, PANEL * sizeof(float));
+            memset(taps + tap * tap_stride, 0, PANEL * sizeof(float));
     if (direction) {
         int64_t first = direction < 0 ? count - 1 : 0;
-        OF_VARIANT(transpose)(taps + first * tap_step, direction * tap_step, from - first,
-                              w->n_step, count, filters);
+        OF_VARIANT(transpose)(taps + first * tap_stride, direction * tap_stride, from - first,
+                              w->n_stride, count, filters);
         return;
     }
     for (int64_t r = 0; r < w->h; r++)
-        for (int64_t s = 0; s < w->w; s++, taps += tap_step)
+        for (int64_t s = 0; s < w->w; s++, taps += tap_stride)
             for (int64_t i = 0; i < filters; i++) taps[i] = from[pixel_offset(w, i, r, s)];
 }
 
-void scatter_filters(const grid *w, int64_t k, int64_t c, const float *taps, int64_t tap_step) {
-    float *to = w->data + k * w->n_step + c * w->c_step;
+void scatter_filters(const grid *w, int64_t k, int64_t c, const float *taps, int64_t tap_stride) {
+    float *to = w->data + k * w->n_stride + c * w->c_stride;
     int64_t filters = cs_min(PANEL, w->n - k);
     if (tap_direction(w) == 1) {
-        OF_VARIANT(transpose)(to, w->n_step, taps, tap_step, filters, w->h * w->w);
+        OF_VARIANT(transpose)(to, w->n_stride, taps, tap_stride, filters, w->h * w->w);
         return;
     }
     for (int64_t r = 0; r < w->h; r++)
-        for (int64_t s = 0; s < w->w; s++, taps += tap_step)
+        for (int64_t s = 0; s < w->w; s++, taps += tap_stride)
             for (int64_t i = 0; i < filters; i++) to[pixel_offset(w, i, r, s)] = taps[i];
 }

@@ -4,10 +4,10 @@
 
 #include "vector.h"
 
-/* In order: add `addend`, apply ReLU, and give 0 wherever `gate` is not positive. The two tensors
- * lie like the output. They are optional last operands of the launch. */
+/* In order: add `addend`, apply ReLU, and give 0 wherever `mask` is not positive. The two tensors
+ * have the output's layout. They are optional last operands of the launch. */
 typedef struct {
-    const real *addend, *gate;
+    const real *addend, *mask;
     int relu;
 } epilogue;
 
@@ -21,7 +21,7 @@ INLINE epilogue epilogue_of(const cs_launch *launch, int first_operand) {
 INLINE void finish(const epilogue *after, real *out, int64_t offset, vec value, int64_t lanes) {
     if (after->addend) value += load_first(after->addend + offset, lanes);
     if (after->relu) value = keep(~(value <= 0), value);
-    if (after->gate) value = keep(~(load_first(after->gate + offset, lanes) <= 0), value);
+    if (after->mask) value = keep(~(load_first(after->mask + offset, lanes) <= 0), value);
     store_first(out + offset, value, lanes);
 }
 

@@ -13,7 +13,7 @@ typedef struct {
     int64_t before, after; /* the window's reach */
     int64_t gap, pitch, block, blocks_per_task, buffer_size;
     real scale, beta, k;
-    cs_rooms rooms;
+    cs_scratch scratch;
 } job;
 
 static int64_t lay_out(job *lrn, const cs_launch *launch) {
@@ -36,7 +36,8 @@ static int64_t lay_out(job *lrn, const cs_launch *launch) {
     lrn->blocks_per_task = cs_ceil_div(TASK_ELEMENTS, lrn->block * lrn->pitch);
     lrn->buffer_size = cs_round_up(lrn->block * lrn->pitch + 2 * lrn->gap + 2 * LANES, 32);
     cs_arena arena = {launch->workspace};
-    lrn->rooms = cs_take_rooms(&arena, launch->threads, BUFFERS * lrn->buffer_size * sizeof(real));
+    lrn->scratch =
+        cs_take_scratch(&arena, launch->threads, BUFFERS * lrn->buffer_size * sizeof(real));
     return arena.used;
 }
 
@@ -49,18 +50,18 @@ INLINE void window_sums(real *sums, const real *terms, int64_t count, int64_t be
     }
 }
 
-/* powers = s^-beta and, if `slopes`, s becomes s^(-beta - 1). */
-INLINE void take_powers(real *powers, real *s, int64_t count, real beta, int slopes) {
+/* powers = s^-beta and, if `for_gradient`, s becomes s^(-beta - 1). */
+INLINE void take_powers(real *powers, real *s, int64_t count, real beta, int for_gradient) {
     if (beta == (real)0.75) {
         INDEPENDENT_FOR (int64_t i = 0; i < count; i++) {
             real root = 1 / sqrt(sqrt(s[i])), power = root * root * root;
             powers[i] = power;
-            if (slopes) s[i] = power * power * root;
+            if (for_gradient) s[i] = power * power * root;
         }
     } else {
         INDEPENDENT_FOR (int64_t i = 0; i < count; i++) {
             powers[i] = exp(-beta * log(s[i]));
-            if (slopes) s[i] = powers[i] / s[i];
+            if (for_gradient) s[i] = powers[i] / s[i];
         }
     }
 }
@@ -76,7 +77,7 @@ INLINE void take_powers(real *powers, real *s, int64_t count, real beta, int slo
 
 static void run_blocks(void *data, int64_t task, int thread) {
     const job lrn = *(const job *)data;
-    real *terms = cs_room(lrn.rooms, thread);
+    real *terms = cs_scratch_of(lrn.scratch, thread);
     real *sums = terms + lrn.buffer_size, *powers = sums + lrn.buffer_size;
     memset(terms, 0, BUFFERS * lrn.buffer_size * sizeof(real));
     terms += lrn.gap;

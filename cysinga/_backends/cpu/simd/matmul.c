@@ -1,6 +1,6 @@
 /* float32 matrix products, in which the bias and the epilogue cost no extra pass.
  *
- * A block of b is packed and stays in the second cache. Strips of a pass over it as they lie, each
+ * A block of b is packed and stays in the second cache. Strips of a pass over it in place, each
  * from the first cache, while the next is fetched. Only a transposed a is packed too. */
 #include "panels.h"
 
@@ -16,7 +16,7 @@ typedef struct {
     int64_t column_blocks, row_blocks, blocks_per_task;
     const float *bias, *prepared;
     epilogue after;
-    cs_rooms rooms;
+    cs_scratch scratch;
 } job;
 
 INLINE int64_t block_depth(int64_t k) { return even_piece(k, PANEL_DEPTH, 8); }
@@ -68,38 +68,38 @@ static int64_t lay_out(job *product, const cs_launch *launch) {
     int64_t scratch =
         product->depth * product->columns + STRIPS * (product->depth * STRIP_WIDTH + LINE);
     cs_arena arena = {launch->workspace};
-    product->rooms = cs_take_rooms(&arena, launch->threads, scratch * sizeof(float));
+    product->scratch = cs_take_scratch(&arena, launch->threads, scratch * sizeof(float));
     return arena.used;
 }
 
 /* Where the sums of a strip start from and go to. */
 typedef struct {
     float *c;
-    int64_t offset, step, rows, columns;
+    int64_t offset, stride, rows, columns;
     const float *bias;
     int is_first, is_last; /* among the blocks of the depth */
     epilogue after;
 } target;
 
-/* The last few columns go through a tile of their own, since c has no room for a whole panel. */
+/* The last few columns go through a tile of their own, since c has no space for a whole panel. */
 static void multiply_edge(const target *to, int64_t left, origin start, const matrix *a,
                           const float *panel, int64_t depth) {
     float sums[TILE_ROWS * PANEL];
     int64_t columns = to->columns - left;
     for (int64_t i = 0; i < to->rows; i++)
-        copy_panel_row(sums + i * PANEL, start.data + i * start.step, columns);
+        copy_panel_row(sums + i * PANEL, start.data + i * start.stride, columns);
     if (columns <= LANES)
         narrow_tile(sums, PANEL, (origin){sums, PANEL}, a, to->rows, panel, depth);
     else
         multiply_tile(sums, PANEL, (origin){sums, PANEL}, a, to->rows, panel, depth);
     for (int64_t i = 0; i < to->rows; i++)
         for (int64_t j = 0; j < columns; j += LANES)
-            store_first(to->c + to->offset + i * to->step + left + j, load(sums + i * PANEL + j),
+            store_first(to->c + to->offset + i * to->stride + left + j, load(sums + i * PANEL + j),
                         columns - j);
 }
 
 static void finish_rows(const target to) {
-    for (int64_t i = 0, offset = to.offset; i < to.rows; i++, offset += to.step)
+    for (int64_t i = 0, offset = to.offset; i < to.rows; i++, offset += to.stride)
         for (int64_t j = 0; j < to.columns; j += LANES)
             finish(&to.after, to.c, offset + j, load_first(to.c + offset + j, to.columns - j),
                    to.columns - j);
@@ -109,7 +109,7 @@ static void finish_rows(const target to) {
  * lines. */
 typedef struct {
     const float *run;
-    int64_t count, length, step, share, at;
+    int64_t count, length, stride, share, at;
 } forecast;
 
 INLINE forecast forecast_of(matrix a, int64_t rows, int64_t columns, int64_t tiles) {
@@ -123,25 +123,25 @@ INLINE void fetch_share(forecast *soon) {
     for (int64_t left = soon->share; left && soon->count > 0; left--) {
         __builtin_prefetch(soon->run + soon->at, 0, 2);
         if ((soon->at += LINE) >= soon->length)
-            soon->at = 0, soon->run += soon->step, soon->count--;
+            soon->at = 0, soon->run += soon->stride, soon->count--;
     }
 }
 
 static void multiply_rows(matrix a, const float *packed, int64_t depth, const target *to,
                           forecast *next_a, forecast *next_b) {
     const epilogue *after = &to->after;
-    const float *other = !to->is_last ? NULL : after->addend ? after->addend : after->gate;
+    const float *other = !to->is_last ? NULL : after->addend ? after->addend : after->mask;
     for (int64_t left = 0; left < to->columns; left += PANEL, packed += depth * PANEL) {
         float *c = to->c + to->offset + left;
         fetch_share(next_a), fetch_share(next_b);
         UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++) {
-            __builtin_prefetch(c + i * to->step + PANEL - 1);
-            if (other) __builtin_prefetch(other + (c - to->c) + i * to->step + PANEL - 1);
+            __builtin_prefetch(c + i * to->stride + PANEL - 1);
+            if (other) __builtin_prefetch(other + (c - to->c) + i * to->stride + PANEL - 1);
         }
         origin start = {to->bias ? to->bias + left : NO_SUMS};
-        if (!to->is_first) start = (origin){c, to->step};
+        if (!to->is_first) start = (origin){c, to->stride};
         if (left + PANEL <= to->columns)
-            multiply_tile(c, to->step, start, &a, to->rows, packed, depth);
+            multiply_tile(c, to->stride, start, &a, to->rows, packed, depth);
         else
             multiply_edge(to, left, start, &a, packed, depth);
     }
@@ -149,12 +149,12 @@ static void multiply_rows(matrix a, const float *packed, int64_t depth, const ta
 }
 
 /* to[strip][depth][STRIP_WIDTH], from a column-major `a`. */
-static void pack_strips(float *to, int64_t to_step, matrix a, int64_t rows, int64_t depth) {
+static void pack_strips(float *to, int64_t to_stride, matrix a, int64_t rows, int64_t depth) {
     for (int64_t p = 0; p < depth; p++, to += STRIP_WIDTH) {
         const float *from = a.data + p * a.across;
         int64_t row = 0;
         float *strip = to;
-        for (; row + TILE_ROWS <= rows; row += TILE_ROWS, strip += to_step)
+        for (; row + TILE_ROWS <= rows; row += TILE_ROWS, strip += to_stride)
             memcpy(strip, from + row, TILE_ROWS * sizeof(float));
         for (int64_t i = 0; row + i < rows; i++) strip[i] = from[row + i];
     }
@@ -165,17 +165,17 @@ static void multiply_down(matrix a, int64_t rows, const float *packed, int64_t d
                           float *strips, forecast next_b) {
     int packs = a.down == 1 && a.across > 4 * LANES && to.columns > PANEL;
     int64_t most = packs ? STRIPS * TILE_ROWS : TILE_ROWS, panels = cs_ceil_div(to.columns, PANEL);
-    int64_t strip_step = depth * STRIP_WIDTH + LINE;
+    int64_t strip_stride = depth * STRIP_WIDTH + LINE;
     for (int64_t top = 0, height; top < rows; top += height) {
         height = packs ? cs_min(most, rows - top) : tile_height(rows - top);
         matrix part = from_corner(a, top, 0);
         forecast next_a =
             forecast_of(from_corner(part, height, 0), cs_min(most, rows - top - height), depth,
                         panels * most / TILE_ROWS);
-        if (packs) pack_strips(strips, strip_step, part, height, depth);
-        for (int64_t row = 0; row < height; row += TILE_ROWS, to.offset += to.rows * to.step) {
+        if (packs) pack_strips(strips, strip_stride, part, height, depth);
+        for (int64_t row = 0; row < height; row += TILE_ROWS, to.offset += to.rows * to.stride) {
             to.rows = cs_min(TILE_ROWS, height - row);
-            if (packs) part = (matrix){strips + row / TILE_ROWS * strip_step, 1, STRIP_WIDTH};
+            if (packs) part = (matrix){strips + row / TILE_ROWS * strip_stride, 1, STRIP_WIDTH};
             multiply_rows(part, packed, depth, &to, &next_a, &next_b);
         }
     }
@@ -195,7 +195,7 @@ static void multiply_block(const job *product, int64_t block, float *scratch) {
     int64_t tiles = cs_ceil_div(rows, TILE_ROWS) * cs_ceil_div(columns, PANEL);
     matrix a = matrix_of(&product->views[A], index), c = matrix_of(&product->views[C], index);
     matrix b = product->prepared ? (matrix){0} : matrix_of(&product->views[B], index);
-    target to = {(float *)product->views[C].data, .step = c.down,
+    target to = {(float *)product->views[C].data, .stride = c.down,
                  .bias = product->bias ? product->bias + left : NULL, .after = product->after};
     to.columns = columns, to.offset = c.data - to.c + top * c.down + left;
     for (int64_t p = 0; p < k; p += product->depth) {
@@ -232,7 +232,7 @@ static void multiply_blocks(void *data, int64_t task, int thread) {
     const job *product = data;
     int64_t end = cs_min((task + 1) * product->blocks_per_task, blocks_in(product));
     for (int64_t block = task * product->blocks_per_task; block < end; block++)
-        multiply_block(product, block, cs_room(product->rooms, thread));
+        multiply_block(product, block, cs_scratch_of(product->scratch, thread));
 }
 
 static int64_t plan(const cs_launch *launch) {

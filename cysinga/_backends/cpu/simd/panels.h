@@ -53,22 +53,23 @@ static inline void pack_panels(real *to, matrix b, int64_t depth, int64_t column
     }
 }
 
-/* What the sums of a tile are added to. A step of 0 repeats one row. */
+/* What the sums of a tile are added to. A stride of 0 repeats one row. */
 typedef struct {
     const real *data;
-    int64_t step;
+    int64_t stride;
 } origin;
 
 static const real NO_SUMS[PANEL];
 
-INLINE void sum_tile(int height, int vectors, real *c, int64_t c_step, origin start, const real *a,
-                     int64_t down, int64_t across, int64_t rows, const real *panel, int64_t depth) {
+INLINE void sum_tile(int height, int vectors, real *c, int64_t c_stride, origin start,
+                     const real *a, int64_t down, int64_t across, int64_t rows, const real *panel,
+                     int64_t depth) {
     const real *from[TILE_ROWS];
     tile sums;
     UNROLLED_FOR (int i = 0; i < height; i++) from[i] = a + (i < rows ? i : 0) * down;
     clear_tile(sums, height);
     add_products(sums, height, vectors, from, 0, across, panel, depth);
-    UNROLLED_FOR (int i = 0; i < height; i++, c += c_step, start.data += start.step) {
+    UNROLLED_FOR (int i = 0; i < height; i++, c += c_stride, start.data += start.stride) {
         if (i >= rows) break;
         UNROLLED_FOR (int v = 0; v < vectors; v++)
             store(c + v * LANES, sums[i][v] + load(start.data + v * LANES));
@@ -76,12 +77,12 @@ INLINE void sum_tile(int height, int vectors, real *c, int64_t c_step, origin st
 }
 
 /* The tile needs nearly every register. Inlined into a larger loop, it spills. */
-#define TILE_FUNCTION(name, height, vectors, down, across, rows_used)                         \
-    static __attribute__((noinline, unused)) void name(real *c, int64_t c_step, origin start, \
-                                                       const matrix *a, int64_t rows,         \
-                                                       const real *panel, int64_t depth) {    \
-        sum_tile(height, vectors, c, c_step, start, a->data, down, across, rows_used, panel,  \
-                 depth);                                                                      \
+#define TILE_FUNCTION(name, height, vectors, down, across, rows_used)                           \
+    static __attribute__((noinline, unused)) void name(real *c, int64_t c_stride, origin start, \
+                                                       const matrix *a, int64_t rows,           \
+                                                       const real *panel, int64_t depth) {      \
+        sum_tile(height, vectors, c, c_stride, start, a->data, down, across, rows_used, panel,  \
+                 depth);                                                                        \
     }
 TILE_FUNCTION(tile_by_rows, TILE_ROWS, TILE_VECTORS, a->down, 1, TILE_ROWS)
 TILE_FUNCTION(tile_by_columns, TILE_ROWS, TILE_VECTORS, 1, a->across, TILE_ROWS)
@@ -90,33 +91,33 @@ TILE_FUNCTION(low_tile, FEWER_ROWS, TILE_VECTORS, a->down, a->across, rows)
 TILE_FUNCTION(narrow_tile, TILE_ROWS, 1, a->down, a->across, rows)
 
 /* c = start + a @ panel, for up to TILE_ROWS rows. */
-INLINE void multiply_tile(real *c, int64_t c_step, origin start, const matrix *a, int64_t rows,
+INLINE void multiply_tile(real *c, int64_t c_stride, origin start, const matrix *a, int64_t rows,
                           const real *panel, int64_t depth) {
     if (rows == TILE_ROWS && a->across == 1)
-        tile_by_rows(c, c_step, start, a, rows, panel, depth);
+        tile_by_rows(c, c_stride, start, a, rows, panel, depth);
     else if (rows == TILE_ROWS && a->down == 1)
-        tile_by_columns(c, c_step, start, a, rows, panel, depth);
+        tile_by_columns(c, c_stride, start, a, rows, panel, depth);
     else if (rows > FEWER_ROWS)
-        any_tile(c, c_step, start, a, rows, panel, depth);
+        any_tile(c, c_stride, start, a, rows, panel, depth);
     else
-        low_tile(c, c_step, start, a, rows, panel, depth);
+        low_tile(c, c_stride, start, a, rows, panel, depth);
 }
 
 INLINE int64_t tile_height(int64_t rows_left) { return cs_min(rows_to_take(rows_left), rows_left); }
 
-/* c = a @ b, or c += a @ b. The rows of `c` have room for whole panels. Those of `b` were packed
+/* c = a @ b, or c += a @ b. The rows of `c` have space for whole panels. Those of `b` were packed
  * `packed_depth` deep, of which `depth` is used. */
-static inline void multiply_packed(real *c, int64_t c_step, matrix a, int64_t rows, const real *b,
+static inline void multiply_packed(real *c, int64_t c_stride, matrix a, int64_t rows, const real *b,
                                    int64_t packed_depth, int64_t depth, int64_t columns,
                                    int accumulate) {
     for (int64_t j = 0; j < columns; j += PANEL) /* so that b is read from start to end */
         for (int64_t p = 0; p < depth; p += PANEL_DEPTH)
             for (int64_t i = 0, height; i < rows; i += height) {
-                real *to = c + i * c_step + j;
+                real *to = c + i * c_stride + j;
                 matrix strip = from_corner(a, i, p);
-                origin start = accumulate || p ? (origin){to, c_step} : (origin){NO_SUMS};
+                origin start = accumulate || p ? (origin){to, c_stride} : (origin){NO_SUMS};
                 height = tile_height(rows - i);
-                multiply_tile(to, c_step, start, &strip, height, b + j * packed_depth + p * PANEL,
+                multiply_tile(to, c_stride, start, &strip, height, b + j * packed_depth + p * PANEL,
                               cs_min(PANEL_DEPTH, depth - p));
             }
 }

@@ -10,8 +10,8 @@ typedef struct {
 } span;
 
 typedef struct {
-    grid x, y;     /* or their gradients */
-    real *winners; /* integers that lie like y: h * width + w of each maximum. May be NULL */
+    grid x, y;    /* or their gradients */
+    real *argmax; /* integers in y's layout: h * width + w of each maximum. May be NULL */
     epilogue after;
     span *rows, *columns;                   /* of x, in each window */
     span *covering_rows, *covering_columns; /* of y, over each input */
@@ -53,26 +53,26 @@ INLINE void take_max(const job *pool, int64_t n, int64_t h, int64_t w, int64_t c
                      int64_t lanes) {
     span rows = pool->rows[h], columns = pool->columns[w];
     vec best[4];
-    ivec winner[4];
+    ivec best_at[4];
     UNROLLED_FOR (int v = 0; v < vectors; v++) {
         best[v] = splat(-__builtin_inff());
-        winner[v] = (ivec){0} + (integer)(rows.first * pool->x.w + columns.first);
+        best_at[v] = (ivec){0} + (integer)(rows.first * pool->x.w + columns.first);
     }
     for (int64_t r = rows.first; r < rows.end; r++) {
         const real *x = pool->x.data + pixel_offset(&pool->x, n, r, columns.first) + channel;
         ivec here = (ivec){0} + (integer)(r * pool->x.w + columns.first);
-        for (int64_t s = columns.first; s < columns.end; s++, x += pool->x.w_step, here += 1)
+        for (int64_t s = columns.first; s < columns.end; s++, x += pool->x.w_stride, here += 1)
             UNROLLED_FOR (int v = 0; v < vectors; v++) {
                 vec value = load_first(x + v * LANES, lanes);
                 ivec wins = (value > best[v]) | (value != value);
                 best[v] = pick(wins, value, best[v]);
-                winner[v] = (ivec)pick(wins, (vec)here, (vec)winner[v]);
+                best_at[v] = (ivec)pick(wins, (vec)here, (vec)best_at[v]);
             }
     }
     int64_t offset = pixel_offset(&pool->y, n, h, w) + channel;
     UNROLLED_FOR (int v = 0; v < vectors; v++) {
         store_first(pool->y.data + offset + v * LANES, best[v], lanes);
-        if (pool->winners) store_first(pool->winners + offset + v * LANES, (vec)winner[v], lanes);
+        if (pool->argmax) store_first(pool->argmax + offset + v * LANES, (vec)best_at[v], lanes);
     }
 }
 
@@ -83,7 +83,7 @@ INLINE void take_average(const job *pool, int64_t n, int64_t h, int64_t w, int64
     for (int64_t r = rows.first; r < rows.end; r++) {
         const real *x = pool->x.data + pixel_offset(&pool->x, n, r, columns.first) + channel;
         vec row[4] = {0}; /* row by row, so that a large window loses no digits */
-        for (int64_t s = columns.first; s < columns.end; s++, x += pool->x.w_step)
+        for (int64_t s = columns.first; s < columns.end; s++, x += pool->x.w_stride)
             UNROLLED_FOR (int v = 0; v < vectors; v++) row[v] += load_first(x + v * LANES, lanes);
         UNROLLED_FOR (int v = 0; v < vectors; v++) total[v] += row[v];
     }
@@ -104,7 +104,7 @@ INLINE void gather_gradient(const job *pool, int of_max, int64_t n, int64_t h, i
             UNROLLED_FOR (int v = 0; v < vectors; v++, offset += LANES) {
                 vec dy = load_first(pool->y.data + offset, lanes);
                 if (of_max)
-                    total[v] += keep((ivec)load_first(pool->winners + offset, lanes) == here, dy);
+                    total[v] += keep((ivec)load_first(pool->argmax + offset, lanes) == here, dy);
                 else
                     total[v] += share * dy;
             }
@@ -134,7 +134,7 @@ ROWS_TASK(average_gradient_rows, x, gather_gradient, &pool, 0)
 
 typedef struct {
     cs_task task;
-    int x, y, winners, epilogue; /* places among the operands; 0 for no winners */
+    int x, y, argmax, epilogue; /* places among the operands; 0 for no argmax */
 } form;
 
 static int64_t plan(const cs_launch *launch) {
@@ -147,7 +147,7 @@ static void run(cs_launch *launch) {
     const form *kind = launch->table;
     job pool;
     lay_out(&pool, launch, kind->x, kind->y, launch->workspace);
-    pool.winners = kind->winners ? (real *)launch->views[kind->winners].data : NULL;
+    pool.argmax = kind->argmax ? (real *)launch->views[kind->argmax].data : NULL;
     pool.after = epilogue_of(launch, kind->epilogue);
     find_spans(launch->ints, 0, pool.x.h, pool.y.h, pool.rows, pool.covering_rows);
     find_spans(launch->ints, 1, pool.x.w, pool.y.w, pool.columns, pool.covering_columns);
@@ -158,11 +158,11 @@ static void run(cs_launch *launch) {
 enum { NONE = CS_MAX_OPERANDS };
 
 const cs_kernel OF_REAL(pooling)[] = {
-    /* y, winners (or None) <- x */
+    /* y, argmax (or None) <- x */
     {"max_pool2d", REAL_DTYPE, 0, plan, run, &(const form){max_rows, 2, 0, 1, NONE}},
     /* y <- x */
     {"avg_pool2d", REAL_DTYPE, 0, plan, run, &(const form){average_rows, 1, 0, 0, NONE}},
-    /* dx <- dy, winners */
+    /* dx <- dy, argmax */
     {"max_pool2d_gradient", REAL_DTYPE, 0, plan, run, &(const form){max_gradient_rows, 0, 1, 2, 3}},
     /* dx <- dy */
     {"avg_pool2d_gradient", REAL_DTYPE, 0, plan, run,

@@ -9,7 +9,7 @@ enum { RNN_TANH, RNN_RELU, GRU, LSTM };
 enum { MOST_GATES = 4, UNITS = 64, MOST_ROWS = 48 };           /* the size of a block */
 enum { STEP_PRODUCTS = 1 << 16, SEQUENCE_PRODUCTS = 1 << 18 }; /* worth another thread */
 enum { LARGE_WEIGHTS = 1 << 20 };
-enum { SUMS_STEP = MOST_GATES * UNITS + 16, SCRATCH = MOST_ROWS * SUMS_STEP };
+enum { SUMS_STRIDE = MOST_GATES * UNITS + 16, SCRATCH = MOST_ROWS * SUMS_STRIDE };
 
 typedef struct {
     int cell, reverse, backward, fetches;
@@ -20,7 +20,7 @@ typedef struct {
     const real *weight, *bias;
     const int64_t *lengths;
     real *packed;
-    cs_rooms rooms;
+    cs_scratch scratch;
 } job;
 
 static int64_t lay_out(job *net, const cs_launch *launch) {
@@ -52,7 +52,7 @@ static int64_t lay_out(job *net, const cs_launch *launch) {
     net->unit_blocks = cs_ceil_div(net->hidden, UNITS);
     cs_arena arena = {launch->workspace};
     net->packed = cs_take(&arena, net->width * cs_round_up(net->hidden, PANEL) * sizeof(real));
-    net->rooms = cs_take_rooms(&arena, launch->threads, SCRATCH * sizeof(real));
+    net->scratch = cs_take_scratch(&arena, launch->threads, SCRATCH * sizeof(real));
     return arena.used;
 }
 
@@ -202,24 +202,24 @@ static void fetch_next(const job *net, int64_t turn, int64_t row, int64_t unit) 
 static void run_block(const job *net, int64_t turn, int64_t top, int64_t unit, int thread) {
     int64_t rows = cs_min(net->rows, net->batch - top), count = cs_min(UNITS, net->hidden - unit);
     int64_t step = step_at(net, turn);
-    real *sums = cs_room(net->rooms, thread);
+    real *sums = cs_scratch_of(net->scratch, thread);
     if (!net->backward) {
         matrix h = {net->states + place_of(net, step, top, 0).before, net->hidden, 1};
         for (int64_t gate = 0; gate < net->gate_count; gate++)
-            multiply_packed(sums + gate * UNITS, SUMS_STEP, h, rows, packed_at(net, gate, unit),
+            multiply_packed(sums + gate * UNITS, SUMS_STRIDE, h, rows, packed_at(net, gate, unit),
                             net->hidden, net->hidden, count, 0);
         for (int64_t i = 0; i < rows; i++) {
             fetch_next(net, turn, top + i, unit);
-            apply_cell(net, place_of(net, step, top + i, unit), sums + i * SUMS_STEP);
+            apply_cell(net, place_of(net, step, top + i, unit), sums + i * SUMS_STRIDE);
         }
         return;
     }
     if (turn) {
         int64_t later = place_of(net, step_at(net, turn - 1), top, 0).gates;
-        multiply_packed(sums, SUMS_STEP, (matrix){net->drecurrent + later, net->width, 1}, rows,
+        multiply_packed(sums, SUMS_STRIDE, (matrix){net->drecurrent + later, net->width, 1}, rows,
                         packed_at(net, 0, unit), net->width, net->width, count, 0);
     }
-    for (int64_t i = 0; i < rows; i++, sums += SUMS_STEP) {
+    for (int64_t i = 0; i < rows; i++, sums += SUMS_STRIDE) {
         real *dh = net->dh + (top + i) * net->hidden + unit;
         if (turn)
             INDEPENDENT_FOR (int64_t j = 0; j < count; j++) dh[j] += sums[j];

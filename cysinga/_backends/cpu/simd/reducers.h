@@ -23,58 +23,58 @@
 
 enum { ROWS_AT_ONCE = 8, SEARCH_BLOCK = 64, MOST_COLUMNS = 1024 };
 
-#define COLUMNS(name, Part, TERM, COMBINE)                                                    \
-    static void TYPED(name##_columns)(cs_total * totals, const void *data, int64_t rows,      \
-                                      int64_t step, int64_t columns, const void *centre_data, \
-                                      int64_t first) {                                        \
-        const T *x = data, *centres = centre_data;                                            \
-        __typeof__(totals->TOTAL) *out = &totals->TOTAL;                                      \
-        (void)centres, (void)first;                                                           \
-        for (; rows >= ROWS_AT_ONCE; rows -= ROWS_AT_ONCE, x += ROWS_AT_ONCE * step)          \
-            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                               \
-                Part part = TERM((Part)x[c], centres[c]);                                     \
-                UNROLLED_FOR (int r = 1; r < ROWS_AT_ONCE; r++) {                             \
-                    Part term = TERM((Part)x[r * step + c], centres[c]);                      \
-                    part = COMBINE(part, term);                                               \
-                }                                                                             \
-                out[c] = COMBINE(out[c], part);                                               \
-            }                                                                                 \
-        for (; rows > 0; rows--, x += step)                                                   \
-            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                               \
-                Part term = TERM((Part)x[c], centres[c]);                                     \
-                out[c] = COMBINE(out[c], term);                                               \
-            }                                                                                 \
+#define COLUMNS(name, Part, TERM, COMBINE)                                                      \
+    static void TYPED(name##_columns)(cs_total * totals, const void *data, int64_t rows,        \
+                                      int64_t stride, int64_t columns, const void *centre_data, \
+                                      int64_t first) {                                          \
+        const T *x = data, *centres = centre_data;                                              \
+        __typeof__(totals->TOTAL) *out = &totals->TOTAL;                                        \
+        (void)centres, (void)first;                                                             \
+        for (; rows >= ROWS_AT_ONCE; rows -= ROWS_AT_ONCE, x += ROWS_AT_ONCE * stride)          \
+            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                                 \
+                Part part = TERM((Part)x[c], centres[c]);                                       \
+                UNROLLED_FOR (int r = 1; r < ROWS_AT_ONCE; r++) {                               \
+                    Part term = TERM((Part)x[r * stride + c], centres[c]);                      \
+                    part = COMBINE(part, term);                                                 \
+                }                                                                               \
+                out[c] = COMBINE(out[c], part);                                                 \
+            }                                                                                   \
+        for (; rows > 0; rows--, x += stride)                                                   \
+            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                                 \
+                Part term = TERM((Part)x[c], centres[c]);                                       \
+                out[c] = COMBINE(out[c], term);                                                 \
+            }                                                                                   \
     }
 
 /* Extremes lose nothing in the elements' own type, so they only widen once, at the end. */
-#define EXTREME_COLUMNS(name, COMBINE)                                                    \
-    static void TYPED(name##_columns)(cs_total * totals, const void *data, int64_t rows,  \
-                                      int64_t step, int64_t columns, const void *centres, \
-                                      int64_t first) {                                    \
-        const T *x = data;                                                                \
-        T best[MOST_COLUMNS];                                                             \
-        __typeof__(totals->TOTAL) *out = &totals->TOTAL;                                  \
-        (void)centres, (void)first;                                                       \
-        if (rows <= 0) return;                                                            \
-        memcpy(best, x, columns * sizeof(T));                                             \
-        for (rows--, x += step; rows >= 4; rows -= 4, x += 4 * step)                      \
-            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                           \
-                T part = best[c];                                                         \
-                UNROLLED_FOR (int r = 0; r < 4; r++) {                                    \
-                    T term = x[r * step + c];                                             \
-                    part = COMBINE(part, term);                                           \
-                }                                                                         \
-                best[c] = part;                                                           \
-            }                                                                             \
-        for (; rows > 0; rows--, x += step)                                               \
-            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                           \
-                T part = best[c], term = x[c];                                            \
-                best[c] = COMBINE(part, term);                                            \
-            }                                                                             \
-        INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                               \
-            __typeof__(*out) part = out[c], term = best[c];                               \
-            out[c] = COMBINE(part, term);                                                 \
-        }                                                                                 \
+#define EXTREME_COLUMNS(name, COMBINE)                                                      \
+    static void TYPED(name##_columns)(cs_total * totals, const void *data, int64_t rows,    \
+                                      int64_t stride, int64_t columns, const void *centres, \
+                                      int64_t first) {                                      \
+        const T *x = data;                                                                  \
+        T best[MOST_COLUMNS];                                                               \
+        __typeof__(totals->TOTAL) *out = &totals->TOTAL;                                    \
+        (void)centres, (void)first;                                                         \
+        if (rows <= 0) return;                                                              \
+        memcpy(best, x, columns * sizeof(T));                                               \
+        for (rows--, x += stride; rows >= 4; rows -= 4, x += 4 * stride)                    \
+            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                             \
+                T part = best[c];                                                           \
+                UNROLLED_FOR (int r = 0; r < 4; r++) {                                      \
+                    T term = x[r * stride + c];                                             \
+                    part = COMBINE(part, term);                                             \
+                }                                                                           \
+                best[c] = part;                                                             \
+            }                                                                               \
+        for (; rows > 0; rows--, x += stride)                                               \
+            INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                             \
+                T part = best[c], term = x[c];                                              \
+                best[c] = COMBINE(part, term);                                              \
+            }                                                                               \
+        INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {                                 \
+            __typeof__(*out) part = out[c], term = best[c];                                 \
+            out[c] = COMBINE(part, term);                                                   \
+        }                                                                                   \
     }
 
 /* One term after another. */
@@ -124,11 +124,11 @@ static void TYPED(find_row)(cs_total *total, const void *data, int64_t count, co
     if (i < count) total->integer = first + i;
 }
 
-static void TYPED(find_columns)(cs_total *totals, const void *data, int64_t rows, int64_t step,
+static void TYPED(find_columns)(cs_total *totals, const void *data, int64_t rows, int64_t stride,
                                 int64_t columns, const void *centres, int64_t first) {
     const T *x = data, *wanted = centres;
     int64_t *out = &totals->integer;
-    for (int64_t position = first; position < first + rows; position++, x += step)
+    for (int64_t position = first; position < first + rows; position++, x += stride)
         INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {
             int found = (x[c] == wanted[c]) | (x[c] != x[c]);
             out[c] = found & (position < out[c]) ? position : out[c];

@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
     grid x, y;
     taps rows, columns;
-    cs_rooms lines; /* a new row that is still as wide as the old ones */
+    cs_scratch lines; /* a new row that is still as wide as the old ones */
     int64_t rows_per_task;
 } job;
 
@@ -25,23 +25,23 @@ static int64_t lay_out(job *work, const cs_launch *launch, char *memory) {
     }
     cs_arena arena = {memory};
     work->lines =
-        cs_take_rooms(&arena, launch->threads, (work->x.w * work->x.c + LANES) * sizeof(real));
+        cs_take_scratch(&arena, launch->threads, (work->x.w * work->x.c + LANES) * sizeof(real));
     work->rows_per_task = cs_ceil_div(TASK_ELEMENTS, cs_max(work->x.w, work->y.w) * work->x.c);
     return arena.used;
 }
 
-/* Part of new pixel i, where the old ones are `step` apart. */
-INLINE void mix(real *to, const real *from, int64_t step, const taps *along, int64_t i,
+/* Part of new pixel i, where the old ones are `stride` apart. */
+INLINE void mix(real *to, const real *from, int64_t stride, const taps *along, int64_t i,
                 int64_t channel, int vectors, int64_t lanes) {
     int64_t tap = along->bounds[i], end = along->bounds[i + 1];
     vec total[4] = {0};
     if (tap < end) { /* not added to 0, so that a single tap keeps even the sign of a zero */
-        const real *old = from + along->sources[tap] * step + channel;
+        const real *old = from + along->sources[tap] * stride + channel;
         UNROLLED_FOR (int v = 0; v < vectors; v++)
             total[v] = along->weights[tap] * load_first(old + v * LANES, lanes);
     }
     while (++tap < end) {
-        const real *old = from + along->sources[tap] * step + channel;
+        const real *old = from + along->sources[tap] * stride + channel;
         UNROLLED_FOR (int v = 0; v < vectors; v++)
             total[v] += along->weights[tap] * load_first(old + v * LANES, lanes);
     }
@@ -50,24 +50,24 @@ INLINE void mix(real *to, const real *from, int64_t step, const taps *along, int
 }
 
 /* A vector may run on into the next pixels of the row, which are written after it. */
-INLINE void mix_whole_vectors(real *to, const real *from, int64_t step, const taps *along,
+INLINE void mix_whole_vectors(real *to, const real *from, int64_t stride, const taps *along,
                               int64_t i, int64_t channel, int vectors, int64_t lanes) {
-    mix(to, from, step, along, i, channel, vectors, LANES);
+    mix(to, from, stride, along, i, channel, vectors, LANES);
 }
 
 static void make_rows(void *data, int64_t task, int thread) {
     const job work = *(const job *)data;
     int64_t channels = work.x.c, length = work.x.w * channels;
-    int64_t with_room = work.y.w - cs_ceil_div(cs_round_up(channels, LANES) - channels, channels);
+    int64_t unmasked = work.y.w - cs_ceil_div(cs_round_up(channels, LANES) - channels, channels);
     int64_t end = cs_min((task + 1) * work.rows_per_task, work.y.n * work.y.h);
-    real *line = cs_room(work.lines, thread);
+    real *line = cs_scratch_of(work.lines, thread);
     store(line + length, splat(0));
     for (int64_t row = task * work.rows_per_task; row < end; row++) {
         const real *image = work.x.data + row / work.y.h * work.x.h * length;
         OVER_CHANNELS(length, mix, line, image, length, &work.rows, row % work.y.h);
         real *to = work.y.data + row * work.y.w * channels;
         int64_t w = 0;
-        for (; w < with_room; w++, to += channels)
+        for (; w < unmasked; w++, to += channels)
             OVER_CHANNELS(channels, mix_whole_vectors, to, line, channels, &work.columns, w);
         for (; w < work.y.w; w++, to += channels)
             OVER_CHANNELS(channels, mix, to, line, channels, &work.columns, w);

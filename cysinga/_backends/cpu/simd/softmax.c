@@ -68,20 +68,21 @@ INLINE int64_t columns_per_block(const cs_launch *launch) {
 }
 
 static void softmax_columns(const cs_launch *launch, int64_t block) {
-    int64_t length = launch->views[0].shape[1], step = launch->views[0].shape[2];
+    int64_t length = launch->views[0].shape[1], stride = launch->views[0].shape[2];
     int64_t width = columns_per_block(launch);
-    int64_t blocks = cs_ceil_div(step, width), first = block % blocks * width;
-    int64_t columns = cs_min(width, step - first), start = block / blocks * length * step + first;
+    int64_t blocks = cs_ceil_div(stride, width), first = block % blocks * width;
+    int64_t columns = cs_min(width, stride - first),
+            start = block / blocks * length * stride + first;
     real *out = (real *)launch->views[0].data + start, maxima[COLUMNS], scales[COLUMNS];
     const real *x = (const real *)launch->views[1].data + start;
     double sums[COLUMNS];
     int logarithm = (int)launch->ints[0];
     memcpy(maxima, x, columns * sizeof(real));
     memset(sums, 0, columns * sizeof(double));
-    for (int64_t i = step; i < length * step; i += step)
+    for (int64_t i = stride; i < length * stride; i += stride)
         for (int64_t c = 0; c < columns; c++)
             maxima[c] = x[i + c] > maxima[c] ? x[i + c] : maxima[c];
-    for (int64_t i = 0; i < length * step; i += step) {
+    for (int64_t i = 0; i < length * stride; i += stride) {
         INDEPENDENT_FOR (int64_t c = 0; c < columns; c++)
             out[i + c] = falling_exp(x[i + c] - maxima[c]);
         for (int64_t c = 0; c < columns; c++) sums[c] += out[i + c];
@@ -89,7 +90,7 @@ static void softmax_columns(const cs_launch *launch, int64_t block) {
     for (int64_t c = 0; c < columns; c++)
         scales[c] = logarithm ? log((real)sums[c]) : 1 / (real)sums[c];
     /* From the end, where the cache is still warm. */
-    for (int64_t i = (length - 1) * step; i >= 0; i -= step) {
+    for (int64_t i = (length - 1) * stride; i >= 0; i -= stride) {
         if (logarithm)
             INDEPENDENT_FOR (int64_t c = 0; c < columns; c++)
                 out[i + c] = x[i + c] - maxima[c] - scales[c];
@@ -131,16 +132,16 @@ static void cross_entropy_block(void *data, int64_t block, int thread) {
     int64_t classes = launch->views[2].shape[1], first = block * rows_per_block(classes);
     int64_t rows = cs_min(rows_per_block(classes), launch->views[2].shape[0] - first);
     real *losses = (real *)launch->views[0].data + first, maxima[BLOCK], sums[BLOCK];
-    real *slopes = (real *)launch->views[1].data + first * classes;
+    real *dlogits = (real *)launch->views[1].data + first * classes;
     const real *x = (const real *)launch->views[2].data + first * classes;
     const int64_t *labels = (const int64_t *)launch->views[3].data + first;
-    shifted_exponentials(slopes, x, rows, classes, maxima, sums);
+    shifted_exponentials(dlogits, x, rows, classes, maxima, sums);
     INDEPENDENT_FOR (int64_t r = 0; r < rows; r++) losses[r] = log(sums[r]);
     for (int64_t r = 0; r < rows; r++) {
         losses[r] += maxima[r] - x[r * classes + labels[r]];
-        map_row(slopes + r * classes, slopes + r * classes, classes, 0, 1 / sums[r], 0);
+        map_row(dlogits + r * classes, dlogits + r * classes, classes, 0, 1 / sums[r], 0);
     }
-    for (int64_t r = 0; r < rows; r++) slopes[r * classes + labels[r]] -= 1;
+    for (int64_t r = 0; r < rows; r++) dlogits[r * classes + labels[r]] -= 1;
 }
 
 /* each row's loss, and its gradient by the logits <- logits, labels */

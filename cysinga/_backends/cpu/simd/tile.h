@@ -51,13 +51,13 @@ INLINE void add_outer_product(tile sums, int rows, int vectors, const real *cons
     }
 }
 
-/* The same for `depth` consecutive rows of a panel, with `at` moving on by `step` for each. */
+/* The same for `depth` consecutive rows of a panel, with `at` moving on by `stride` for each. */
 INLINE void add_products(tile sums, int rows, int vectors, const real *const *a, int64_t at,
-                         int64_t step, const real *b, int64_t depth) {
+                         int64_t stride, const real *b, int64_t depth) {
     for (; depth >= 4; depth -= 4)
-        UNROLLED_FOR (int i = 0; i < 4; i++, at += step, b += PANEL)
+        UNROLLED_FOR (int i = 0; i < 4; i++, at += stride, b += PANEL)
             add_outer_product(sums, rows, vectors, a, at, b);
-    for (; depth > 0; depth--, at += step, b += PANEL)
+    for (; depth > 0; depth--, at += stride, b += PANEL)
         add_outer_product(sums, rows, vectors, a, at, b);
 }
 

@@ -1,4 +1,5 @@
-/* The optimizers' updates, each in one pass. The tensors of a launch are dense and lie alike. */
+/* The optimizers' updates, each in one pass. The tensors of a launch are dense and have the same
+ * layout. */
 #include "scalar_math.h"
 
 /* What multiplies the gradient: the last operand, a float64, unless that is None. */

@@ -113,21 +113,21 @@ INLINE void store_first(real *to, vec value, int64_t count) {
 typedef struct {
     real *data;
     int64_t n, c, h, w;
-    int64_t n_step, c_step, h_step, w_step;
+    int64_t n_stride, c_stride, h_stride, w_stride;
 } grid;
 
 INLINE grid grid_of(const cs_view *view) {
-    const int64_t *shape = view->shape, *steps = view->strides;
-    return (grid){(real *)view->data, shape[0], shape[1], shape[2], shape[3],
-                  steps[0],           steps[1], steps[2], steps[3]};
+    const int64_t *shape = view->shape, *strides = view->strides;
+    return (grid){(real *)view->data, shape[0],   shape[1],   shape[2],  shape[3],
+                  strides[0],         strides[1], strides[2], strides[3]};
 }
 
 INLINE int64_t pixel_offset(const grid *image, int64_t n, int64_t h, int64_t w) {
-    return n * image->n_step + h * image->h_step + w * image->w_step;
+    return n * image->n_stride + h * image->h_stride + w * image->w_stride;
 }
 
-/* to[r * to_step + c] = from[c * from_step + r], for four-byte elements. */
-void OF_VARIANT(transpose)(void *to, int64_t to_step, const void *from, int64_t from_step,
+/* to[r * to_stride + c] = from[c * from_stride + r], for four-byte elements. */
+void OF_VARIANT(transpose)(void *to, int64_t to_stride, const void *from, int64_t from_stride,
                            int64_t rows, int64_t columns);
 
 #endif

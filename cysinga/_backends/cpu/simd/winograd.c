@@ -61,10 +61,11 @@ static tiling start_tiling(const conv *problem, cs_arena *arena) {
 /* A plane's length, moved off the powers of two so that the planes use different cache sets. */
 INLINE int64_t plane_of(int64_t elements) { return cs_round_up(elements, 32) + 16; }
 
-/* Where transformed tiles go: data[panel * panel_step + position * plane + tile * tile_step]. */
+/* Where transformed tiles go: data[panel * panel_stride + position * plane + tile * tile_stride].
+ */
 typedef struct {
     float *data;
-    int64_t plane, tile_step, panel_step;
+    int64_t plane, tile_stride, panel_stride;
 } planes;
 
 /* Transform some channels of `count` tiles, of x or else of dy. */
@@ -82,12 +83,12 @@ static void spread_tiles(const tiling *t, int of_input, int64_t first, int64_t c
         for (int r = 0; r < side; r++) {
             int64_t offset = pixel_offset(image, at.n, top + r, left) + first_channel;
             uint64_t width = (uint64_t)(top + r) < (uint64_t)image->h ? image->w : 0;
-            for (int s = 0; s < side; s++, offset += image->w_step)
+            for (int s = 0; s < side; s++, offset += image->w_stride)
                 pixels[r * side + s] =
                     (uint64_t)(left + s) < width ? image->data + offset : t->zeros;
         }
         for (int64_t c = 0; c < channels; c += LANES) {
-            float *out = to.data + c / PANEL * to.panel_step + c % PANEL + i * to.tile_step;
+            float *out = to.data + c / PANEL * to.panel_stride + c % PANEL + i * to.tile_stride;
             int short_vector = channels - c < LANES;
             for (int pixel = 0; short_vector && pixel < side * side; pixel++) {
                 store(last + pixel * LANES, load_first(pixels[pixel] + c, channels - c));
@@ -101,14 +102,15 @@ static void spread_tiles(const tiling *t, int of_input, int64_t first, int64_t c
 /* The rows of an image under `count` tiles, if they have no gaps. */
 static upcoming rows_under(const tiling *t, int of_input, int64_t first, int64_t count) {
     const grid *image = of_input ? &t->p.x : &t->p.y;
-    if (first >= t->tiles || image->w_step != image->c || image->h_step != image->w * image->c)
+    if (first >= t->tiles || image->w_stride != image->c || image->h_stride != image->w * image->c)
         return (upcoming){0};
     position from = position_of(first, t->tile_rows, t->tile_columns);
     position to = position_of(cs_min(first + count, t->tiles) - 1, t->tile_rows, t->tile_columns);
-    int64_t step = t->scheme->outputs, pad = of_input ? t->p.pad_h : 0;
-    int64_t bottom = to.h * step - pad + (of_input ? t->scheme->side : step);
-    return (upcoming){image->data + pixel_offset(image, from.n, cs_max(from.h * step - pad, 0), 0),
-                      image->data + pixel_offset(image, to.n, cs_min(bottom, image->h), 0)};
+    int64_t stride = t->scheme->outputs, pad = of_input ? t->p.pad_h : 0;
+    int64_t bottom = to.h * stride - pad + (of_input ? t->scheme->side : stride);
+    return (upcoming){
+        image->data + pixel_offset(image, from.n, cs_max(from.h * stride - pad, 0), 0),
+        image->data + pixel_offset(image, to.n, cs_min(bottom, image->h), 0)};
 }
 
 /* Forward. Whichever is smaller, the transformed filters or the transformed tiles, is made first
@@ -122,9 +124,9 @@ typedef struct {
     int64_t group, groups; /* likewise, panels */
     int64_t channels;      /* of x, rounded up to whole vectors */
     int64_t filter_plane, input_plane, product_plane;
-    float *filters; /* [panel][position][c][PANEL], if shared or prepared */
-    float *inputs;  /* [block][position][tile][channels], if shared */
-    cs_rooms rooms; /* products as [panel][position][tile][PANEL], and then its own operand */
+    float *filters;     /* [panel][position][c][PANEL], if shared or prepared */
+    float *inputs;      /* [block][position][tile][channels], if shared */
+    cs_scratch scratch; /* products as [panel][position][tile][PANEL], and then its own operand */
 } forward;
 
 INLINE float *filters_in(const forward *job, int64_t panel) {
@@ -136,7 +138,8 @@ INLINE float *inputs_in(const forward *job, int64_t block) {
 }
 
 INLINE float *own_operand(const forward *job, int thread) {
-    return (float *)cs_room(job->rooms, thread) + job->group * job->t.area * job->product_plane;
+    return (float *)cs_scratch_of(job->scratch, thread) +
+           job->group * job->t.area * job->product_plane;
 }
 
 static void spread_panel(const forward *job, int64_t panel, float *to) {
@@ -165,7 +168,7 @@ INLINE void write_outputs(const conv *p, const float *outputs, int64_t side, pos
         bias[v] = p->bias ? load_first(p->bias + k + v * LANES, lanes) : splat(0);
     for (int64_t r = 0; r < rows; r++) {
         int64_t offset = pixel_offset(&y, at.n, at.h * side + r, at.w * side) + k;
-        for (int64_t s = 0; s < columns; s++, offset += y.w_step)
+        for (int64_t s = 0; s < columns; s++, offset += y.w_stride)
             UNROLLED_FOR (int v = 0; v < vectors; v++)
                 finish(&after, y.data, offset + v * LANES,
                        load(outputs + (r * side + s) * PANEL + v * LANES) + bias[v], lanes);
@@ -180,7 +183,7 @@ static void finish_block(const forward *job, int64_t block, int64_t group, const
     int64_t panels = cs_min(job->group, t->panels - group * job->group), depth = t->p.x.c;
     int64_t filter_panel = t->area * job->filter_plane,
             product_panel = t->area * job->product_plane;
-    float *products = cs_room(job->rooms, thread), outputs[MAX_AREA * PANEL];
+    float *products = cs_scratch_of(job->scratch, thread), outputs[MAX_AREA * PANEL];
     upcoming ahead[UPCOMING] = {0};
     if (group == 0 && job->shares_filters) ahead[SOONER_PIXELS] = rows_under(t, 0, first, count);
     if (group == job->groups - 1 && job->shares_filters)
@@ -270,7 +273,7 @@ void winograd_forward(const conv *problem, cs_arena *arena) {
     else
         own = job.group * job.filter_plane;
     if (!job.shares_filters) job.inputs = cs_take(arena, job.blocks * job.input_plane * bytes);
-    job.rooms = cs_take_rooms(arena, threads, (job.group * job.product_plane + own) * bytes);
+    job.scratch = cs_take_scratch(arena, threads, (job.group * job.product_plane + own) * bytes);
     if (!arena->memory) return;
     if (problem->stage == PACK_ONLY || (problem->stage == PACK_AND_RUN && job.shares_filters))
         cs_parallel(threads, t->panels, share_panel, &job);
@@ -295,7 +298,7 @@ typedef struct {
     int64_t input_plane, gradient_plane, sum_plane;
     /* Inputs as [position][tile][channel_block], gradients as [panel][position][tile][PANEL], and
      * then sums as [panel][position][c][PANEL]. */
-    cs_rooms rooms;
+    cs_scratch scratch;
     float *taps; /* [part][panel][c][tap][PANEL], if there are several parts */
 } backward;
 
@@ -315,10 +318,12 @@ static void backward_task(void *data, int64_t task, int thread) {
     int64_t filters = cs_min(panels * PANEL, t->p.y.c - first_panel * PANEL);
     int64_t start = t->tiles * part / job->parts, end = t->tiles * (part + 1) / job->parts;
     int64_t block = even_piece(end - start, job->block, 1);
-    planes inputs = {cs_room(job->rooms, thread), job->input_plane, job->channel_block, PANEL};
+    planes inputs = {cs_scratch_of(job->scratch, thread), job->input_plane, job->channel_block,
+                     PANEL};
     planes gradients = {inputs.data + t->area * job->input_plane, job->gradient_plane, PANEL,
                         t->area * job->gradient_plane};
-    float *sums = gradients.data + job->panel_block * gradients.panel_step, taps[MAX_AREA * PANEL];
+    float *sums = gradients.data + job->panel_block * gradients.panel_stride,
+          taps[MAX_AREA * PANEL];
 
     for (int64_t first = start; first < end; first += block) {
         int64_t count = cs_min(block, end - first);
@@ -334,7 +339,7 @@ static void backward_task(void *data, int64_t task, int thread) {
                 int64_t next = plane + t->area < panels * t->area ? plane + t->area : i + 1;
                 const float *b = gradients.data + next * gradients.plane;
                 if (job->is_far) ahead[NEXT_B] = (upcoming){b, b + count * PANEL};
-                multiply_columns(channels, a, inputs.tile_step,
+                multiply_columns(channels, a, inputs.tile_stride,
                                  gradients.data + plane * gradients.plane, count,
                                  sums + plane * job->sum_plane, first > start, ahead);
             }
@@ -379,9 +384,9 @@ void winograd_filter_gradient(const conv *problem, cs_arena *arena) {
     job.input_plane = plane_of(job.block * job.channel_block);
     job.gradient_plane = plane_of(job.block * PANEL);
     job.sum_plane = plane_of(job.channel_block * PANEL);
-    int64_t room = job.input_plane + job.panel_block * (job.gradient_plane + job.sum_plane);
-    job.rooms = cs_take_rooms(arena, cs_min(problem->threads, job.parts * blocks),
-                              room * t->area * sizeof(float));
+    int64_t floats = job.input_plane + job.panel_block * (job.gradient_plane + job.sum_plane);
+    job.scratch = cs_take_scratch(arena, cs_min(problem->threads, job.parts * blocks),
+                                  floats * t->area * sizeof(float));
     if (job.parts > 1)
         job.taps =
             cs_take(arena, job.parts * t->panels * w->c * w->h * w->w * PANEL * sizeof(float));

@@ -38,13 +38,13 @@ typedef struct {
 enum { NEXT_B, NEXT_A, SOONER_PIXELS, LATER_PIXELS, UPCOMING };
 
 /* c[count][PANEL] (+)= a[count][depth] b[depth][PANEL]. It may go past `count`, to the next even
- * number or to FEWER_ROWS, so a and c have room for that. The elements of a are adjacent along
+ * number or to FEWER_ROWS, so a and c have space for that. The elements of a are adjacent along
  * its rows, or along its columns. */
 #define multiply_rows OF_VARIANT(multiply_rows)
 #define multiply_columns OF_VARIANT(multiply_columns)
-void multiply_rows(int64_t count, const float *a, int64_t row_step, const float *b, int64_t depth,
+void multiply_rows(int64_t count, const float *a, int64_t row_stride, const float *b, int64_t depth,
                    float *c, upcoming *ahead);
-void multiply_columns(int64_t count, const float *a, int64_t depth_step, const float *b,
+void multiply_columns(int64_t count, const float *a, int64_t depth_stride, const float *b,
                       int64_t depth, float *c, int accumulate, upcoming *ahead);
 
 #endif
