@@ -11,7 +11,7 @@ from training import WORKS, in_float64, prepare, require_close
 
 from cysinga import device, tensor
 
-STEPS = 20  # between two waits for the card
+STEPS = 20  # between two waits for the GPU
 
 
 def graphed(step: Callable[[], object]) -> Callable[[], object]:

@@ -13,17 +13,17 @@ def get_default_device() -> Device:
 
 
 def create_cuda_gpu(index: int | None = None) -> Device:
-    """An NVIDIA GPU, by default the first. The same card always gives the same Device.
+    """An NVIDIA GPU, by default the first. The same GPU always gives the same Device.
 
-    The ranks of an MPI job take the cards of their host in turn.
+    The ranks of an MPI job take the GPUs of their host in turn.
 
     Raises:
-        OSError: If CuPy, a driver or the card is missing. It says which.
+        OSError: If CuPy, a driver or the GPU is missing. It says which.
     """
     from cysinga._backends.cuda.device import open_device
-    from cysinga._backends.cuda.requirements import card_count
+    from cysinga._backends.cuda.requirements import gpu_count
     from cysinga._distributed import process_group
 
     if index is None:
-        index = 0 if (place := process_group.local_rank()) == 0 else place % card_count()
+        index = 0 if (place := process_group.local_rank()) == 0 else place % gpu_count()
     return open_device(whole_number("create_cuda_gpu", "index", index, 0))

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Build, test and time the GPU back end on a machine with a card, without the network.
+# Build, test and time the GPU back end on a machine with a GPU, without the network.
 #
 # Usage: tools/check_gpu.sh [CIFAR_10_PATH]
 #

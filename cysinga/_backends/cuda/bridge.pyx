@@ -11,25 +11,25 @@ from cysinga._launch cimport CS_MAX_DIMS, CS_MAX_OPERANDS, cs_view
 
 
 @cython.auto_pickle(False)
-cdef class Turns:
-    """Within ``with``, one thread has a card, and the card and its stream are CuPy's current ones.
+cdef class DeviceLock:
+    """Within ``with``, one thread has a GPU, and the GPU and its stream are CuPy's current ones.
 
     It is compiled so that Ctrl-C cannot land between the steps and leave the lock held.
     """
 
-    cdef object lock, card, stream
+    cdef object lock, gpu, stream
 
-    def __init__(self, card, stream):
-        self.lock, self.card, self.stream = threading.RLock(), card, stream
+    def __init__(self, gpu, stream):
+        self.lock, self.gpu, self.stream = threading.RLock(), gpu, stream
 
     def __enter__(self):
         self.lock.acquire()
         try:
-            self.card.__enter__()
+            self.gpu.__enter__()
             try:
                 self.stream.__enter__()
             except BaseException:
-                self.card.__exit__(None, None, None)
+                self.gpu.__exit__(None, None, None)
                 raise
         except BaseException:
             self.lock.release()
@@ -38,7 +38,7 @@ cdef class Turns:
     def __exit__(self, *error):
         try:
             self.stream.__exit__(*error)
-            self.card.__exit__(*error)
+            self.gpu.__exit__(*error)
         finally:
             self.lock.release()
 

@@ -1,4 +1,4 @@
-"""Sums over the cards of several ranks, by NCCL."""
+"""Sums over the GPUs of several ranks, by NCCL."""
 
 import socket
 import warnings
@@ -20,12 +20,12 @@ class ProcessGroup(Protocol):
 class Communicator:
     """It has a stream of its own, so that the kernels queued after a sum run beside it."""
 
-    def __init__(self, device: Any, nccl: Any, job: ProcessGroup) -> None:
+    def __init__(self, device: Any, nccl: Any, group: ProcessGroup) -> None:
         self._driver, self._nccl = device._driver, nccl
-        name = job.broadcast_from_root("the start of NCCL", nccl.get_unique_id)
+        name = group.broadcast_from_root("the start of NCCL", nccl.get_unique_id)
         with self._driver:
             self._stream = import_cupy().cuda.Stream(non_blocking=True)
-            self._communicator = nccl.NcclCommunicator(job.size, name, job.rank)
+            self._communicator = nccl.NcclCommunicator(group.size, name, group.rank)
 
     def start_sum(self, values: Tensor) -> None:
         kind = getattr(self._nccl, f"NCCL_{values.dtype.name.upper()}")
@@ -37,25 +37,25 @@ class Communicator:
             )
 
     def finish_sums(self) -> None:
-        """The card's later kernels wait for them. The host does not."""
+        """The GPU's later kernels wait for them. The host does not."""
         with self._driver:
             self._communicator.check_async_error()
             self._driver.follow(self._stream.ptr)
 
 
-def connect(device: Any, job: ProcessGroup) -> Communicator | None:
-    """None, with a warning from rank 0, unless every rank has NCCL and a card to itself."""
+def connect(device: Any, group: ProcessGroup) -> Communicator | None:
+    """None, with a warning from rank 0, unless every rank has NCCL and a GPU to itself."""
     nccl = _import_nccl()
-    card = socket.gethostname(), import_cupy().cuda.Device(device._index).pci_bus_id
-    cards = job.gather("the start of NCCL", None if nccl is None else card)
-    if None in cards:
-        obstacle = "NCCL is missing (pip install nvidia-nccl-cu13, or -cu12)"
-    elif len(set(cards)) < len(cards):
-        obstacle = "NCCL does not let ranks share a card"
+    gpu = socket.gethostname(), import_cupy().cuda.Device(device._index).pci_bus_id
+    gpus = group.gather("the start of NCCL", None if nccl is None else gpu)
+    if None in gpus:
+        reason = "NCCL is missing (pip install nvidia-nccl-cu13, or -cu12)"
+    elif len(set(gpus)) < len(gpus):
+        reason = "NCCL does not let ranks share a card"
     else:
-        return Communicator(device, nccl, job)
-    if job.rank == 0:
-        message = f"distributed: gradients go through the host, as {obstacle}"
+        return Communicator(device, nccl, group)
+    if group.rank == 0:
+        message = f"distributed: gradients go through the host, as {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return None
 

@@ -71,5 +71,5 @@ def _target(nvrtc: Any, architecture: int) -> str:
             f"cuda: this NVRTC no longer compiles for compute capability {architecture / 10}; "
             "install cysinga with the `cuda12` extra"
         )
-    # For a card that is newer than the compiler, the driver finishes the job.
+    # For a GPU that is newer than the compiler, the driver finishes the job.
     return f"sm_{architecture}" if architecture in known else f"compute_{max(older)}"

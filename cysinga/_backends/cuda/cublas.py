@@ -10,8 +10,8 @@ from typing import Any
 from cysinga._backends.cuda.driver import Driver
 from cysinga._backends.cuda.launcher import View
 
-WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper, and more than older cards need
-AS_IT_LIES, TRANSPOSED = 0, 1  # cublasOperation_t
+WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper, and more than older GPUs need
+AS_IS, TRANSPOSED = 0, 1  # cublasOperation_t
 ALLOC_FAILED = 3  # cublasStatus_t
 
 
@@ -64,13 +64,13 @@ def is_available() -> bool:
 def _call(name: str, *arguments: Any) -> None:
     status = _functions()[name](*arguments)
     if status == ALLOC_FAILED:
-        raise MemoryError("cuda: the card has too little memory free for cuBLAS")
+        raise MemoryError("cuda: the GPU has too little memory free for cuBLAS")
     if status:
         raise RuntimeError(f"cuda: {name} failed with status {status}")
 
 
 class _Handle:
-    """A card's. It is made by the first product, and a plan always runs before it is captured."""
+    """A GPU's. It is made by the first product, and a plan always runs before it is captured."""
 
     def __init__(self, driver: Driver) -> None:
         self._workspace = driver.allocate(WORKSPACE_BYTES)
@@ -91,7 +91,7 @@ _handle_of = functools.cache(_Handle)
 
 
 class Product:
-    """The action c = a @ b, for Views of (batch, rows, columns). c lies by rows.
+    """The action c = a @ b, for Views of (batch, rows, columns). c is row-major.
 
     cuBLAS reads by columns, which makes each matrix its transpose. So it is asked for b' @ a'.
     """
@@ -100,25 +100,25 @@ class Product:
         (count, rows, columns), depth = c.shape, a.shape[2]
         letter, real = ("S", c_float) if c.dtype.itemsize == 4 else ("D", c_double)
         self._name = f"cublas{letter}gemm{'StridedBatched' if count > 1 else '_v2'}"
-        self._problem = _lie(b)[0], _lie(a)[0], columns, rows, depth
+        self._problem = _layout(b)[0], _layout(a)[0], columns, rows, depth
         self._one, self._zero = real(1), real(0)
         self._count = (count,) if count > 1 else ()
         self._operands = [
-            (x.slot, x.offset, (_lie(x)[1], x.steps[0]) if count > 1 else (_lie(x)[1],))
+            (x.slot, x.offset, (_layout(x)[1], x.strides[0]) if count > 1 else (_layout(x)[1],))
             for x in (b, a, c)
         ]
 
     def __call__(self, driver: Driver, addresses: Sequence[int]) -> None:
-        b, a, c = [(addresses[slot] + offset, *steps) for slot, offset, steps in self._operands]
+        b, a, c = [(addresses[slot] + offset, *strides) for slot, offset, strides in self._operands]
         handle = _handle_of(driver).on(driver.current_stream)
         _call(self._name, handle, *self._problem, self._one, *b, *a, self._zero, *c, *self._count)
 
 
-def _lie(x: View) -> tuple[int, int]:
+def _layout(x: View) -> tuple[int, int]:
     """The operation and the leading dimension, which cuBLAS checks even for a single line."""
-    (_, rows, columns), (_, down, across) = x.shape, x.steps
+    (_, rows, columns), (_, down, across) = x.shape, x.strides
     if (columns == 1 or across == 1) and (rows == 1 or down >= columns):
-        operation, pitch = AS_IT_LIES, down if rows > 1 else columns
+        operation, pitch = AS_IS, down if rows > 1 else columns
     else:
         operation, pitch = TRANSPOSED, across if columns > 1 else rows
     if c_int(pitch).value != pitch:

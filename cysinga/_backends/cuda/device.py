@@ -30,7 +30,7 @@ _opening = threading.Lock()
 
 
 def open_device(index: int) -> "CudaDevice":
-    """There is one Device for each card."""
+    """There is one Device for each GPU."""
     with _opening, unobserved():
         if index not in _opened:
             _opened[index] = CudaDevice(index)
@@ -38,7 +38,7 @@ def open_device(index: int) -> "CudaDevice":
 
 
 class CudaDevice(DeviceBridge):
-    """Launches return at once. A fault stays on the card until the host next waits for it."""
+    """Launches return at once. A fault stays on the GPU until the host next waits for it."""
 
     _alignment = ALIGNMENT  # cuBLAS may choose its kernel, and so its rounding, by that
 
@@ -87,7 +87,7 @@ class CudaDevice(DeviceBridge):
             if observer() is None or not observer().defers:
                 raise
         # A recorder keeps every temporary. Running what it holds frees most of them.
-        observer().graph_break("needs more memory to be recorded than the card has free")
+        observer().graph_break("needs more memory to be recorded than the GPU has free")
         return self._allocate(nbytes)
 
     def _run(self, key: Any, outputs: Any, inputs: Any, addresses: list[int], fault: Any) -> None:

@@ -1,36 +1,36 @@
-"""One card, as CuPy shows it: memory, a stream, transfers and graphs."""
+"""One GPU, as CuPy shows it: memory, a stream, transfers and graphs."""
 
 import collections
 import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from cysinga._backends.cuda.bridge import Turns
+from cysinga._backends.cuda.bridge import DeviceLock
 from cysinga._backends.cuda.compiler import compiled_file
-from cysinga._backends.cuda.requirements import import_cupy, require_card
+from cysinga._backends.cuda.requirements import import_cupy, require_gpu
 
 STAGE_BYTES = 1 << 25  # of one pinned buffer
-MOST_STAGES = 8  # so that the host runs ahead of the card, but not without bound
+MOST_STAGES = 8  # so that the host runs ahead of the GPU, but not without bound
 
 
-class Driver(Turns):
+class Driver(DeviceLock):
     """All work is queued on one stream, within ``with driver:``, which threads take in turn."""
 
     def __init__(self, index: int) -> None:
         cupy = import_cupy()
-        require_card(cupy, index)
+        require_gpu(cupy, index)
         self.index = index
         self._cupy, self._cuda, self._runtime = cupy, cupy.cuda, cupy.cuda.runtime
         self._pool = cupy.get_default_memory_pool()
         self._modules: dict[str, Any] = {}
         self._stages: collections.deque[tuple[Any, Any]] = collections.deque()
-        with cupy.cuda.Device(index) as card:
+        with cupy.cuda.Device(index) as gpu:
             # CUDA orders a blocking stream with the default one, which CuPy and PyTorch work on.
             # Otherwise either side could reuse shared memory that the other has yet to read.
             self._stream = cupy.cuda.Stream(non_blocking=False)
             self._capture_stream = cupy.cuda.Stream(non_blocking=True)
-            self._architecture = int(card.compute_capability)
-        super().__init__(card, self._stream)
+            self._architecture = int(gpu.compute_capability)
+        super().__init__(gpu, self._stream)
         self.stream: int = self._stream.ptr
 
     @property
@@ -46,7 +46,7 @@ class Driver(Turns):
             free, total = self._runtime.memGetInfo()
             raise MemoryError(
                 f"cuda:{self.index}: cannot allocate {nbytes / 1e6:,.1f} MB, with "
-                f"{free / 1e6:,.0f} of the card's {total / 1e6:,.0f} MB free; try a smaller batch"
+                f"{free / 1e6:,.0f} of the GPU's {total / 1e6:,.0f} MB free; try a smaller batch"
             ) from None
 
     def cached_bytes(self) -> int:

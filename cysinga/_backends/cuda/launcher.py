@@ -20,7 +20,7 @@ from cysinga._backends.cuda.source import DType, Kernel, Parameter
 FAULTS, WORKSPACE = -2, -1
 ALIGNMENT = 256
 MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-ENOUGH_BLOCKS = 8192  # to fill any card. Grid-stride loops do the rest
+ENOUGH_BLOCKS = 8192  # to fill any GPU. Grid-stride loops do the rest
 
 Action = Callable[[Driver, Sequence[int]], None]
 _Planner = TypeVar("_Planner", bound=Callable[..., None])
@@ -36,7 +36,7 @@ class View(NamedTuple):
     slot: int
     offset: int
     shape: tuple[int, ...]
-    steps: tuple[int, ...]  # in elements
+    strides: tuple[int, ...]  # in elements
     dtype: DType
 
     @property
@@ -62,7 +62,7 @@ def planner(*names: str) -> Callable[[_Planner], _Planner]:
 
 
 class Plan:
-    """What the card does for one launch of the core."""
+    """What the GPU does for one launch of the core."""
 
     faults = View(FAULTS, 0, (2,), (1,), np.dtype("int64"))
 
@@ -96,8 +96,8 @@ class Plan:
     def scratch(self, shape: int | tuple[int, ...], dtype: Any) -> View:
         """Uninitialised row-major memory that lasts while the plan runs."""
         shape = (shape,) if isinstance(shape, int) else shape
-        steps = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        view = View(WORKSPACE, self.workspace, shape, steps, np.dtype(dtype))
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        view = View(WORKSPACE, self.workspace, shape, strides, np.dtype(dtype))
         self.workspace += aligned(view.size * view.dtype.itemsize)
         return view
 

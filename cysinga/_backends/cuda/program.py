@@ -38,7 +38,7 @@ def plan_node(node: Node) -> Plan:
 
 
 class Arena:
-    """The memory that a card's programs take turns with. It goes when the last of them does."""
+    """The memory that a GPU's programs take turns with. It goes when the last of them does."""
 
     def __init__(self, device: CudaDevice) -> None:
         self._device = device
@@ -69,7 +69,7 @@ class CudaProgram(ProgramBridge):
     ) -> None:
         outside = {buffer: slot for buffer, (slot, _) in addresses.items() if slot}
         super().__init__(1 + len(outside))
-        self._device, self._steps, self._arena = device, nodes, arena
+        self._device, self._nodes, self._arena = device, nodes, arena
         self._plans = {node: plan_node(node) for node in nodes if not node.host}
         self._can_fault = any(node.fault for node in nodes)
         self._addresses, self._size = dict(addresses), aligned(temporary_bytes)
@@ -109,7 +109,7 @@ class CudaProgram(ProgramBridge):
         addresses = [slots[0], *[slots[slot] for slot in self._steady]]
         if addresses != self._ran_at or stopwatch is not None:
             self._ran_at = self._stages = None
-            self._launch_each(self._steps, slots, stopwatch)
+            self._launch_each(self._nodes, slots, stopwatch)
             self._ran_at = addresses
             return
         if self._stages is None:
@@ -119,7 +119,7 @@ class CudaProgram(ProgramBridge):
 
     def _captured(self, slots: list[int]) -> list[Callable[[], object]]:
         stages: list[Callable[[], object]] = []
-        for on_host, run in itertools.groupby(self._steps, lambda node: node.host is not None):
+        for on_host, run in itertools.groupby(self._nodes, lambda node: node.host is not None):
             nodes = list(run)
             if on_host:
                 stages += [node.host for node in nodes if node.host]

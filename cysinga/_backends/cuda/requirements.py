@@ -1,4 +1,4 @@
-"""Saying which of CuPy, a driver and a card is missing, and how to get it."""
+"""Saying which of CuPy, a driver and a GPU is missing, and how to get it."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def import_cupy() -> Any:
     return cupy
 
 
-def require_card(cupy: Any, index: int) -> None:
+def require_gpu(cupy: Any, index: int) -> None:
     runtime = cupy.cuda.runtime
     try:
         count = runtime.getDeviceCount()
@@ -25,20 +25,23 @@ def require_card(cupy: Any, index: int) -> None:
         count = 0
     if not count:
         raise OSError(
-            "cuda: the NVIDIA driver finds no card; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            "cuda: the NVIDIA driver finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
     if index >= count:
-        raise OSError(f"cuda: there is no card {index}; this machine shows {count}, from 0")
+        raise OSError(f"cuda: there is no GPU {index}; this machine shows {count}, from 0")
 
 
-def card_count() -> int:
+def gpu_count() -> int:
     cupy = import_cupy()
-    require_card(cupy, 0)
+    require_gpu(cupy, 0)
     return int(cupy.cuda.runtime.getDeviceCount())
 
 
-def card_holding(address: int) -> int:
+def gpu_holding(address: int) -> int:
     return int(import_cupy().cuda.runtime.pointerGetAttributes(address).device)
+
+
+card_count, card_holding = gpu_count, gpu_holding  # as _ops/ and the ranks' tests import them
 
 
 def _driver_trouble(runtime: Any, error: Exception) -> str:

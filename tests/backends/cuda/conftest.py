@@ -1,4 +1,4 @@
-"""These tests run on a card if there is one, and otherwise on the emulator."""
+"""These tests run on a GPU if there is one, and otherwise on the emulator."""
 
 import dataclasses
 import os
@@ -21,7 +21,7 @@ MATH_ULPS = {
 
 @pytest.fixture(scope="session")
 def emulated():
-    """The emulated card, with its counts, or None if there is a real one."""
+    """The emulated GPU, with its counts, or None if there is a real one."""
     try:
         device.create_cuda_gpu()
     except OSError:
@@ -33,21 +33,21 @@ def emulated():
 
     os.environ["CYSINGA_KERNEL_CACHE"] = str(emulator.compiling.CACHE)
     emulator.install()
-    return emulator.CARD
+    return emulator.GPU
 
 
 @pytest.fixture
 def gpu(emulated):
-    card = device.create_cuda_gpu()
-    yield card
-    card.synchronize()
+    opened = device.create_cuda_gpu()
+    yield opened
+    opened.synchronize()
 
 
 @pytest.fixture
 def check(case, emulated):
-    """`case.check`. Only a real card gets room for the error of CUDA's math functions."""
-    room = sum(ulps for ulps, names in MATH_ULPS.items() if case.name in names.split())
-    return (case if emulated else dataclasses.replace(case, ulps=case.ulps + room)).check
+    """`case.check`. Only a real GPU gets an allowance for the error of CUDA's math functions."""
+    allowance = sum(ulps for ulps, names in MATH_ULPS.items() if case.name in names.split())
+    return (case if emulated else dataclasses.replace(case, ulps=case.ulps + allowance)).check
 
 
 @pytest.fixture

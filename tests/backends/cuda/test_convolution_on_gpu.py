@@ -77,7 +77,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(gpu, groups, reached):
     ("pixels", "terms", "filters"),
     [(102400, 75, 32), (25600, 800, 32), (6400, 800, 64), (400, 4608, 512), (3136, 4608, 512)],
 )
-def test_the_usual_layers_fill_a_large_card(pixels, terms, filters):
+def test_the_usual_layers_fill_a_large_gpu(pixels, terms, filters):
     for rows, depth in ((pixels, terms), (terms, pixels)):
         blocks, parts = tiles.tiling_for(np.dtype("float32"), 1, rows, filters, depth).grid
         assert blocks * parts >= tiles.MULTIPROCESSORS

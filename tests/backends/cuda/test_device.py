@@ -13,15 +13,15 @@ from operands import DTYPES, Draw, as_tensors
 
 import cysinga as cs
 from cysinga import device, functional, tensor
-from cysinga._backends.cuda import driver, walks
-from cysinga._backends.cuda.bridge import Turns
+from cysinga._backends.cuda import driver, strided_index
+from cysinga._backends.cuda.bridge import DeviceLock
 
 
-def test_a_card_has_one_device(gpu):
+def test_a_gpu_has_one_device(gpu):
     assert device.create_cuda_gpu(0) is gpu
     assert pickle.loads(pickle.dumps(gpu)) is copy.deepcopy(gpu) is gpu
     assert repr(gpu) == "Device('cuda:0')"
-    with pytest.raises(OSError, match="no card 99"):
+    with pytest.raises(OSError, match="no GPU 99"):
         device.create_cuda_gpu(99)
     with pytest.raises(ValueError, match="index"):
         device.create_cuda_gpu(-1)
@@ -49,9 +49,9 @@ def test_a_large_transfer_goes_in_pieces_and_does_not_need_its_source(gpu, dtype
     assert_array_equal(tensor.to_numpy(x), expected)
 
 
-def test_a_copy_between_cards(gpu, emulated):
+def test_a_copy_between_gpus(gpu, emulated):
     if emulated is None:
-        pytest.skip("needs two cards")
+        pytest.skip("needs two GPUs")
     x = tensor.arange(6.0, device=gpu).reshape(2, 3).T
     moved = x.clone(device.create_cuda_gpu(1))
     assert (moved.device.name, moved.tolist()) == ("cuda:1", x.tolist())
@@ -161,7 +161,7 @@ def test_long_float32_sums_do_not_stall(gpu):
 
 
 def test_indices_too_large_to_divide_quickly(gpu, monkeypatch):
-    monkeypatch.setattr(walks, "MOST_NARROW", 0)
+    monkeypatch.setattr(strided_index, "MOST_NARROW", 0)
     array = np.arange(11 * 13 * 7, dtype=np.int32).reshape(11, 13, 7)
     x = tensor.from_numpy(array, gpu)
     assert_array_equal(tensor.to_numpy(x.T[::2] + 1), array.T[::2] + 1)
@@ -170,7 +170,7 @@ def test_indices_too_large_to_divide_quickly(gpu, monkeypatch):
 def test_the_quick_division_is_exact():
     numbers = [0, 1, 2, 12_345, 2**30, 2**31 - 2, 2**31 - 1]
     for value in [*range(1, 70), 641, 65_535, 65_537, 2**30 + 1, 2**31 - 1]:
-        by = walks.divisor(value)
+        by = strided_index.divisor(value)
         assert by["multiplier"] < 2**32
         for n in [*numbers, value - 1, value, numbers[-1] // value * value - 1]:
             assert (n * by["multiplier"] >> 32) + n >> by["shift"] == n // value
@@ -194,7 +194,7 @@ def test_a_seed_gives_the_same_numbers_as_on_the_cpu(gpu, size):
     assert_allclose(close, expected_close, atol=1e-5)
 
 
-def test_threads_share_a_card(gpu):
+def test_threads_share_a_gpu(gpu):
     totals = {}
 
     def work(number):
@@ -211,12 +211,12 @@ def test_threads_share_a_card(gpu):
     assert totals == {number: 300 * (number + 50) for number in range(4)}
 
 
-def test_an_interrupt_leaves_the_card_to_other_threads():
-    turns = Turns(threading.RLock(), threading.RLock())  # compiled, as CuPy's objects are
+def test_an_interrupt_leaves_the_gpu_to_other_threads():
+    lock = DeviceLock(threading.RLock(), threading.RLock())  # compiled, as CuPy's objects are
 
     def take_turns(count):
         for _ in range(count):
-            with turns:
+            with lock:
                 pass
 
     previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)

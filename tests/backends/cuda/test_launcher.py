@@ -85,9 +85,9 @@ def test_kernels_compile_where_the_cache_cannot_be_written(gpu, tmp_path, monkey
         assert gpu._driver.function(f"{PROBE['probe'].source}\n", "probe")
 
 
-def test_a_card_newer_than_the_compiler_gets_ptx_and_an_older_one_a_message():
+def test_a_gpu_newer_than_the_compiler_gets_ptx_and_an_older_one_a_message():
     nvrtc = SimpleNamespace(getSupportedArchs=lambda: (75, 80, 90))
-    assert [compiler._target(nvrtc, card) for card in (80, 120)] == ["sm_80", "compute_90"]
+    assert [compiler._target(nvrtc, gpu) for gpu in (80, 120)] == ["sm_80", "compute_90"]
     with pytest.raises(OSError, match=r"6\.1.*cuda12"):
         compiler._target(nvrtc, 61)
 
@@ -103,11 +103,11 @@ def test_missing_cupy_is_named(monkeypatch):
     [
         (35, 0, "no NVIDIA driver"),
         (35, 12040, "driver is for CUDA 12 and CuPy for CUDA 13"),
-        (100, 13000, "finds no card"),
+        (100, 13000, "finds no GPU"),
         (803, 13000, "does not start"),
     ],
 )
-def test_a_missing_driver_or_card_is_named(status, driver, message):
+def test_a_missing_driver_or_gpu_is_named(status, driver, message):
     class Failure(RuntimeError):
         pass
 
@@ -122,7 +122,7 @@ def test_a_missing_driver_or_card_is_named(status, driver, message):
         runtimeGetVersion=lambda: 13000,
     )
     with pytest.raises(OSError, match=message):
-        requirements.require_card(SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)), 0)
+        requirements.require_gpu(SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)), 0)
 
 
 def test_the_emulator_shows_a_missing_barrier_a_deadlock_and_a_stray_pointer(gpu, counts):

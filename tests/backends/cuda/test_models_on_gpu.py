@@ -84,7 +84,7 @@ def test_graph_mode_gives_the_bits_of_eager_mode_also_when_the_rate_changes(gpu)
 
 
 @pytest.mark.parametrize("fits", [True, False])
-def test_data_stays_on_the_card_if_it_fits(gpu, monkeypatch, fits):
+def test_data_stays_on_the_gpu_if_it_fits(gpu, monkeypatch, fits):
     uploaded, upload = [], gpu._upload
 
     def spy(to, source):
@@ -214,7 +214,7 @@ def test_a_run_resumes_bit_for_bit(gpu, tmp_path):
     assert_same_weights(resumed, unbroken)
 
 
-def test_the_command_line_trains_on_the_card(gpu, tmp_path, capsys):
+def test_the_command_line_trains_on_the_gpu(gpu, tmp_path, capsys):
     gpu.empty_cache()
     before = gpu.memory_stats()["peak"]
     _cli.main(["train", "mlp", "--epochs", "1", "--device", "cuda", "--out", str(tmp_path / "run")])

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-def assert_twins(function, shapes, gpu, dtype, tolerance):
+def assert_matches_cpu(function, shapes, gpu, dtype, tolerance):
     def results(device):
         random = np.random.default_rng(0)
 
@@ -37,7 +37,7 @@ def test_layer_norm(gpu, shape, dtype, tolerance):
     def normalize(x, weight, bias):
         return functional.layer_norm(x, shape[1], weight, bias, 0.01)
 
-    assert_twins(normalize, [shape, shape[1:], shape[1:]], gpu, dtype, tolerance)
+    assert_matches_cpu(normalize, [shape, shape[1:], shape[1:]], gpu, dtype, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_layer_norm(gpu, shape, dtype, tolerance):
 def test_recurrence(gpu, function, gates, batch, options, dtype, tolerance):
     width, states = gates * 9, [(batch, 9)] * (1 + (gates == 4))
     shapes = [(4, batch, 5), (width, 5), (width, 9), (width,), (width,), *states]
-    assert_twins(partial(function, **options), shapes, gpu, dtype, tolerance)
+    assert_matches_cpu(partial(function, **options), shapes, gpu, dtype, tolerance)
 
 
 def test_a_bad_length_is_reported(gpu, dtype, tolerance):
@@ -78,7 +78,9 @@ def test_attention(gpu, queries, keys, options, dtype, tolerance):
             q.swapaxes(1, 2), k, v, allowed[:, None, None], **options
         )
 
-    assert_twins(attend, [(2, queries, 3, 4), (3, keys, 4), (2, 3, keys, 5)], gpu, dtype, tolerance)
+    assert_matches_cpu(
+        attend, [(2, queries, 3, 4), (3, keys, 4), (2, 3, keys, 5)], gpu, dtype, tolerance
+    )
 
 
 def test_a_net_trains_alike(gpu, dtype, tolerance):

@@ -1,4 +1,4 @@
-"""DLPack and the CUDA array interface. CuPy and PyTorch themselves need a real card."""
+"""DLPack and the CUDA array interface. CuPy and PyTorch themselves need a real GPU."""
 
 import ctypes
 import gc
@@ -18,22 +18,22 @@ def through_interface(x):
     return SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__, owner=x)
 
 
-@pytest.mark.parametrize("lend", [through_dlpack, through_interface])
-def test_a_strided_view_is_shared_and_kept_alive(gpu, lend):
+@pytest.mark.parametrize("export", [through_dlpack, through_interface])
+def test_a_strided_view_is_shared_and_kept_alive(gpu, export):
     x = tensor.arange(12.0, device=gpu).reshape(3, 4)
-    shared = tensor.from_dlpack(lend(x[::-1, 1::2]))
+    shared = tensor.from_dlpack(export(x[::-1, 1::2]))
     shared *= -1
     assert shared.device is gpu
     assert x.tolist() == [[0, -1, 2, -3], [4, -5, 6, -7], [8, -9, 10, -11]]
     del x
     gc.collect()
     assert shared.tolist() == [[-9, -11], [-5, -7], [-1, -3]]
-    assert tensor.from_dlpack(lend(tensor.zeros((0, 2), device=gpu))).shape == (0, 2)
+    assert tensor.from_dlpack(export(tensor.zeros((0, 2), device=gpu))).shape == (0, 2)
 
 
-@pytest.mark.parametrize("lend", [through_dlpack, through_interface])
-def test_a_tensor_with_a_gradient_is_lent_read_only(gpu, lend):
-    shared = tensor.from_dlpack(lend(tensor.ones(2, device=gpu, requires_grad=True)))
+@pytest.mark.parametrize("export", [through_dlpack, through_interface])
+def test_a_tensor_with_a_gradient_is_exported_read_only(gpu, export):
+    shared = tensor.from_dlpack(export(tensor.ones(2, device=gpu, requires_grad=True)))
     with pytest.raises(ValueError, match="read-only"):
         shared += 1
 
@@ -100,7 +100,7 @@ def test_work_is_ordered_with_the_default_stream_and_a_capture_is_not(gpu):
 @pytest.fixture(params=["cupy", "torch"])
 def library(request, emulated):
     if emulated is not None:
-        pytest.skip("needs a card")
+        pytest.skip("needs a GPU")
     module = pytest.importorskip(request.param)
     if request.param == "torch" and not module.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
@@ -120,10 +120,10 @@ def test_a_lender_does_not_reuse_memory_that_queued_work_has_yet_to_read(gpu, li
     zeros = library.from_dlpack(tensor.zeros(1000, device=gpu))
     busy = tensor.ones(2**26, device=gpu)
     for value in range(1, 4):
-        lent = tensor.from_dlpack(zeros + value)
+        exported = tensor.from_dlpack(zeros + value)
         for _ in range(50):
             busy += 1
-        total = lent.sum()
-        del lent
-        zeros - 1  # into the memory that was lent
+        total = exported.sum()
+        del exported
+        zeros - 1  # into the memory that was exported
         assert total.item() == 1000 * value

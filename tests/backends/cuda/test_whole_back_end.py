@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parents[3] / "cysinga"
 DTYPES = {"b": ["bool"], "i": ["uint8", "int32", "int64"], "f": ["float32", "float64"]}
 
 
-def test_every_kernel_of_the_cpu_has_a_twin():
+def test_every_kernel_of_the_cpu_has_one_on_the_gpu():
     names = cysinga._backends.cpu.runtime.kernel_names()
     assert {"conv2d", "add", "take"} <= names
     # These lay constant weights out for the CPU's registers. Graph mode does without them.

@@ -1,6 +1,6 @@
 """A stand-in for CuPy, under which the real back end runs its real kernels on the CPU.
 
-It is as strict as a card where it can be. Queued work runs only once something waits for it, the
+It is as strict as a GPU where it can be. Queued work runs only once something waits for it, the
 host cannot use a device address, and new memory is filled with NaN and fenced.
 """
 
@@ -9,9 +9,11 @@ from types import ModuleType
 
 from cysinga._backends.cuda import cublas
 from emulator import fake_cublas, fake_cupy, fake_nccl
-from emulator.card import CARD
+from emulator.gpu import GPU
 
-__all__ = ["CARD", "install"]
+__all__ = ["GPU", "install"]
+
+CARD = GPU  # as the ranks' tests name it
 
 
 def install():

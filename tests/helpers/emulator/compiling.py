@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 NVRTC_VERSION = nvrtc.getVersion()  # which loads it, before the stand-in takes CuPy's place
 ARCHITECTURES = (80, 90)
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off", "-fno-exceptions"]
-# A card stops at a misaligned access too.
+# A GPU stops at a misaligned access too.
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-strict-aliasing"]
 FLAGS += ["-Wl,-Bsymbolic"]  # a kernel may have the name of a function in the C library
 FLAGS += os.environ.get("EMULATOR_FLAGS", "").split()

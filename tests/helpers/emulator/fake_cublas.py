@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from emulator import fake_cupy
-from emulator.card import CARD
+from emulator.gpu import GPU
 
 INVALID_VALUE, EXECUTION_FAILED = 7, 13
 
@@ -46,7 +46,7 @@ def _set_stream(handle, stream):
 
 def _set_workspace(handle, address, size):
     assert address % 256 == 0
-    _handles[handle].workspace = CARD.array(address, size, np.uint8)
+    _handles[handle].workspace = GPU.array(address, size, np.uint8)
 
 
 def _matrices(dtype, count, rows, columns, operation, address, leading, stride):
@@ -55,7 +55,7 @@ def _matrices(dtype, count, rows, columns, operation, address, leading, stride):
     assert leading >= max(1, rows)
     assert stride >= 0
     assert address % dtype.itemsize == 0
-    memory = CARD.array(address, (count - 1) * stride + (columns - 1) * leading + rows, dtype)
+    memory = GPU.array(address, (count - 1) * stride + (columns - 1) * leading + rows, dtype)
     strides = [step * dtype.itemsize for step in (stride, 1, leading)]
     stored = np.lib.stride_tricks.as_strided(memory, (count, rows, columns), strides)
     return stored.swapaxes(1, 2) if operation else stored
@@ -70,7 +70,7 @@ def _batched(real, handle, transa, transb, m, n, k, alpha, *rest):
     assert count == 1 or c[2] >= (n - 1) * c[1] + m, "the results overlap"
     a, b = _matrices(dtype, count, m, k, transa, *a), _matrices(dtype, count, k, n, transb, *b)
     c = _matrices(dtype, count, m, n, 0, *c)
-    CARD.launched.add("cublas")
+    GPU.launched.add("cublas")
 
     def run():
         with np.errstate(all="ignore"):

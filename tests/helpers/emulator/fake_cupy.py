@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from emulator import compiling
-from emulator.card import CARD
+from emulator.gpu import GPU
 
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
 MOST_ARGUMENT_BYTES = 4096
@@ -39,7 +39,7 @@ class Device:
 
 
 class Stream:
-    """All share the card's one queue."""
+    """All share the GPU's one queue."""
 
     def __init__(self, non_blocking=False):
         self.ptr, self.captured = next(_handles), None
@@ -55,17 +55,17 @@ class Stream:
 
     def enqueue(self, work):
         if self.captured is None:
-            CARD.counts["launches"] += 1
-            CARD.enqueue(work)
-        elif CARD.refuses_capture:
+            GPU.counts["launches"] += 1
+            GPU.enqueue(work)
+        elif GPU.refuses_capture:
             raise CUDARuntimeError(900)
         else:
             self.captured.append(work)
 
     def synchronize(self):
         _refuse_during_capture()
-        CARD.counts["waits"] += 1
-        CARD.run_until(CARD.queued)
+        GPU.counts["waits"] += 1
+        GPU.run_until(GPU.queued)
 
     def begin_capture(self):
         self.captured = []
@@ -89,8 +89,8 @@ class Graph:
         self._captured = captured
 
     def launch(self, stream):
-        CARD.counts["graphs"] += 1
-        CARD.enqueue(lambda: [work() for work in self._captured])
+        GPU.counts["graphs"] += 1
+        GPU.enqueue(lambda: [work() for work in self._captured])
 
 
 class Event:
@@ -98,26 +98,26 @@ class Event:
         self.ptr = next(_handles)
 
     def record(self, stream):
-        self._after = CARD.queued
+        self._after = GPU.queued
 
     @property
     def done(self):
-        return CARD.finished >= self._after
+        return GPU.finished >= self._after
 
     def synchronize(self):
-        CARD.counts["waits"] += 1
-        CARD.run_until(self._after)
+        GPU.counts["waits"] += 1
+        GPU.run_until(self._after)
 
 
 class Memory:
     ptr = 0
 
     def __init__(self, size):
-        self.ptr = CARD.allocate(size)
+        self.ptr = GPU.allocate(size)
 
-    def __del__(self, card=CARD):  # the module's names may be gone by then
+    def __del__(self, gpu=GPU):  # the module's names may be gone by then
         if self.ptr:
-            card.free(self.ptr)
+            gpu.free(self.ptr)
 
 
 class MemoryPool:
@@ -127,7 +127,7 @@ class MemoryPool:
         return Memory(size)
 
     def used_bytes(self):
-        return CARD.used
+        return GPU.used
 
     def free_bytes(self):
         return 0
@@ -153,22 +153,22 @@ class PinnedMemory:
 
 def _memcpy(to, source, size, kind, stream):
     _refuse_during_capture()
-    CARD.counts["uploads" if kind == HOST_TO_DEVICE else "downloads"] += 1
+    GPU.counts["uploads" if kind == HOST_TO_DEVICE else "downloads"] += 1
     if kind == HOST_TO_DEVICE:
-        to = CARD.array(to, size, np.uint8).ctypes.data
+        to = GPU.array(to, size, np.uint8).ctypes.data
     else:
-        source = CARD.array(source, size, np.uint8).ctypes.data
-    CARD.enqueue(lambda: ctypes.memmove(to, source, size))
+        source = GPU.array(source, size, np.uint8).ctypes.data
+    GPU.enqueue(lambda: ctypes.memmove(to, source, size))
 
 
 def _wait_for_event(stream, event):
-    CARD.counts[f"stream {stream} held back"] += 1
+    GPU.counts[f"stream {stream} held back"] += 1
 
 
 def _record_event(event, stream):
-    CARD.counts[f"stream {stream} followed"] += 1
+    GPU.counts[f"stream {stream} followed"] += 1
     for work in UNFINISHED.pop(stream, ()):
-        CARD.enqueue(work)
+        GPU.enqueue(work)
 
 
 class RawModule:
@@ -199,7 +199,7 @@ class RawKernel:
         values = [np.array(x, np.int64 if type(x) is int else x.dtype) for x in arguments]
         assert [value.nbytes for value in values] == self._sizes
         assert sum(self._sizes) <= MOST_ARGUMENT_BYTES
-        CARD.launched.add(self._name)
+        GPU.launched.add(self._name)
 
         def run():
             pointers = (ctypes.c_void_p * len(values))(*[value.ctypes.data for value in values])
@@ -225,7 +225,7 @@ runtime = SimpleNamespace(
     getDeviceCount=lambda: 2,
     driverGetVersion=lambda: 13000,
     runtimeGetVersion=lambda: 13000,
-    memGetInfo=lambda: (CARD.capacity - CARD.used, CARD.capacity),
+    memGetInfo=lambda: (GPU.capacity - GPU.used, GPU.capacity),
     pointerGetAttributes=lambda address: SimpleNamespace(device=0),
     memcpyAsync=_memcpy,
     memcpyHostToDevice=HOST_TO_DEVICE,

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from emulator import fake_cupy
-from emulator.card import CARD, SPOILT
+from emulator.gpu import GPU, SPOILT
 
 available = True
 NCCL_SUM = 0
@@ -18,13 +18,13 @@ def get_unique_id():
 
 
 class NcclCommunicator:
-    """A sum only appears once the card's own stream has been made to wait for it."""
+    """A sum only appears once the GPU's own stream has been made to wait for it."""
 
     def __init__(self, ndev, commId, rank):
         from mpi4py import MPI
 
         self._world, self._held_back = MPI.COMM_WORLD.Dup(), 0
-        fake_cupy.get_current_stream()  # the card has been selected
+        fake_cupy.get_current_stream()  # the GPU has been selected
         assert (ndev, rank) == (self._world.size, self._world.rank)
         assert self._world.allgather(commId) == [commId] * ndev
 
@@ -33,11 +33,11 @@ class NcclCommunicator:
         assert op == NCCL_SUM
         assert stream in fake_cupy.STREAMS
         self._held_back += 1
-        assert CARD.counts[f"stream {stream} held back"] >= self._held_back, "it did not wait"
-        CARD.counts["sums"] += 1
-        CARD.run_until(CARD.queued)
-        parts = self._world.allgather(CARD.array(sendbuf, count, _DTYPES[datatype]).copy())
-        result = CARD.array(recvbuf, count, _DTYPES[datatype])
+        assert GPU.counts[f"stream {stream} held back"] >= self._held_back, "it did not wait"
+        GPU.counts["sums"] += 1
+        GPU.run_until(GPU.queued)
+        parts = self._world.allgather(GPU.array(sendbuf, count, _DTYPES[datatype]).copy())
+        result = GPU.array(recvbuf, count, _DTYPES[datatype])
         result.view(np.uint8)[:] = SPOILT
         fake_cupy.UNFINISHED.setdefault(stream, []).append(lambda: np.sum(parts, 0, out=result))
 

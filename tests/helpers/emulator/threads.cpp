@@ -1,5 +1,5 @@
 /* The CUDA thread model on one CPU thread. Each CUDA thread is a fiber, which runs until it ends or
- * has to wait. Their order turns round at every block and barrier, so a missing barrier shows. */
+ * has to wait. Their order lock round at every block and barrier, so a missing barrier shows. */
 #include <stdint.h>
 #include <stdlib.h>
 

@@ -3,22 +3,22 @@
 from typing import Any
 
 from cysinga._backends.cuda.kernels.elementwise import copy
-from cysinga._backends.cuda.kernels.teams import teams_for, total_for
+from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.launcher import PLANNERS, Plan, View, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import broadcast_steps, walk
+from cysinga._backends.cuda.strided_index import broadcast_strides, strided_index
 
 
 def _gathered(plan: Plan, x: View) -> View:
     """A contiguous copy, in which the samples and heads are one batch for the products."""
-    room = plan.scratch(x.shape, x.dtype)
-    copy(plan, room, x)
-    return room
+    dense = plan.scratch(x.shape, x.dtype)
+    copy(plan, dense, x)
+    return dense
 
 
 def _flipped(x: View) -> View:
-    shape, steps = ((*each[:-2], each[-1], each[-2]) for each in (x.shape, x.steps))
-    return x._replace(shape=shape, steps=steps)
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (x.shape, x.strides))
+    return x._replace(shape=shape, strides=strides)
 
 
 def _product(plan: Plan, a: View, b: View) -> View:
@@ -29,11 +29,13 @@ def _product(plan: Plan, a: View, b: View) -> View:
 
 def _weigh(plan: Plan, scores: View, dscores: View | None, *masks: View | None) -> None:
     *rows, keys = shape = scores.shape
-    path = walk(shape, [broadcast_steps(x, shape) for x in masks], range(len(rows)))
+    indexer = strided_index(shape, [broadcast_strides(x, shape) for x in masks], range(len(rows)))
     scale, dropout = plan.reals
     given = {"queries": rows[-1], "causal": plan.ints[0], "scale": scale, "dropout": dropout}
     kernel = source("attention", T=scores.dtype, Total=total_for(scores.dtype), OPERANDS=2)["weigh"]
-    plan.launch(kernel, *teams_for(path["size"], keys), path, given, scores, dscores, *masks)
+    plan.launch(
+        kernel, *thread_groups(indexer["size"], keys), indexer, given, scores, dscores, *masks
+    )
 
 
 @planner("attention")

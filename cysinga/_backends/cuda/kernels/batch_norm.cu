@@ -5,50 +5,51 @@
  * group, and have the same statistics. */
 // nvrtc: --fmad=false
 #include "runs.cuh"
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
-/* A team for each set's channel. With d = x - centre, a part holds the sums of d and d * d or,
- * given dy, those of dy and dy * d. Parts are [part][2][set][channel]. Without `means`, the centre
- * is the group's first value: in double, that is near enough to keep the squares from cancelling.
+/* A thread group for each set's channel. With d = x - centre, a part holds the sums of d and d * d
+ * or, given dy, those of dy and dy * d. Parts are [part][2][set][channel]. Without `means`, the
+ * centre is the group's first value: in double, that is near enough to keep the squares from
+ * cancelling.
  */
-KERNEL(TEAMS_THREADS)
-sum_channels(const Teams teams, i64 channels, i64 width, Total *parts, const T *__restrict__ x,
-             const T *__restrict__ means, const T *__restrict__ dy) {
-    Member me = member_of(teams);
-    i64 c = me.team % channels, start = (me.team - c) * teams.terms + c;
-    Total centre = means ? means[me.team] : x[start - c % width], plain = 0, weighted = 0;
-    FOR_TERMS(row, me, teams) {
+KERNEL(BLOCK_THREADS)
+sum_channels(const ThreadGroups groups, i64 channels, i64 width, Total *parts,
+             const T *__restrict__ x, const T *__restrict__ means, const T *__restrict__ dy) {
+    Member me = member_of(groups);
+    i64 c = me.group % channels, start = (me.group - c) * groups.terms + c;
+    Total centre = means ? means[me.group] : x[start - c % width], plain = 0, weighted = 0;
+    FOR_TERMS(row, me, groups) {
         i64 at = start + row * channels;
         Total d = x[at] - centre, factor = dy ? dy[at] : d;
         plain += factor, weighted += factor * d;
     }
-    plain = across_team(teams, plain), weighted = across_team(teams, weighted);
-    parts += 2 * blockIdx.y * teams.count + me.team;
-    if (me.leads) parts[0] = plain, parts[teams.count] = weighted;
+    plain = group_reduce(groups, plain), weighted = group_reduce(groups, weighted);
+    parts += 2 * blockIdx.y * groups.count + me.group;
+    if (me.leads) parts[0] = plain, parts[groups.count] = weighted;
 }
 
 struct Sums {
     Total plain, weighted;
 };
 
-/* A team for each set's group, whose terms are the parts of all its channels. */
-DEVICE Sums add_parts(const Teams &teams, const Member &me, i64 width, const Total *parts) {
+/* A thread group for each set's group of channels, whose terms are the parts of them all. */
+DEVICE Sums add_parts(const ThreadGroups &groups, const Member &me, i64 width, const Total *parts) {
     Total plain = 0, weighted = 0;
-    FOR_TERMS(term, me, teams) {
-        i64 at = (term / width * 2 * teams.count + me.team) * width + term % width;
-        plain += parts[at], weighted += parts[at + teams.count * width];
+    FOR_TERMS(term, me, groups) {
+        i64 at = (term / width * 2 * groups.count + me.group) * width + term % width;
+        plain += parts[at], weighted += parts[at + groups.count * width];
     }
-    return {across_team(teams, plain), across_team(teams, weighted)};
+    return {group_reduce(groups, plain), group_reduce(groups, weighted)};
 }
 
-KERNEL(TEAMS_THREADS)
-batch_statistics(const Teams teams, const Total *parts, const T *x, i64 rows, i64 channels,
+KERNEL(BLOCK_THREADS)
+batch_statistics(const ThreadGroups groups, const Total *parts, const T *x, i64 rows, i64 channels,
                  i64 width, double momentum, double eps, T *means, T *scales, T *running_mean,
                  T *running_var, const i64 *faults) {
-    Member me = member_of(teams);
-    Sums sums = add_parts(teams, me, width, parts);
+    Member me = member_of(groups);
+    Sums sums = add_parts(groups, me, width, parts);
     if (!me.leads) return;
-    i64 first = me.team * width, c = first % channels;
+    i64 first = me.group * width, c = first % channels;
     double count = rows * width, shift = sums.plain / count;
     double mean = x[(first - c) * rows + c] + shift;
     double variance = larger(sums.weighted / count - shift * shift, 0.0);
@@ -59,26 +60,28 @@ batch_statistics(const Teams teams, const Total *parts, const T *x, i64 rows, i6
     running_var[c] = (1 - momentum) * running_var[c] + momentum * (variance * rows / (rows - 1));
 }
 
-KERNEL(TEAMS_THREADS)
-parameter_gradients(const Teams teams, const Total *parts, T *dweight, T *dbias, const T *scales) {
-    Member me = member_of(teams);
-    Sums sums = add_parts(teams, me, 1, parts);
-    if (me.leads) dweight[me.team] = sums.weighted * scales[me.team], dbias[me.team] = sums.plain;
+KERNEL(BLOCK_THREADS)
+parameter_gradients(const ThreadGroups groups, const Total *parts, T *dweight, T *dbias,
+                    const T *scales) {
+    Member me = member_of(groups);
+    Sums sums = add_parts(groups, me, 1, parts);
+    if (me.leads)
+        dweight[me.group] = sums.weighted * scales[me.group], dbias[me.group] = sums.plain;
 }
 
 /* The means of dweight and dbias over each group, with each channel's times its weight. */
-KERNEL(TEAMS_THREADS)
-pool_gradients(const Teams teams, i64 channels, T *by_variance, T *by_mean, const T *dweight,
-               const T *dbias, const T *weight) {
-    Member me = member_of(teams);
-    i64 width = teams.terms, first = me.team * width;
+KERNEL(BLOCK_THREADS)
+pool_gradients(const ThreadGroups groups, i64 channels, T *by_variance, T *by_mean,
+               const T *dweight, const T *dbias, const T *weight) {
+    Member me = member_of(groups);
+    i64 width = groups.terms, first = me.group * width;
     Total plain = 0, weighted = 0;
-    FOR_TERMS(i, me, teams) {
+    FOR_TERMS(i, me, groups) {
         Total gain = weight ? weight[first % channels + i] : 1;
         plain += gain * dbias[first + i], weighted += gain * dweight[first + i];
     }
-    plain = across_team(teams, plain) / width, weighted = across_team(teams, weighted) / width;
-    FOR_TERMS(i, me, teams) by_variance[first + i] = weighted, by_mean[first + i] = plain;
+    plain = group_reduce(groups, plain) / width, weighted = group_reduce(groups, weighted) / width;
+    FOR_TERMS(i, me, groups) by_variance[first + i] = weighted, by_mean[first + i] = plain;
 }
 
 struct Sizes {
@@ -131,11 +134,11 @@ DEVICE void map_runs(const Sizes &job, const Operands &of, const Epilogue &after
 KERNEL(256)
 normalize(const Sizes job, T *out, const T *x, const T *means, const T *scales, const T *weight,
           const T *bias, const T *dy, const T *dweight, const T *dbias, const T *addend, bool relu,
-          const T *gate) {
+          const T *mask) {
     Operands operands = {out, x, means, scales, weight, bias, dy, dweight, dbias};
     if (job.channels.value % WIDE == 0 &&
-        fit_packs(out, x, means, scales, weight, bias, dy, dweight, dbias, addend, gate))
-        map_runs<WIDE>(job, operands, {addend, relu, gate});
+        fit_packs(out, x, means, scales, weight, bias, dy, dweight, dbias, addend, mask))
+        map_runs<WIDE>(job, operands, {addend, relu, mask});
     else
-        map_runs<1>(job, operands, {addend, relu, gate});
+        map_runs<1>(job, operands, {addend, relu, mask});
 }

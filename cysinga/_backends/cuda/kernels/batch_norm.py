@@ -6,10 +6,10 @@ Where a launch has an int of its own, that is the number of channels in a group.
 from typing import Any
 
 from cysinga._backends.cuda.kernels.runs import Epilogue, epilogue_of, run_count
-from cysinga._backends.cuda.kernels.teams import teams_for, total_for
+from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import Kernel, source
-from cysinga._backends.cuda.walks import divisor
+from cysinga._backends.cuda.strided_index import divisor
 
 
 def _kernel(name: str, x: View) -> Kernel:
@@ -19,9 +19,9 @@ def _kernel(name: str, x: View) -> Kernel:
 def _sum_rows(plan: Plan, x: View, count: int, width: int, *means_and_dy: View | None) -> View:
     """The parts of `count` pairs of sums."""
     channels = x.shape[1]
-    teams = teams_for(count, x.size // count, side_by_side=channels, split=True)
-    parts = plan.scratch((teams.parts, 2, count), total_for(x.dtype))
-    plan.launch(_kernel("sum_channels", x), *teams, channels, width, parts, x, *means_and_dy)
+    groups = thread_groups(count, x.size // count, side_by_side=channels, split=True)
+    parts = plan.scratch((groups.parts, 2, count), total_for(x.dtype))
+    plan.launch(_kernel("sum_channels", x), *groups, channels, width, parts, x, *means_and_dy)
     return parts
 
 
@@ -31,9 +31,9 @@ def _statistics(plan: Plan, *operands: Any) -> None:
     *outputs, x = operands
     count, width = outputs[0].size, plan.ints[0]
     parts = _sum_rows(plan, x, count, width, None, None)
-    teams = teams_for(count // width, parts.shape[0] * width)
+    groups = thread_groups(count // width, parts.shape[0] * width)
     arguments = x.size // count, x.shape[1], width, *plan.reals, *outputs, plan.faults
-    plan.launch(_kernel("batch_statistics", x), *teams, parts, x, *arguments)
+    plan.launch(_kernel("batch_statistics", x), *groups, parts, x, *arguments)
 
 
 @planner("batch_norm_parameter_gradients")
@@ -41,8 +41,8 @@ def _parameter_gradients(
     plan: Plan, dweight: View, dbias: View, x: View, dy: View, mean: View, scale: View
 ) -> None:
     parts = _sum_rows(plan, x, mean.size, 1, mean, dy)
-    teams = teams_for(mean.size, parts.shape[0])
-    plan.launch(_kernel("parameter_gradients", x), *teams, parts, dweight, dbias, scale)
+    groups = thread_groups(mean.size, parts.shape[0])
+    plan.launch(_kernel("parameter_gradients", x), *groups, parts, dweight, dbias, scale)
 
 
 def _map(plan: Plan, out: View, x: Any, mean: Any, *rest: Any, is_pooled: bool = False) -> None:
@@ -69,6 +69,6 @@ def _input_gradient(plan: Plan, dx: View, *inputs: Any) -> None:
     x, mean, scale, weight, dy, *sums = inputs
     if (width := plan.ints[0]) > 1:
         own, sums = sums, [plan.scratch(mean.size, dx.dtype) for _ in sums]
-        teams = teams_for(mean.size // width, width)
-        plan.launch(_kernel("pool_gradients", x), *teams, x.shape[1], *sums, *own, weight)
+        groups = thread_groups(mean.size // width, width)
+        plan.launch(_kernel("pool_gradients", x), *groups, x.shape[1], *sums, *own, weight)
     _map(plan, dx, x, mean, scale, weight, None, dy, *sums, *Epilogue(), is_pooled=width > 1)

@@ -4,7 +4,12 @@ import itertools
 
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import computed_in, dtype_code, memory_order, walk
+from cysinga._backends.cuda.strided_index import (
+    computed_in,
+    dtype_code,
+    memory_order,
+    strided_index,
+)
 
 MOST_PARTS = 11
 
@@ -14,7 +19,7 @@ def _concatenate(plan: Plan, out: View, *parts: View) -> None:
     (axis,), missing = plan.ints, MOST_PARTS - len(parts)
     *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     position = [int(each == axis) for each in range(len(out.shape))]
-    steps = [out.steps, position, *(part.steps for part in parts)]
+    strides = [out.strides, position, *(part.strides for part in parts)]
     described = {
         "out_dtype": dtype_code(out),
         "dtype": list(map(dtype_code, parts)),
@@ -23,9 +28,9 @@ def _concatenate(plan: Plan, out: View, *parts: View) -> None:
     plan.launch_each(
         source("concatenate", T=computed_in(out.dtype), OPERANDS=2 + MOST_PARTS)["concatenate"],
         out.size,
-        walk(out.shape, steps, memory_order(out.steps)),
+        strided_index(out.shape, strides, memory_order(out.strides)),
         described,
         out,
-        *(x.shifted(-start * x.steps[axis]) for x, start in zip(parts, starts, strict=True)),
+        *(x.shifted(-start * x.strides[axis]) for x, start in zip(parts, starts, strict=True)),
         *[None] * missing,
     )

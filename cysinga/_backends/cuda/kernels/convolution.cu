@@ -5,7 +5,7 @@
 KERNEL(TILE_THREADS)
 convolve(const Convolution job, const Tiling tiling, const Matrix packing, const T *__restrict__ x,
          const T *__restrict__ packed, T *y, const T *bias, const T *addend, bool relu,
-         const T *gate) {
+         const T *mask) {
     __shared__ Tile tile;
     __shared__ Site pixels[ROWS];
     __shared__ i64 places[ROWS];
@@ -20,7 +20,7 @@ convolve(const Convolution job, const Tiling tiling, const Matrix packing, const
     __syncthreads();
 
     x += group_start(job, piece.product);
-    packed += p.terms_before * packing.depth_step + piece.product * packing.side;
+    packed += p.terms_before * packing.depth_stride + piece.product * packing.side;
     bool in_runs = job.in_runs && fits_pack(x);
     Share of_a = share_of(true), of_b = share_of(false);
     multiply(tile, piece, of_a, of_b, [&](Fetched<ROWS> &a, Fetched<COLUMNS> &b, u32 k) {
@@ -37,9 +37,9 @@ convolve(const Convolution job, const Tiling tiling, const Matrix packing, const
         }
         fetch_runs<WIDE>(b, of_b, packing, packed, piece.column, k, piece.end);
     });
-    Target target = {y + blockIdx.y * tiling.part_step,
+    Target target = {y + blockIdx.y * tiling.part_stride,
                      bias ? bias + first_filter : bias,
-                     {addend, relu, gate},
+                     {addend, relu, mask},
                      (int)(p.pixels - piece.row),
                      (int)(job.filters.value - piece.column)};
     store_tile(tile, target, [&](int row) { return places[row]; });

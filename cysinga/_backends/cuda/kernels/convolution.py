@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from cysinga._backends.cuda.kernels.elementwise import copy
 from cysinga._backends.cuda.kernels.finishing import Result
 from cysinga._backends.cuda.kernels.runs import Epilogue, epilogue_of, run_length
-from cysinga._backends.cuda.kernels.teams import teams_for, total_for
+from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.kernels.tiles import matrix, tiling_for
 from cysinga._backends.cuda.launcher import ENOUGH_BLOCKS, Plan, View, ceil_div, planner
 from cysinga._backends.cuda.source import DType, Kernel, Source, source
-from cysinga._backends.cuda.walks import MOST_NARROW, divisor, walk
+from cysinga._backends.cuda.strided_index import MOST_NARROW, divisor, strided_index
 
 HEIGHT, WIDTH = 2, 3
 LONGEST_SIDE = 1 << 30  # with its padding, so that a `Site` cannot wrap around into the image
@@ -89,9 +89,9 @@ class Problem:
             "channels": divisor(self.channels),
             "filters": divisor(self.filters),
             "all_filters": divisor(self.y.shape[1]),
-            "image_step": self.x.steps[0],
-            "channel_step": self.x.steps[1],
-            "out_image_step": self.y.steps[0],
+            "image_stride": self.x.strides[0],
+            "channel_stride": self.x.strides[1],
+            "out_image_stride": self.y.strides[0],
             "in_runs": self.in_runs,
         }
 
@@ -104,12 +104,12 @@ class Problem:
             "first": phase.first,
             "stride": phase.stride,
             "dilation": phase.dilation,
-            "in_step": self.x.steps[axis],
-            "out_start": phase.outputs.start * self.y.steps[axis],
-            "out_step": phase.outputs.step * self.y.steps[axis],
+            "in_stride": self.x.strides[axis],
+            "out_start": phase.outputs.start * self.y.strides[axis],
+            "out_stride": phase.outputs.step * self.y.strides[axis],
             "taps_before": phase.taps_before,
-            "filter_start": phase.taps.start * self.w.steps[axis],
-            "filter_step": phase.taps.step * self.w.steps[axis],
+            "filter_start": phase.taps.start * self.w.strides[axis],
+            "filter_stride": phase.taps.step * self.w.strides[axis],
         }
 
     def extent(self, rows: Sequence[Phase], columns: Sequence[Phase]) -> tuple[int, int]:
@@ -122,9 +122,9 @@ class Problem:
 def _channels_last(plan: Plan, x: View) -> View:
     _, c, h, w = x.shape
     dense = h * w * c, 1, w * c, c
-    if all(n == 1 or a == b for n, a, b in zip(x.shape, x.steps, dense, strict=True)):
-        return x._replace(steps=dense)
-    laid = plan.scratch(x.shape, x.dtype)._replace(steps=dense)
+    if all(n == 1 or a == b for n, a, b in zip(x.shape, x.strides, dense, strict=True)):
+        return x._replace(strides=dense)
+    laid = plan.scratch(x.shape, x.dtype)._replace(strides=dense)
     copy(plan, laid, x)
     return laid
 
@@ -137,8 +137,8 @@ def _direct_code(dtype: DType) -> Source:
 def _forward(plan: Plan, y: View, x: View, w: View, bias: View | None, *fused: View | None) -> None:
     problem = Problem(plan, x, y, w)
     rows, columns = ([_forward_phase(plan, axis, w, y)] for axis in (HEIGHT, WIDTH))
-    steps = problem.filters * w.steps[0], w.steps[0], w.steps[1]
-    _convolve(plan, problem, Result(y, bias, epilogue_of(plan, *fused)), rows, columns, steps)
+    strides = problem.filters * w.strides[0], w.strides[0], w.strides[1]
+    _convolve(plan, problem, Result(y, bias, epilogue_of(plan, *fused)), rows, columns, strides)
 
 
 @planner("conv2d_input_gradient")
@@ -146,8 +146,8 @@ def _input_gradient(plan: Plan, dx: View, dy: View, w: View, *fused: View | None
     """A convolution of dy, in which the filters and the channels have changed places."""
     problem = Problem(plan, dy, dx, w)
     rows, columns = (_gradient_phases(plan, axis, w, dx) for axis in (HEIGHT, WIDTH))
-    steps = problem.channels * w.steps[0], w.steps[1], w.steps[0]
-    _convolve(plan, problem, Result(dx, None, epilogue_of(plan, *fused)), rows, columns, steps)
+    strides = problem.channels * w.strides[0], w.strides[1], w.strides[0]
+    _convolve(plan, problem, Result(dx, None, epilogue_of(plan, *fused)), rows, columns, strides)
 
 
 def _convolve(
@@ -156,7 +156,7 @@ def _convolve(
     result: Result,
     rows: list[Phase],
     columns: list[Phase],
-    filter_steps: tuple[int, int, int],
+    filter_strides: tuple[int, int, int],
 ) -> None:
     dtype, groups, direct = problem.dtype, problem.groups, _direct_code(problem.dtype)
     wide = run_length(dtype)
@@ -166,7 +166,9 @@ def _convolve(
     packing = {
         "pitch": divisor(pitch),
         "sectors": ceil_div(line, SECTOR),
-        **dict(zip(("group_step", "filter_step", "channel_step"), filter_steps, strict=True)),
+        **dict(
+            zip(("group_stride", "filter_stride", "channel_stride"), filter_strides, strict=True)
+        ),
     }
 
     most = direct.constants["MOST_PHASES"]
@@ -208,24 +210,24 @@ def _filter_gradient(plan: Plan, dw: View, x: View, dy: View) -> None:
     job, (pixels, terms), line = problem.described(*phases), problem.extent(*phases), dy.shape[1]
     if problem.is_direct:
         code = _direct_code(dtype)
-        count = ceil_div(terms, code.constants["TEAM_TERMS"]) * line
-        teams = teams_for(count, pixels, side_by_side=line, split=True)
-        parts, group_step, term_step = plan.scratch((teams.parts, dw.size), dtype), filters, line
+        count = ceil_div(terms, code.constants["GROUP_TERMS"]) * line
+        sums = thread_groups(count, pixels, side_by_side=line, split=True)
+        parts, group_stride, term_stride = plan.scratch((sums.parts, dw.size), dtype), filters, line
         plan.launch(
-            code["correlate_directly"], teams.grid, job, teams.described, problem.x, dy, parts
+            code["correlate_directly"], sums.grid, job, sums.described, problem.x, dy, parts
         )
     else:
         tiling = tiling_for(dtype, groups, terms, filters, pixels)
         parts = plan.scratch((tiling.parts, dw.size), dtype)
-        group_step, term_step = terms * filters, filters
+        group_stride, term_stride = terms * filters, filters
         cut = tiling.described(dw.size), matrix(dtype, filters, pixels, 1, line)
         kernel = tiling.code("filter_gradient", dtype)["correlate"]
         plan.launch(kernel, tiling.grid, job, *cut, problem.x, dy, parts)
 
     # A warp reads a sector of filters and writes along the taps, as `pack_filters` does in reverse.
-    near, tap_step = math.gcd(filters, SECTOR), channels * term_step
+    near, tap_stride = math.gcd(filters, SECTOR), channels * term_stride
     shape = groups, filters // near, *dw.shape[1:], near
-    in_dw = filters * dw.steps[0], near * dw.steps[0], *dw.steps[1:], dw.steps[0]
-    in_part = group_step, near, term_step, dw.shape[WIDTH] * tap_step, tap_step, 1
-    path = walk(shape, (in_dw, in_part, [0] * len(shape)), range(len(shape)))
-    Result(dw, None, Epilogue()).add_parts(plan, parts, path)
+    in_dw = filters * dw.strides[0], near * dw.strides[0], *dw.strides[1:], dw.strides[0]
+    in_part = group_stride, near, term_stride, dw.shape[WIDTH] * tap_stride, tap_stride, 1
+    indexer = strided_index(shape, (in_dw, in_part, [0] * len(shape)), range(len(shape)))
+    Result(dw, None, Epilogue()).add_parts(plan, parts, indexer)

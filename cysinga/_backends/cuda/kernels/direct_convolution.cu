@@ -2,14 +2,14 @@
  * all. Neighbouring threads take neighbouring filters, whichever groups those are in. */
 #include "runs.cuh"
 #include "patches.cuh"
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
 constexpr int SECTOR = 8; /* the floats that memory moves at once */
 
 struct Packing {
     Divisor pitch; /* the filters of a group, with their padding */
     int sectors;   /* in a line of all the groups */
-    i64 group_step, filter_step, channel_step;
+    i64 group_stride, filter_stride, channel_stride;
 };
 
 /* From any layout to [phase][tap][channel][group][filter]. A warp reads along the taps and writes
@@ -19,16 +19,17 @@ pack_filters(const Convolution job, const Packing packing, T *__restrict__ packe
              const T *__restrict__ w) {
     Patches p = patches_of(job, blockIdx.z);
     u32 line = job.groups * packing.pitch.value;
-    FOR_EACH (i, (i64)p.terms * packing.sectors * SECTOR) {
+    FOR_EACH(i, (i64)p.terms * packing.sectors * SECTOR) {
         i64 rest = i / SECTOR;
         int column = peel(rest, p.columns.taps), row = peel(rest, p.rows.taps);
         int channel = peel(rest, job.channels);
         u32 place = rest * SECTOR + i % SECTOR, group = quotient(place, packing.pitch);
         u32 filter = place - group * packing.pitch.value;
         if (place >= line) continue;
-        i64 from = group * packing.group_step + filter * packing.filter_step +
-                   channel * packing.channel_step + p.rows.filter_start + row * p.rows.filter_step +
-                   p.columns.filter_start + column * p.columns.filter_step;
+        i64 from = group * packing.group_stride + filter * packing.filter_stride +
+                   channel * packing.channel_stride + p.rows.filter_start +
+                   row * p.rows.filter_stride + p.columns.filter_start +
+                   column * p.columns.filter_stride;
         i64 term = p.terms_before + (row * p.columns.tap_count + column) * job.channels.value;
         packed[(term + channel) * line + place] = filter < job.filters.value ? w[from] : 0;
     }
@@ -42,7 +43,7 @@ DEVICE void convolve_runs(const Convolution &job, const T *__restrict__ x,
     i64 line = job.all_filters.value;
     int channels = N > 1 ? 1 : job.channels.value;
     Site next = site_of_tap(p, 0, 1, 0);
-    FOR_EACH (i, p.pixels * line / N) {
+    FOR_EACH(i, p.pixels * line / N) {
         i64 pixel = i * N;
         int filter = peel(pixel, job.all_filters);
         Site site = pixel_site(p, pixel, p.pixels);
@@ -68,42 +69,43 @@ DEVICE void convolve_runs(const Convolution &job, const T *__restrict__ x,
 /* Here `in_runs` says that it is depthwise too, so that a run of filters sees a run of channels. */
 KERNEL(256)
 convolve_directly(const Convolution job, const T *__restrict__ x, const T *__restrict__ packed,
-                  T *y, const T *bias, const T *addend, bool relu, const T *gate) {
-    if (job.in_runs && fit_packs(x, y, bias, addend, gate))
-        convolve_runs<WIDE>(job, x, packed, y, bias, {addend, relu, gate});
+                  T *y, const T *bias, const T *addend, bool relu, const T *mask) {
+    if (job.in_runs && fit_packs(x, y, bias, addend, mask))
+        convolve_runs<WIDE>(job, x, packed, y, bias, {addend, relu, mask});
     else
-        convolve_runs<1>(job, x, packed, y, bias, {addend, relu, gate});
+        convolve_runs<1>(job, x, packed, y, bias, {addend, relu, mask});
 }
 
-constexpr int TEAM_TERMS = 9;
-constexpr int SHORT_SUM = 64; /* pixels that are added in T: most cards are slow in double */
+constexpr int GROUP_TERMS = 9;
+constexpr int SHORT_SUM = 64; /* pixels that are added in T: most GPUs are slow in double */
 
-/* A team sums over the pixels, for some terms of one filter. A part is [term][group][filter]. */
-KERNEL(TEAMS_THREADS)
-correlate_directly(const Convolution job, const Teams teams, const T *__restrict__ x,
+/* A thread group sums over the pixels, for some terms of one filter. A part is
+ * [term][group][filter]. */
+KERNEL(BLOCK_THREADS)
+correlate_directly(const Convolution job, const ThreadGroups groups, const T *__restrict__ x,
                    const T *__restrict__ dy, T *parts) {
     Patches p = patches_of(job, 0);
-    Member me = member_of(teams);
-    i64 batch = me.team, line = job.all_filters.value;
+    Member me = member_of(groups);
+    i64 batch = me.group, line = job.all_filters.value;
     int filter = peel(batch, job.all_filters);
-    u32 first = batch * TEAM_TERMS;
+    u32 first = batch * GROUP_TERMS;
     x += group_start(job, quotient(filter, job.filters));
-    Site terms[TEAM_TERMS];
-    UNROLLED_FOR (int n = 0; n < TEAM_TERMS; n++) terms[n] = term_site(p, first + n, p.terms);
-    Total totals[TEAM_TERMS] = {};
+    Site terms[GROUP_TERMS];
+    UNROLLED_FOR (int n = 0; n < GROUP_TERMS; n++) terms[n] = term_site(p, first + n, p.terms);
+    Total totals[GROUP_TERMS] = {};
     for (u32 pixel = me.first; pixel < me.end;) {
-        T sums[TEAM_TERMS] = {};
-        for (int count = 0; count < SHORT_SUM && pixel < me.end; count++, pixel += teams.size) {
+        T sums[GROUP_TERMS] = {};
+        for (int count = 0; count < SHORT_SUM && pixel < me.end; count++, pixel += groups.size) {
             Site site = pixel_site(p, pixel, p.pixels);
-            T slope = dy[pixel * line + filter];
-            UNROLLED_FOR (int n = 0; n < TEAM_TERMS; n++)
-                sums[n] += gather<1>(p, x, site, terms[n]).at[0] * slope;
+            T gradient = dy[pixel * line + filter];
+            UNROLLED_FOR (int n = 0; n < GROUP_TERMS; n++)
+                sums[n] += gather<1>(p, x, site, terms[n]).at[0] * gradient;
         }
-        UNROLLED_FOR (int n = 0; n < TEAM_TERMS; n++) totals[n] += sums[n];
+        UNROLLED_FOR (int n = 0; n < GROUP_TERMS; n++) totals[n] += sums[n];
     }
     parts += ((i64)blockIdx.y * p.terms + first) * line + filter;
-    UNROLLED_FOR (int n = 0; n < TEAM_TERMS; n++) {
-        Total total = across_team(teams, totals[n]);
+    UNROLLED_FOR (int n = 0; n < GROUP_TERMS; n++) {
+        Total total = group_reduce(groups, totals[n]);
         if (me.leads && first + n < p.terms) parts[n * line] = total;
     }
 }

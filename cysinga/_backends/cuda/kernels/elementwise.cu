@@ -4,7 +4,7 @@
  * Without fused multiply-adds, a chain gives the same bits as its rows do one by one. */
 // nvrtc: --fmad=false
 #include "convert.cuh"
-#include "walk.cuh"
+#include "strided_index.cuh"
 
 constexpr bool IS_BOOL = (T)2 == (T)1;
 #define uint64_t u64
@@ -50,8 +50,8 @@ struct Operands {
 };
 
 KERNEL(256)
-elementwise(const Walk walk, const Operands operands, void *out, const void *in0, const void *in1,
-            const void *in2, const void *in3, const void *in4, const void *in5) {
+elementwise(const StridedIndex indexer, const Operands operands, void *out, const void *in0,
+            const void *in1, const void *in2, const void *in3, const void *in4, const void *in5) {
     const void *in[] = {in0, in1, in2, in3, in4, in5};
     i64 at[OPERANDS], done = 0;
     T v[INPUTS];
@@ -59,14 +59,14 @@ elementwise(const Walk walk, const Operands operands, void *out, const void *in0
         constexpr int WIDTH = Pack<T>::WIDTH;
         bool aligned = fits_pack(out);
         UNROLLED_FOR (int n = 0; n < INPUTS; n++)
-            aligned &= !walk.step[0][n + 1] || fits_pack(in[n]);
+            aligned &= !indexer.stride[0][n + 1] || fits_pack(in[n]);
         done = aligned ? operands.packed : 0;
         FOR_EACH(pack, done / WIDTH) {
             Pack<T> values[INPUTS];
             Pack<Result> results;
-            locate(walk, pack * WIDTH, at);
+            locate(indexer, pack * WIDTH, at);
             UNROLLED_FOR (int n = 0; n < INPUTS; n++) {
-                if (walk.step[0][n + 1]) {
+                if (indexer.stride[0][n + 1]) {
                     values[n] = *(const Pack<T> *)((const T *)in[n] + at[n + 1]);
                 } else {
                     T same = in[n] ? ((const T *)in[n])[at[n + 1]] : operands.number[n];
@@ -80,8 +80,8 @@ elementwise(const Walk walk, const Operands operands, void *out, const void *in0
             *(Pack<Result> *)((Result *)out + at[0]) = results;
         }
     }
-    FOR_EACH(i, walk.size - done) {
-        locate(walk, done + i, at);
+    FOR_EACH(i, indexer.size - done) {
+        locate(indexer, done + i, at);
         UNROLLED_FOR (int n = 0; n < INPUTS; n++)
             v[n] = in[n] ? load<T>(in[n], operands.dtype[n + 1], at[n + 1]) : operands.number[n];
         store(out, operands.dtype[0], at[0], evaluate(v));

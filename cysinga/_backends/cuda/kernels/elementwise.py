@@ -8,12 +8,12 @@ import numpy as np
 
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import DType, Kernel, source
-from cysinga._backends.cuda.walks import (
-    broadcast_steps,
+from cysinga._backends.cuda.strided_index import (
+    broadcast_strides,
     computed_in,
     dtype_code,
     memory_order,
-    walk,
+    strided_index,
 )
 from cysinga._core import DTYPES
 from cysinga._ops.define import ROWS
@@ -75,12 +75,12 @@ def copy(plan: Plan, out: View, value: View | float) -> None:
 
 def _launch(plan: Plan, chain: Chain, dtype: DType, out: View, inputs: Sequence[Any]) -> None:
     operands = (out, *inputs)
-    steps = [broadcast_steps(x, out.shape) for x in operands]
-    path = walk(out.shape, steps, memory_order(out.steps))
+    strides = [broadcast_strides(x, out.shape) for x in operands]
+    indexer = strided_index(out.shape, strides, memory_order(out.strides))
     views = [x if isinstance(x, View) else None for x in inputs]
     width = PACK_BYTES // dtype.itemsize
     same_dtype = dtype.itemsize >= 4 and all(x is None or x.dtype == dtype for x in (out, *views))
-    packed = out.size - out.size % width if same_dtype and _lies_in_packs(path, width) else 0
+    packed = out.size - out.size % width if same_dtype and _fits_packs(indexer, width) else 0
     described = {
         "packed": packed,
         "dtype": list(map(dtype_code, operands)),
@@ -88,13 +88,15 @@ def _launch(plan: Plan, chain: Chain, dtype: DType, out: View, inputs: Sequence[
     }
     views += [None] * (MOST_INPUTS - len(inputs))
     count = out.size // width + width if packed else out.size
-    plan.launch_each(kernel_for(chain, len(inputs), dtype), count, path, described, out, *views)
+    plan.launch_each(kernel_for(chain, len(inputs), dtype), count, indexer, described, out, *views)
 
 
-def _lies_in_packs(path: dict[str, Any], width: int) -> bool:
-    inner, *outer = path["step"]
-    if inner[0] != 1 or not set(inner) <= {0, 1} or (outer and path["length"][0] % width):
+def _fits_packs(indexer: dict[str, Any], width: int) -> bool:
+    inner, *outer = indexer["stride"]
+    if inner[0] != 1 or not set(inner) <= {0, 1} or (outer and indexer["length"][0] % width):
         return False
     return not any(
-        moves and step % width for steps in outer for moves, step in zip(inner, steps, strict=True)
+        moves and stride % width
+        for strides in outer
+        for moves, stride in zip(inner, strides, strict=True)
     )

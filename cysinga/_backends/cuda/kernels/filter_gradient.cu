@@ -32,7 +32,7 @@ correlate(const Convolution job, const Tiling tiling, const Matrix gradients,
         fetch_matrix(b, share, gradients, dy, piece.column, k, piece.end);
     });
     i64 corner = ((i64)piece.product * p.terms + piece.row) * filters + piece.column;
-    Target target = {parts + blockIdx.y * tiling.part_step,
+    Target target = {parts + blockIdx.y * tiling.part_stride,
                      nullptr,
                      {},
                      (int)(p.terms - piece.row),

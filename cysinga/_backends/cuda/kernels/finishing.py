@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from cysinga._backends.cuda.kernels.runs import Epilogue, run_count
-from cysinga._backends.cuda.kernels.teams import teams_for, total_for
+from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.launcher import Plan, View
 from cysinga._backends.cuda.source import Kernel, source
-from cysinga._backends.cuda.walks import divisor, memory_order, walk
+from cysinga._backends.cuda.strided_index import divisor, memory_order, strided_index
 
 FEW_PARTS = 16  # that one thread adds
 
@@ -19,7 +19,7 @@ class Result(NamedTuple):
     after: Epilogue
 
     def target(self, plan: Plan, parts: int) -> "Result":
-        """Where a kernel is to write: here, or else in parts that lie like `out`, end to end."""
+        """Where a kernel is to write: here, or else in parts laid out as `out`, end to end."""
         if parts == 1:
             return self
         return Result(plan.scratch((parts, self.out.size), self.out.dtype), None, Epilogue())
@@ -35,20 +35,22 @@ class Result(NamedTuple):
     def finish(self, plan: Plan, parts: View, bias_axis: int) -> None:
         out, count = self.out, parts.size // self.out.size
         if count > FEW_PARTS:
-            bias_steps = [int(axis == bias_axis) for axis in range(len(out.shape))]
-            steps = out.steps, out.steps, bias_steps
-            self.add_parts(plan, parts, walk(out.shape, steps, memory_order(out.steps)))
+            bias_strides = [int(axis == bias_axis) for axis in range(len(out.shape))]
+            strides = out.strides, out.strides, bias_strides
+            self.add_parts(
+                plan, parts, strided_index(out.shape, strides, memory_order(out.strides))
+            )
             return
         sizes, threads = (out.size, divisor(out.shape[bias_axis]), count), run_count(out, bias_axis)
         operands = out, parts, self.bias, *self.after
         plan.launch_each(_kernel("add_few_parts", out), threads, *sizes, *operands)
 
-    def add_parts(self, plan: Plan, parts: View, path: dict[str, Any]) -> None:
-        """`path` goes through the output, a part and the bias."""
+    def add_parts(self, plan: Plan, parts: View, indexer: dict[str, Any]) -> None:
+        """`indexer` goes through the output, a part and the bias."""
         size = self.out.size
-        teams = teams_for(size, parts.size // size, side_by_side=size)
+        groups = thread_groups(size, parts.size // size, side_by_side=size)
         operands = self.out, parts, self.bias, *self.after
-        plan.launch(_kernel("add_parts", self.out), *teams, path, size, *operands)
+        plan.launch(_kernel("add_parts", self.out), *groups, indexer, size, *operands)
 
 
 def _kernel(name: str, out: View) -> Kernel:

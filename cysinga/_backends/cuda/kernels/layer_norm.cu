@@ -1,51 +1,51 @@
 /* Layer normalisation of the rows of a contiguous matrix of T. */
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
-/* A team for each row. */
-KERNEL(TEAMS_THREADS)
-layer_norm(const Teams rows, double eps, T *y, T *means, T *scales, const T *x, const T *weight,
-           const T *bias) {
+/* A thread group for each row. */
+KERNEL(BLOCK_THREADS)
+layer_norm(const ThreadGroups rows, double eps, T *y, T *means, T *scales, const T *x,
+           const T *weight, const T *bias) {
     Member me = member_of(rows);
-    i64 start = me.team * rows.terms;
+    i64 start = me.group * rows.terms;
     Total sum = 0, squares = 0;
     FOR_TERMS(i, me, rows) sum += x[start + i];
-    T mean = across_team(rows, sum) / rows.terms;
+    T mean = group_reduce(rows, sum) / rows.terms;
     FOR_TERMS(i, me, rows) squares += (x[start + i] - mean) * (x[start + i] - mean);
-    T scale = 1 / sqrt(across_team(rows, squares) / rows.terms + eps);
+    T scale = 1 / sqrt(group_reduce(rows, squares) / rows.terms + eps);
     FOR_TERMS(i, me, rows) y[start + i] = (x[start + i] - mean) * scale * weight[i] + bias[i];
-    if (me.leads) means[me.team] = mean, scales[me.team] = scale;
+    if (me.leads) means[me.group] = mean, scales[me.group] = scale;
 }
 
-KERNEL(TEAMS_THREADS)
-input_gradient(const Teams rows, T *dx, const T *x, const T *means, const T *scales,
+KERNEL(BLOCK_THREADS)
+input_gradient(const ThreadGroups rows, T *dx, const T *x, const T *means, const T *scales,
                const T *weight, const T *dy) {
     Member me = member_of(rows);
-    i64 start = me.team * rows.terms;
-    T mean = means[me.team], scale = scales[me.team];
+    i64 start = me.group * rows.terms;
+    T mean = means[me.group], scale = scales[me.group];
     Total sum = 0, moment = 0;
     FOR_TERMS(i, me, rows) {
         T weighted = dy[start + i] * weight[i];
         sum += weighted, moment += weighted * (x[start + i] - mean);
     }
-    T shift = across_team(rows, sum) / rows.terms;
-    T slope = across_team(rows, moment) * scale / rows.terms;
+    T shift = group_reduce(rows, sum) / rows.terms;
+    T slope = group_reduce(rows, moment) * scale / rows.terms;
     FOR_TERMS(i, me, rows)
     dx[start + i] =
         (dy[start + i] * weight[i] - shift - (x[start + i] - mean) * scale * slope) * scale;
 }
 
-/* A team for each part of each column. `partial` is [part][column][weight or bias]. */
-KERNEL(TEAMS_THREADS)
-column_sums(const Teams columns, Total *partial, const T *x, const T *means, const T *scales,
+/* A thread group for each part of each column. `partial` is [part][column][weight or bias]. */
+KERNEL(BLOCK_THREADS)
+column_sums(const ThreadGroups columns, Total *partial, const T *x, const T *means, const T *scales,
             const T *dy) {
     Member me = member_of(columns);
     Total dweight = 0, dbias = 0;
     FOR_TERMS(row, me, columns) {
-        i64 at = row * columns.count + me.team;
+        i64 at = row * columns.count + me.group;
         dweight += dy[at] * (x[at] - means[row]) * scales[row], dbias += dy[at];
     }
-    dweight = across_team(columns, dweight), dbias = across_team(columns, dbias);
-    i64 to = 2 * (blockIdx.y * columns.count + me.team);
+    dweight = group_reduce(columns, dweight), dbias = group_reduce(columns, dbias);
+    i64 to = 2 * (blockIdx.y * columns.count + me.group);
     if (me.leads) partial[to] = dweight, partial[to + 1] = dbias;
 }
 

@@ -1,6 +1,6 @@
 """Layer normalization and its gradients."""
 
-from cysinga._backends.cuda.kernels.teams import teams_for, total_for
+from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import Source, source
 
@@ -11,14 +11,14 @@ def _code(x: View) -> Source:
 
 @planner("layer_norm")
 def _layer_norm(plan: Plan, y: View, *operands: View) -> None:
-    plan.launch(_code(y)["layer_norm"], *teams_for(*y.shape), plan.reals[0], y, *operands)
+    plan.launch(_code(y)["layer_norm"], *thread_groups(*y.shape), plan.reals[0], y, *operands)
 
 
 @planner("layer_norm_gradient")
 def _gradient(plan: Plan, dx: View, dweight: View, dbias: View, *inputs: View) -> None:
     code, (rows, length), (x, means, scales, _, dy) = _code(dx), dx.shape, inputs
-    plan.launch(code["input_gradient"], *teams_for(rows, length), dx, *inputs)
-    columns = teams_for(length, rows, side_by_side=length, split=True)
+    plan.launch(code["input_gradient"], *thread_groups(rows, length), dx, *inputs)
+    columns = thread_groups(length, rows, side_by_side=length, split=True)
     partial = plan.scratch((columns.parts, length, 2), total_for(dx.dtype))
     plan.launch(code["column_sums"], *columns, partial, x, means, scales, dy)
     plan.launch_each(code["add_parts"], 2 * length, length, columns.parts, dweight, dbias, partial)

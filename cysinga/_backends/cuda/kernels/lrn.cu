@@ -11,7 +11,7 @@ struct Response {
     T scale, beta, k;
 };
 
-/* The steps from a channel to the ends of a window. */
+/* The distances from a channel to the ends of a window. */
 struct Reach {
     int first, last;
 };
@@ -21,7 +21,7 @@ DEVICE Reach reach_of(const Response &job, int channel, int before, int after) {
 }
 
 struct Powers {
-    T factor, slope; /* s^-beta and s^(-beta - 1) */
+    T factor, derivative; /* s^-beta and s^(-beta - 1) */
 };
 
 DEVICE Powers powers_at(const Response &job, const T *__restrict__ x, int channel) {
@@ -39,7 +39,7 @@ DEVICE Powers powers_at(const Response &job, const T *__restrict__ x, int channe
 
 KERNEL(THREADS)
 lrn(const Response job, T *__restrict__ y, const T *__restrict__ x) {
-    FOR_EACH (i, job.size) {
+    FOR_EACH(i, job.size) {
         i64 pixel = i;
         y[i] = x[i] * powers_at(job, x + i, peel(pixel, job.channels)).factor;
     }
@@ -53,7 +53,7 @@ lrn_gradient(const Response job, T *__restrict__ dx, const T *__restrict__ x,
     i64 i = smaller((i64)blockIdx.x * THREADS + threadIdx.x, job.size - 1), pixel = i;
     int channel = peel(pixel, job.channels);
     Powers own = powers_at(job, x + i, channel);
-    terms[threadIdx.x] = dy[i] * x[i] * own.slope;
+    terms[threadIdx.x] = dy[i] * x[i] * own.derivative;
     __syncthreads();
     if (i % THREADS != threadIdx.x) return;
     Reach reach = reach_of(job, channel, job.after, job.before);
@@ -62,7 +62,7 @@ lrn_gradient(const Response job, T *__restrict__ dx, const T *__restrict__ x,
         u32 other = threadIdx.x + j;
         sum += other < THREADS
                    ? terms[other]
-                   : dy[i + j] * x[i + j] * powers_at(job, x + i + j, channel + j).slope;
+                   : dy[i + j] * x[i + j] * powers_at(job, x + i + j, channel + j).derivative;
     }
     dx[i] = dy[i] * own.factor - 2 * job.beta * job.scale * sum * x[i];
 }

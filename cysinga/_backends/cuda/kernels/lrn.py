@@ -2,7 +2,7 @@
 
 from cysinga._backends.cuda.launcher import Plan, View, ceil_div, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import divisor
+from cysinga._backends.cuda.strided_index import divisor
 
 
 @planner("lrn", "lrn_gradient")

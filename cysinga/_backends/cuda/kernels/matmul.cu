@@ -1,13 +1,13 @@
-/* Matrix products in tiles. The operands of the batch's walk are c, a and b. */
+/* Matrix products in tiles. The operands of the batch's StridedIndex are c, a and b. */
 #include "tiles.cuh"
 
 constexpr int OPERANDS = 3;
-#include "walk.cuh"
+#include "strided_index.cuh"
 
 KERNEL(TILE_THREADS)
-matmul(const Tiling tiling, const Walk batch, const Matrix left, const Matrix right, int depth,
-       const T *__restrict__ a, const T *__restrict__ b, T *c, const T *bias, const T *addend,
-       bool relu, const T *gate) {
+matmul(const Tiling tiling, const StridedIndex batch, const Matrix left, const Matrix right,
+       int depth, const T *__restrict__ a, const T *__restrict__ b, T *c, const T *bias,
+       const T *addend, bool relu, const T *mask) {
     __shared__ Tile tile;
     Piece piece = piece_of(tiling, depth);
     i64 at[3];
@@ -17,9 +17,9 @@ matmul(const Tiling tiling, const Walk batch, const Matrix left, const Matrix ri
         fetch_matrix(from_a, of_a, left, a + at[1], piece.row, k, piece.end);
         fetch_matrix(from_b, of_b, right, b + at[2], piece.column, k, piece.end);
     });
-    Target target = {c + blockIdx.y * tiling.part_step,
+    Target target = {c + blockIdx.y * tiling.part_stride,
                      bias ? bias + piece.column : bias,
-                     {addend, relu, gate},
+                     {addend, relu, mask},
                      left.side - (int)piece.row,
                      right.side - (int)piece.column};
     store_tile(tile, target,

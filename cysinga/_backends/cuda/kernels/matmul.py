@@ -12,11 +12,11 @@ import numpy as np
 from cysinga._backends.cuda import cublas
 from cysinga._backends.cuda.kernels.finishing import Result
 from cysinga._backends.cuda.kernels.runs import Epilogue, epilogue_of
-from cysinga._backends.cuda.kernels.teams import teams_for, total_for
+from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.kernels.tiles import matrix, tiling_for
 from cysinga._backends.cuda.launcher import DeclinedError, Plan, View, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import MOST_NARROW, walk
+from cysinga._backends.cuda.strided_index import MOST_NARROW, strided_index
 
 LARGE_PRODUCTS = 1 << 24  # below this, one launch that includes the bias and the epilogue wins
 DEEPEST_FOR_CUBLAS = 1 << 20  # it does not promise to cut up a sum that would stall in float32
@@ -33,7 +33,7 @@ def _matmul(plan: Plan, c: View, a: View, b: View, bias: View | None, *fused: Vi
     if min(c.shape[-2:]) == 1:
         _by_dots(plan, result, a, b)
         return
-    batch = walk(c.shape, (c.steps, a.steps, b.steps), range(len(c.shape) - 2))
+    batch = strided_index(c.shape, (c.strides, a.strides, b.strides), range(len(c.shape) - 2))
     if _suits_cublas(c, a.shape[-1], batch) and cublas.is_available():
         _by_cublas(plan, result, a, b, batch)
     else:
@@ -42,13 +42,16 @@ def _matmul(plan: Plan, c: View, a: View, b: View, bias: View | None, *fused: Vi
 
 def _by_dots(plan: Plan, result: Result, a: View, b: View) -> None:
     c, last = result.out, len(a.shape) - 1
-    (rows, columns), a_step, b_step = c.shape[-2:], a.steps[-1], b.steps[-2]
-    steps = c.steps, (*a.steps[:-1], 0), (*b.steps[:-2], 0, b.steps[-1]), [0] * last + [1]
-    lie_across = (a.steps[-2] if rows > 1 else b.steps[-1]) == 1
-    teams = teams_for(c.size, a.shape[-1], side_by_side=rows * columns * lie_across, split=True)
+    (rows, columns), a_stride, b_stride = c.shape[-2:], a.strides[-1], b.strides[-2]
+    strides = c.strides, (*a.strides[:-1], 0), (*b.strides[:-2], 0, b.strides[-1]), [0] * last + [1]
+    is_across = (a.strides[-2] if rows > 1 else b.strides[-1]) == 1
+    groups = thread_groups(c.size, a.shape[-1], side_by_side=rows * columns * is_across, split=True)
     kernel = source("dots", T=c.dtype, Total=total_for(c.dtype), OPERANDS=4)["dots"]
-    target, path = result.target(plan, teams.parts), walk(c.shape, steps, range(last + 1))
-    plan.launch(kernel, *teams, path, a_step, b_step, a, b, *target.arguments)
+    target, indexer = (
+        result.target(plan, groups.parts),
+        strided_index(c.shape, strides, range(last + 1)),
+    )
+    plan.launch(kernel, *groups, indexer, a_stride, b_stride, a, b, *target.arguments)
     result.collect(plan, target, last)
 
 
@@ -56,8 +59,8 @@ def _by_tiles(plan: Plan, result: Result, a: View, b: View, batch: dict[str, Any
     c, depth = result.out, a.shape[-1]
     rows, columns = c.shape[-2:]
     tiling = tiling_for(c.dtype, batch["size"], rows, columns, depth)
-    left = matrix(c.dtype, rows, depth, a.steps[-2], a.steps[-1])
-    right = matrix(c.dtype, columns, depth, b.steps[-1], b.steps[-2])
+    left = matrix(c.dtype, rows, depth, a.strides[-2], a.strides[-1])
+    right = matrix(c.dtype, columns, depth, b.strides[-1], b.strides[-2])
     target = result.target(plan, tiling.parts)
     arguments = tiling.described(c.size), batch, left, right, depth, a, b, *target.arguments
     plan.launch(tiling.code("matmul", c.dtype)["matmul"], tiling.grid, *arguments)
@@ -72,18 +75,18 @@ def _suits_cublas(c: View, depth: int, batch: dict[str, Any]) -> bool:
         and count * math.prod(c.shape[-2:]) * depth >= LARGE_PRODUCTS
         and depth <= DEEPEST_FOR_CUBLAS
         and count <= MOST_NARROW
-        and min(map(min, batch["step"])) >= 0
+        and min(map(min, batch["stride"])) >= 0
     )
 
 
 def _by_cublas(plan: Plan, result: Result, a: View, b: View, batch: dict[str, Any]) -> None:
-    *others, (count, strides) = sorted(zip(batch["length"], batch["step"], strict=True))
+    *others, (count, batch_strides) = sorted(zip(batch["length"], batch["stride"], strict=True))
     for place in itertools.product(*(range(length) for length, _ in others)):
         operands = []
         for n, x in enumerate((result.out, a, b)):
-            shift = sum(i * steps[n] for i, (_, steps) in zip(place, others, strict=True))
-            shape, steps = (count, *x.shape[-2:]), (strides[n], *x.steps[-2:])
-            operands.append(x.shifted(shift)._replace(shape=shape, steps=steps))
+            shift = sum(i * strides[n] for i, (_, strides) in zip(place, others, strict=True))
+            shape, strides = (count, *x.shape[-2:]), (batch_strides[n], *x.strides[-2:])
+            operands.append(x.shifted(shift)._replace(shape=shape, strides=strides))
         plan.actions.append(cublas.Product(*operands))
     if result.bias or result.after != Epilogue():
         result.finish(plan, result.out, len(a.shape) - 1)

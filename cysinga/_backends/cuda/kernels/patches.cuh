@@ -6,9 +6,9 @@
 struct Axis {
     Divisor outputs, taps; /* prepared as 1 if there are no taps */
     int tap_count, inputs, first, stride, dilation;
-    i64 in_step, out_start, out_step;
+    i64 in_stride, out_start, out_stride;
     int taps_before; /* in the earlier phases */
-    i64 filter_start, filter_step;
+    i64 filter_start, filter_stride;
 };
 
 /* A strided input gradient has a phase for each remainder of the stride, with its own outputs and
@@ -19,7 +19,7 @@ struct Convolution {
     Axis rows[MOST_PHASES], columns[MOST_PHASES];
     int column_phases, window_width, images, groups;
     Divisor channels, filters, all_filters; /* the first two are of a group */
-    i64 image_step, channel_step, out_image_step;
+    i64 image_stride, channel_stride, out_image_stride;
     bool in_runs; /* whether the image's strides and channels leave every run whole */
 };
 
@@ -62,14 +62,15 @@ DEVICE Digits digits_of(u32 number, const Divisor &middle, const Divisor &low) {
 DEVICE Site pixel_site(const Patches &p, u32 pixel, u32 end) {
     auto [image, row, column] = digits_of(pixel, p.rows.outputs, p.columns.outputs);
     u32 h = p.rows.first + row * p.rows.stride, w = p.columns.first + column * p.columns.stride;
-    i64 offset = image * p.job.image_step + (int)h * p.rows.in_step + (int)w * p.columns.in_step;
+    i64 offset =
+        image * p.job.image_stride + (int)h * p.rows.in_stride + (int)w * p.columns.in_stride;
     return {offset * (i64)sizeof(T), pixel < end ? h : FAR, w};
 }
 
 DEVICE Site site_of_tap(const Patches &p, u32 row, u32 column, u32 channel) {
     u32 h = row * p.rows.dilation, w = column * p.columns.dilation;
-    i64 offset = (int)h * p.rows.in_step + (int)w * p.columns.in_step;
-    return {(offset + channel * p.job.channel_step) * (i64)sizeof(T), h, w};
+    i64 offset = (int)h * p.rows.in_stride + (int)w * p.columns.in_stride;
+    return {(offset + channel * p.job.channel_stride) * (i64)sizeof(T), h, w};
 }
 
 DEVICE Site term_site(const Patches &p, u32 term, u32 end) {
@@ -80,8 +81,8 @@ DEVICE Site term_site(const Patches &p, u32 term, u32 end) {
 
 DEVICE i64 output_place(const Patches &p, u32 pixel) {
     auto [image, row, column] = digits_of(pixel, p.rows.outputs, p.columns.outputs);
-    return image * p.job.out_image_step + p.rows.out_start + row * p.rows.out_step +
-           p.columns.out_start + column * p.columns.out_step;
+    return image * p.job.out_image_stride + p.rows.out_start + row * p.rows.out_stride +
+           p.columns.out_start + column * p.columns.out_stride;
 }
 
 template <int N>
@@ -93,5 +94,5 @@ DEVICE Run<N> gather(const Patches &p, const T *__restrict__ x, const Site pixel
 }
 
 DEVICE i64 group_start(const Convolution &job, u32 group) {
-    return group * job.channels.value * job.channel_step;
+    return group * job.channels.value * job.channel_stride;
 }

@@ -1,7 +1,7 @@
 /* Max and average pooling, and their gradients. Every operand is dense and channels-last.
  *
  * Each window covers at least one real pixel. A gradient is gathered from the windows that cover
- * each input, so one thread writes each element. A Winner is h * width + w of a maximum. */
+ * each input, so one thread writes each element. An Index is h * width + w of a maximum. */
 // nvrtc: --fmad=false
 #include "runs.cuh"
 
@@ -47,7 +47,7 @@ DEVICE T share_of(const Span &rows, const Span &columns) {
 }
 
 template <int N>
-DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Winner *__restrict__ winners,
+DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Index *__restrict__ argmax,
                       const T *__restrict__ x) {
     i64 channels = pool.channels.value, width = pool.columns.inputs.value;
     FOR_EACH(i, pool.size / N) {
@@ -57,10 +57,10 @@ DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Winner *__restrict__ 
         Span rows = window_of(pool, pool.rows, peel(image, pool.rows.outputs));
         const T *from = x + image * pool.rows.inputs.value * width * channels + channel;
         Run<N> result;
-        Run<N, Winner> winner;
+        Run<N, Index> best_at;
         UNROLLED_FOR (int e = 0; e < N; e++) {
             result.at[e] = OF_MAX ? -INFINITY : 0;
-            winner.at[e] = rows.first * width + columns.first;
+            best_at.at[e] = rows.first * width + columns.first;
         }
         for (int h = rows.first; h < rows.end; h++) {
             Run<N> row = {}; /* row by row, so that a large window loses no digits */
@@ -70,20 +70,20 @@ DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Winner *__restrict__ 
                 add_to(row, seen);
                 UNROLLED_FOR (int e = 0; e < N; e++)
                     if (OF_MAX && (seen.at[e] > result.at[e] || seen.at[e] != seen.at[e]))
-                        result.at[e] = seen.at[e], winner.at[e] = pixel;
+                        result.at[e] = seen.at[e], best_at.at[e] = pixel;
             }
             if (!OF_MAX) add_to(result, row);
         }
         if (!OF_MAX)
             UNROLLED_FOR (int e = 0; e < N; e++) result.at[e] *= share_of(rows, columns);
         write(y + i * N, result);
-        if (OF_MAX && winners) write(winners + i * N, winner);
+        if (OF_MAX && argmax) write(argmax + i * N, best_at);
     }
 }
 
 template <int N>
 DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
-                        const Winner *__restrict__ winners, const Epilogue &after) {
+                        const Index *__restrict__ argmax, const Epilogue &after) {
     i64 channels = pool.channels.value, width = pool.columns.outputs.value;
     FOR_EACH(i, pool.size / N) {
         i64 image = i * N;
@@ -95,15 +95,15 @@ DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
         for (int r = rows.first; r < rows.end; r++) {
             i64 start = (image * pool.rows.outputs.value + r) * width * channels + channel;
             _Pragma("unroll 1") for (int s = columns.first; s < columns.end; s++) {
-                Run<N> slope = read<N>(dy + start + s * channels);
+                Run<N> gradient = read<N>(dy + start + s * channels);
                 if constexpr (OF_MAX) {
-                    Run<N, Winner> winner = read<N>(winners + start + s * channels);
+                    Run<N, Index> best_at = read<N>(argmax + start + s * channels);
                     UNROLLED_FOR (int e = 0; e < N; e++)
-                        if (winner.at[e] == pixel) total.at[e] += slope.at[e];
+                        if (best_at.at[e] == pixel) total.at[e] += gradient.at[e];
                 } else {
                     T share =
                         share_of(window_of(pool, pool.rows, r), window_of(pool, pool.columns, s));
-                    UNROLLED_FOR (int e = 0; e < N; e++) total.at[e] += share * slope.at[e];
+                    UNROLLED_FOR (int e = 0; e < N; e++) total.at[e] += share * gradient.at[e];
                 }
             }
         }
@@ -112,18 +112,18 @@ DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
 }
 
 KERNEL(256)
-pool(const Pool job, T *y, Winner *winners, const T *x) {
-    if (job.channels.value % WIDE == 0 && fit_packs(y, winners, x))
-        pool_runs<WIDE>(job, y, winners, x);
+pool(const Pool job, T *y, Index *argmax, const T *x) {
+    if (job.channels.value % WIDE == 0 && fit_packs(y, argmax, x))
+        pool_runs<WIDE>(job, y, argmax, x);
     else
-        pool_runs<1>(job, y, winners, x);
+        pool_runs<1>(job, y, argmax, x);
 }
 
 KERNEL(256)
-spread(const Pool job, T *dx, const T *dy, const Winner *winners, const T *addend, bool relu,
-       const T *gate) {
-    if (job.channels.value % WIDE == 0 && fit_packs(dx, dy, winners, addend, gate))
-        spread_runs<WIDE>(job, dx, dy, winners, {addend, relu, gate});
+spread(const Pool job, T *dx, const T *dy, const Index *argmax, const T *addend, bool relu,
+       const T *mask) {
+    if (job.channels.value % WIDE == 0 && fit_packs(dx, dy, argmax, addend, mask))
+        spread_runs<WIDE>(job, dx, dy, argmax, {addend, relu, mask});
     else
-        spread_runs<1>(job, dx, dy, winners, {addend, relu, gate});
+        spread_runs<1>(job, dx, dy, argmax, {addend, relu, mask});
 }

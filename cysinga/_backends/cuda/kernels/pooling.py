@@ -8,7 +8,7 @@ import numpy as np
 from cysinga._backends.cuda.kernels.runs import epilogue_of, run_count
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import divisor
+from cysinga._backends.cuda.strided_index import divisor
 
 
 def _launch(plan: Plan, name: str, x: View, y: View, result: View, *others: Any) -> None:
@@ -27,15 +27,15 @@ def _launch(plan: Plan, name: str, x: View, y: View, result: View, *others: Any)
             "window": window,
             "padded": x.shape[2 + n] + 2 * pad,
         }
-    winner = np.dtype(f"i{x.dtype.itemsize}")
+    index = np.dtype(f"i{x.dtype.itemsize}")
     of_max, adapts = plan.name.startswith("max"), not plan.ints[0]
-    code = source("pooling", T=x.dtype, Winner=winner, OF_MAX=of_max, ADAPTS=adapts)
+    code = source("pooling", T=x.dtype, Index=index, OF_MAX=of_max, ADAPTS=adapts)
     plan.launch_each(code[name], run_count(result), job, result, *others)
 
 
 @planner("max_pool2d")
-def _max(plan: Plan, y: View, winners: View | None, x: View) -> None:
-    _launch(plan, "pool", x, y, y, winners, x)
+def _max(plan: Plan, y: View, argmax: View | None, x: View) -> None:
+    _launch(plan, "pool", x, y, y, argmax, x)
 
 
 @planner("avg_pool2d")
@@ -44,8 +44,8 @@ def _average(plan: Plan, y: View, x: View) -> None:
 
 
 @planner("max_pool2d_gradient")
-def _max_gradient(plan: Plan, dx: View, dy: View, winners: View, *fused: View | None) -> None:
-    _launch(plan, "spread", dx, dy, dx, dy, winners, *epilogue_of(plan, *fused))
+def _max_gradient(plan: Plan, dx: View, dy: View, argmax: View, *fused: View | None) -> None:
+    _launch(plan, "spread", dx, dy, dx, dy, argmax, *epilogue_of(plan, *fused))
 
 
 @planner("avg_pool2d_gradient")

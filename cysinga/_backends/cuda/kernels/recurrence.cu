@@ -51,15 +51,15 @@ cell(const Moment now, T *y, T *gates, T *h, T *c, const T *h_before, const T *c
     }
 }
 
-/* `sums`, if given, is what the later step sent back through the weights. What does not pass through
- * them is carried in `dh` and `dc`. Without `dy`, the sums are only added to `dh`. */
+/* `sums`, if given, is what the later step sent back through the weights. What does not pass
+ * through them is carried in `dh` and `dc`. Without `dy`, the sums are only added to `dh`. */
 KERNEL(256)
 cell_gradient(const Moment now, T *dprojected, T *drecurrent, T *dh, T *dc, const T *sums,
               const T *dy, const T *gates, const T *h, const T *c, const T *h_before,
               const T *c_before, const i64 *lengths) {
     FOR_EACH(i, now.batch * now.hidden) {
         i64 sample = i / now.hidden, first = sample * GATES * now.hidden + i % now.hidden;
-        T total = dh[i] + (sums ? sums[i] : 0), gate[4], slope[4] = {}, reset = 0;
+        T total = dh[i] + (sums ? sums[i] : 0), gate[4], dgate[4] = {}, reset = 0;
         if (!dy || (lengths && now.step >= lengths[sample])) {
             dh[i] = total;
             if (!dy) continue;
@@ -67,25 +67,26 @@ cell_gradient(const Moment now, T *dprojected, T *drecurrent, T *dh, T *dc, cons
             total += dy[i], dh[i] = 0;
             UNROLLED_FOR (int g = 0; g < GATES; g++) gate[g] = gates[first + g * now.hidden];
             if constexpr (CELL == LSTM) {
-                T squashed = tanh(c[i]), dcell = dc[i] + total * gate[3] * (1 - squashed * squashed);
-                slope[0] = dcell * gate[2] * gate[0] * (1 - gate[0]);
-                slope[1] = dcell * c_before[i] * gate[1] * (1 - gate[1]);
-                slope[2] = dcell * gate[0] * (1 - gate[2] * gate[2]);
-                slope[3] = total * squashed * gate[3] * (1 - gate[3]);
+                T squashed = tanh(c[i]),
+                  dcell = dc[i] + total * gate[3] * (1 - squashed * squashed);
+                dgate[0] = dcell * gate[2] * gate[0] * (1 - gate[0]);
+                dgate[1] = dcell * c_before[i] * gate[1] * (1 - gate[1]);
+                dgate[2] = dcell * gate[0] * (1 - gate[2] * gate[2]);
+                dgate[3] = total * squashed * gate[3] * (1 - gate[3]);
                 dc[i] = dcell * gate[1];
             } else if constexpr (CELL == GRU) {
                 reset = gate[0];
-                slope[2] = total * (1 - gate[1]) * (1 - gate[2] * gate[2]);
-                slope[0] = slope[2] * c[i] * reset * (1 - reset);
-                slope[1] = total * (h_before[i] - gate[2]) * gate[1] * (1 - gate[1]);
+                dgate[2] = total * (1 - gate[1]) * (1 - gate[2] * gate[2]);
+                dgate[0] = dgate[2] * c[i] * reset * (1 - reset);
+                dgate[1] = total * (h_before[i] - gate[2]) * gate[1] * (1 - gate[1]);
                 dh[i] = total * gate[1];
             } else {
-                slope[0] = CELL == RNN_TANH ? total * (1 - h[i] * h[i]) : h[i] <= 0 ? 0 : total;
+                dgate[0] = CELL == RNN_TANH ? total * (1 - h[i] * h[i]) : h[i] <= 0 ? 0 : total;
             }
         }
         UNROLLED_FOR (int g = 0; g < GATES; g++) {
-            dprojected[first + g * now.hidden] = slope[g];
-            if (CELL == GRU) drecurrent[first + g * now.hidden] = slope[g] * (g == 2 ? reset : 1);
+            dprojected[first + g * now.hidden] = dgate[g];
+            if (CELL == GRU) drecurrent[first + g * now.hidden] = dgate[g] * (g == 2 ? reset : 1);
         }
     }
 }

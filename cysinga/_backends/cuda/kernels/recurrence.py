@@ -7,7 +7,7 @@ from cysinga._backends.cuda.source import source
 
 
 def _at(x: View | None, index: int) -> Any:
-    return x and x.shifted(index * x.steps[0])._replace(shape=x.shape[1:], steps=x.steps[1:])
+    return x and x.shifted(index * x.strides[0])._replace(shape=x.shape[1:], strides=x.strides[1:])
 
 
 def _around(step: int, reverse: int, *slotted: View | None) -> list[Any]:
@@ -28,7 +28,7 @@ def _recurrence(plan: Plan, y: View, gates: View, states: View, cells: Any, *inp
     if lengths:
         checked = batch, steps, lengths, plan.faults, plan.ticket
         plan.launch_each(code["check_lengths"], batch, *checked)
-    flipped, used = weight._replace(shape=weight.shape[::-1], steps=(1, hidden)), plan.workspace
+    flipped, used = weight._replace(shape=weight.shape[::-1], strides=(1, hidden)), plan.workspace
     for step in range(steps)[:: -1 if reverse else 1]:
         now = {"step": step, "batch": batch, "hidden": hidden}
         _multiply(plan, used, sums, _at(states, step + reverse), flipped)

@@ -2,9 +2,9 @@
  *
  * A block makes `width` results, and its threads share out one part of what each reduces. Parts are
  * combined in order by a second launch, so the same input always gives the same bits. The operands
- * of both walks are the output, the input and the centre. */
+ * of both indexers are the output, the input and the centre. */
 #include "convert.cuh"
-#include "walk.cuh"
+#include "strided_index.cuh"
 
 enum { SUM, PROD, MIN, MAX, SUM_ABS, SUM_SQUARES, FIND };
 constexpr int THREADS = 256;
@@ -43,11 +43,11 @@ DEVICE void finish(const Reduction &job, void *out, i64 at, Total total) {
 
 /* With `partial`, [result][part], the totals go there instead of to the output. */
 KERNEL(THREADS)
-reduce(const Walk kept, const Walk reduced, const Reduction job, void *out, Total *partial,
-       const void *x, const void *centres) {
+reduce(const StridedIndex kept, const StridedIndex reduced, const Reduction job, void *out,
+       Total *partial, const void *x, const void *centres) {
     __shared__ Total totals[THREADS];
-    int lanes = THREADS / job.width, lane_step = job.by_columns ? job.width : 1;
-    int lane = threadIdx.x / lane_step % lanes;
+    int lanes = THREADS / job.width, lane_stride = job.by_columns ? job.width : 1;
+    int lane = threadIdx.x / lane_stride % lanes;
     int column = job.by_columns ? threadIdx.x % job.width : threadIdx.x / lanes;
     i64 result = (i64)blockIdx.x * job.width + column, at[3] = {};
     Total total = nothing();
@@ -64,7 +64,7 @@ reduce(const Walk kept, const Walk reduced, const Reduction job, void *out, Tota
     for (int half = lanes / 2; half; half /= 2) {
         if (lane >= half && lane < 2 * half) totals[threadIdx.x] = total;
         __syncthreads();
-        if (lane < half) total = combine(total, totals[threadIdx.x + half * lane_step]);
+        if (lane < half) total = combine(total, totals[threadIdx.x + half * lane_stride]);
     }
     if (lane || result >= kept.size) return;
     if (partial)
@@ -75,7 +75,8 @@ reduce(const Walk kept, const Walk reduced, const Reduction job, void *out, Tota
 
 /* A warp for each result. */
 KERNEL(THREADS)
-combine_parts(const Walk kept, const Reduction job, int parts, void *out, const Total *partial) {
+combine_parts(const StridedIndex kept, const Reduction job, int parts, void *out,
+              const Total *partial) {
     FOR_EACH(thread, kept.size * WARP) {
         i64 result = thread / WARP;
         Total total = nothing();

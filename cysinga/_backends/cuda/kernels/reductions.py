@@ -4,11 +4,11 @@ import numpy as np
 
 from cysinga._backends.cuda.launcher import Plan, View, ceil_div, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import (
-    broadcast_steps,
+from cysinga._backends.cuda.strided_index import (
+    broadcast_strides,
     dtype_code,
     memory_order,
-    walk,
+    strided_index,
     widest_of_kind,
 )
 
@@ -24,12 +24,15 @@ def _reduce(plan: Plan, out: View, x: View, centre: View | None) -> None:
     total = np.dtype("int64") if plan.name == "find" else dtype
     code = source("reductions", T=dtype, Total=total, KIND=KINDS.index(plan.name), OPERANDS=3)
     threads = code["reduce"].threads
-    order, steps = memory_order(x.steps), [broadcast_steps(v, x.shape) for v in (out, x, centre)]
-    kept = walk(x.shape, steps, [axis for axis in order if out.shape[axis] != 1])
-    reduced = walk(x.shape, steps, [axis for axis in order if out.shape[axis] == 1])
+    order, strides = (
+        memory_order(x.strides),
+        [broadcast_strides(v, x.shape) for v in (out, x, centre)],
+    )
+    kept = strided_index(x.shape, strides, [axis for axis in order if out.shape[axis] != 1])
+    reduced = strided_index(x.shape, strides, [axis for axis in order if out.shape[axis] == 1])
 
     results, terms = kept["size"], reduced["size"]
-    by_columns = 0 < abs(kept["step"][0][1]) < abs(reduced["step"][0][1])
+    by_columns = 0 < abs(kept["stride"][0][1]) < abs(reduced["stride"][0][1])
     lanes = _power_of_two(ceil_div(terms, TERMS_PER_THREAD))
     if by_columns:
         lanes = min(lanes, threads // min(_power_of_two(results), WARP))

@@ -3,7 +3,7 @@
 from cysinga._backends.cuda.kernels.runs import run_count
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import divisor
+from cysinga._backends.cuda.strided_index import divisor
 
 
 @planner("resample")

@@ -38,12 +38,12 @@ DEVICE int peel(i64 &index, const Divisor &length) {
     return position;
 }
 
-/* In order: add `addend`, apply ReLU, and give 0 wherever `gate` is not positive. The two lie like
- * the output, and either may be the output's own memory. */
+/* In order: add `addend`, apply ReLU, and give 0 wherever `mask` is not positive. The two have the
+ * output's layout, and either may be the output's own memory. */
 struct Epilogue {
     const T *addend;
     bool relu;
-    const T *gate;
+    const T *mask;
 };
 
 /* `value` must not be a bare product, which the compiler could fuse with the addition. */
@@ -52,10 +52,10 @@ DEVICE Run<N> finished(Run<N> value, const Epilogue &after, i64 at) {
     if (after.addend) add_to(value, read<N>(after.addend + at));
     UNROLLED_FOR (int e = 0; e < N; e++)
         if (after.relu && value.at[e] <= 0) value.at[e] = 0;
-    if (after.gate) {
-        Run<N> gate = read<N>(after.gate + at);
+    if (after.mask) {
+        Run<N> mask = read<N>(after.mask + at);
         UNROLLED_FOR (int e = 0; e < N; e++)
-            if (gate.at[e] <= 0) value.at[e] = 0;
+            if (mask.at[e] <= 0) value.at[e] = 0;
     }
     return value;
 }

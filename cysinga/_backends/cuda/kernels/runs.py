@@ -23,8 +23,8 @@ class Epilogue(NamedTuple):
 
     addend: View | None = None
     relu: bool = False
-    gate: View | None = None
+    mask: View | None = None
 
 
-def epilogue_of(plan: Plan, addend: View | None = None, gate: View | None = None) -> Epilogue:
-    return Epilogue(addend, any(plan.ints[RELU_FLAG : RELU_FLAG + 1]), gate)
+def epilogue_of(plan: Plan, addend: View | None = None, mask: View | None = None) -> Epilogue:
+    return Epilogue(addend, any(plan.ints[RELU_FLAG : RELU_FLAG + 1]), mask)

@@ -6,7 +6,7 @@
 struct Scan {
     int out_dtype, dtype, is_product;
     i64 outer, length, inner, chunks, chunk_length;
-    i64 out_step[3], step[3];
+    i64 out_stride[3], stride[3];
 };
 
 DEVICE T combine(const Scan &scan, T a, T b) {
@@ -20,16 +20,16 @@ scan_chunks(const Scan scan, void *out, T *totals, const void *x) {
     FOR_EACH(i, scan.outer * scan.chunks * scan.inner) {
         i64 column = i % scan.inner, chunk = i / scan.inner % scan.chunks;
         i64 line = i / scan.inner / scan.chunks;
-        i64 from = line * scan.step[0] + column * scan.step[2];
-        i64 to = line * scan.out_step[0] + column * scan.out_step[2];
+        i64 from = line * scan.stride[0] + column * scan.stride[2];
+        i64 to = line * scan.out_stride[0] + column * scan.out_stride[2];
         T total = scan.is_product;
         if (out)
             for (i64 before = chunk; before; before--)
                 total = combine(scan, total, totals[i - before * scan.inner]);
         i64 end = smaller((chunk + 1) * scan.chunk_length, scan.length);
         for (i64 place = chunk * scan.chunk_length; place < end; place++) {
-            total = combine(scan, total, load<T>(x, scan.dtype, from + place * scan.step[1]));
-            if (out) store(out, scan.out_dtype, to + place * scan.out_step[1], total);
+            total = combine(scan, total, load<T>(x, scan.dtype, from + place * scan.stride[1]));
+            if (out) store(out, scan.out_dtype, to + place * scan.out_stride[1], total);
         }
         if (!out) totals[i] = total;
     }

@@ -6,7 +6,7 @@ import numpy as np
 
 from cysinga._backends.cuda.launcher import Plan, View, ceil_div, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import dtype_code, widest_of_kind
+from cysinga._backends.cuda.strided_index import dtype_code, widest_of_kind
 
 INT64 = np.dtype("int64")
 SHORTEST_CHUNK = 64
@@ -32,8 +32,8 @@ def _accumulate(plan: Plan, out: View, x: View, *, is_product: bool) -> None:
         "inner": inner,
         "chunks": chunks,
         "chunk_length": chunk_length,
-        "out_step": out.steps,
-        "step": x.steps,
+        "out_stride": out.strides,
+        "stride": x.strides,
     }
     kernel, totals = source("scans", T=dtype)["scan_chunks"], None
     if chunks > 1:
@@ -45,7 +45,7 @@ def _accumulate(plan: Plan, out: View, x: View, *, is_product: bool) -> None:
 @planner("nonzero")
 def _nonzero(plan: Plan, positions: View, mask: View) -> None:
     counts = plan.scratch((1, mask.size, 1), INT64)
-    _accumulate(plan, counts, mask._replace(steps=(0, 1, 0)), is_product=False)
+    _accumulate(plan, counts, mask._replace(strides=(0, 1, 0)), is_product=False)
     kernel = source("scans", T=INT64)["place_nonzero"]
     plan.launch_each(kernel, mask.size, mask.size, positions.size, positions, counts)
 

@@ -1,34 +1,34 @@
 /* Reaching elements through a tensor of offsets: the work behind fancy indexing. The operands of a
- * walk are the dense tensor, the offsets, and the tensor that is picked from. */
-#include "walk.cuh"
+ * StridedIndex are the dense tensor, the offsets, and the tensor that is picked from. */
+#include "strided_index.cuh"
 
 /* An index out of range has this offset, and is skipped. A sum of offsets keeps the mark. */
 constexpr i64 NOWHERE = -(1LL << 58);
 DEVICE bool is_somewhere(i64 offset) { return offset > NOWHERE / 2; }
 
 KERNEL(256)
-to_offsets(i64 size, i64 length, i64 step, i64 *offsets, const i64 *indices, i64 *faults,
+to_offsets(i64 size, i64 length, i64 stride, i64 *offsets, const i64 *indices, i64 *faults,
            i64 ticket) {
     FOR_EACH(i, size) {
         i64 index = indices[i];
         bool is_inside = -length <= index && index < length;
         if (!is_inside) report(faults, ticket, index);
-        offsets[i] = is_inside ? (index < 0 ? index + length : index) * step : NOWHERE;
+        offsets[i] = is_inside ? (index < 0 ? index + length : index) * stride : NOWHERE;
     }
 }
 
 KERNEL(256)
-take(const Walk walk, T *values, const i64 *offsets, const T *source) {
-    FOR_EACH(i, walk.size) {
+take(const StridedIndex indexer, T *values, const i64 *offsets, const T *source) {
+    FOR_EACH(i, indexer.size) {
         i64 at[3];
-        locate(walk, i, at);
+        locate(indexer, i, at);
         i64 offset = offsets[at[1]];
         values[at[0]] = is_somewhere(offset) ? source[at[2] + offset] : 0;
     }
 }
 
 KERNEL(256)
-find_places(const Walk choices, i64 *places, const i64 *offsets) {
+find_places(const StridedIndex choices, i64 *places, const i64 *offsets) {
     FOR_EACH(i, choices.size) {
         i64 at[3];
         locate(choices, i, at);
@@ -39,8 +39,8 @@ find_places(const Walk choices, i64 *places, const i64 *offsets) {
 /* Offsets may repeat. With the choices sorted by place, one thread makes all the writes to an
  * element, in index order: no atomics, and the same bits as on the CPU. */
 KERNEL(256)
-put(const Walk choices, const Walk riding, bool adds, T *target, const T *values, const i64 *places,
-    const i64 *order) {
+put(const StridedIndex choices, const StridedIndex riding, bool adds, T *target, const T *values,
+    const i64 *places, const i64 *order) {
     FOR_EACH(i, choices.size * riding.size) {
         i64 next = i / riding.size, place = places[order[next]], at[3];
         if (!is_somewhere(place) || (next && places[order[next - 1]] == place)) continue;

@@ -6,7 +6,7 @@ import numpy as np
 from cysinga._backends.cuda.kernels.sorting import sorted_order
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import DType, Source, source
-from cysinga._backends.cuda.walks import broadcast_steps, memory_order, walk
+from cysinga._backends.cuda.strided_index import broadcast_strides, memory_order, strided_index
 
 _SAME_SIZE = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}
 
@@ -29,9 +29,9 @@ def _offsets(plan: Plan, offsets: View, indices: View) -> None:
 @planner("take")
 def _take(plan: Plan, values: View, picked: View, offsets: View) -> None:
     values, picked = _as_bits(values), _as_bits(picked)
-    steps = values.steps, broadcast_steps(offsets, values.shape), plan.ints
-    path = walk(values.shape, steps, memory_order(values.steps))
-    plan.launch_each(_code(values.dtype)["take"], values.size, path, values, offsets, picked)
+    strides = values.strides, broadcast_strides(offsets, values.shape), plan.ints
+    indexer = strided_index(values.shape, strides, memory_order(values.strides))
+    plan.launch_each(_code(values.dtype)["take"], values.size, indexer, values, offsets, picked)
 
 
 @planner("put", "put_add")
@@ -41,11 +41,15 @@ def _put(plan: Plan, picked: View, values: View, offsets: View) -> None:
     adds = plan.name == "put_add"
     if not adds:
         values, picked = _as_bits(values), _as_bits(picked)
-    steps = values.steps, broadcast_steps(offsets, values.shape), plan.ints
+    strides = values.strides, broadcast_strides(offsets, values.shape), plan.ints
     # Along an axis that the offsets do not vary on, no two writes can meet.
-    rides = [not moves and bool(step) for moves, step in zip(*steps[1:], strict=True)]
-    choices = walk(values.shape, steps, [axis for axis, it in enumerate(rides) if not it])
-    riding = walk(values.shape, steps, [axis for axis in memory_order(plan.ints) if rides[axis]])
+    rides = [not moves and bool(stride) for moves, stride in zip(*strides[1:], strict=True)]
+    choices = strided_index(
+        values.shape, strides, [axis for axis, it in enumerate(rides) if not it]
+    )
+    riding = strided_index(
+        values.shape, strides, [axis for axis in memory_order(plan.ints) if rides[axis]]
+    )
 
     code, places = _code(values.dtype), plan.scratch((1, choices["size"]), "int64")
     plan.launch_each(code["find_places"], places.size, choices, places, offsets)

@@ -3,7 +3,7 @@
 from cysinga._backends.cuda.kernels.elementwise import copy
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.walks import dtype_code
+from cysinga._backends.cuda.strided_index import dtype_code
 
 
 def sorted_order(plan: Plan, rows: View, *, descending: bool = False) -> View:

@@ -54,7 +54,7 @@ DEVICE void stash(T *panel, const Share &share, const Fetched<SIDE> &fetched) {
 
 /* An operand that is simply in memory. Its unit stride is along the depth or along the side. */
 struct Matrix {
-    i64 side_step, depth_step;
+    i64 side_stride, depth_stride;
     int side;
     bool along_depth, in_runs; /* whether its strides and its edge leave every run whole */
 };
@@ -65,8 +65,8 @@ DEVICE void fetch_runs(Fetched<SIDE> &fetched, const Share &share, const Matrix 
                        const T *__restrict__ data, u32 first, u32 k, u32 end) {
     u32 i = first + share.i, side = matrix.side;
     k += share.k;
-    const T *from = data + i * matrix.side_step + k * matrix.depth_step;
-    UNROLLED_FOR (int b = 0; b < SIDE / BAND; b++, i += BAND, from += BAND * matrix.side_step) {
+    const T *from = data + i * matrix.side_stride + k * matrix.depth_stride;
+    UNROLLED_FOR (int b = 0; b < SIDE / BAND; b++, i += BAND, from += BAND * matrix.side_stride) {
         if constexpr (N == WIDE) {
             fetched.band[b] = (i < side) & (k < end) ? read<WIDE>(from) : Run<WIDE>{};
         } else {
@@ -102,11 +102,11 @@ DEVICE void accumulate(Sums &sums, const T *a_panel, const T *b_panel) {
 }
 
 /* How the grid covers the products. Along x are the tiles of each product in turn, and along y the
- * parts of the depth, whose results go `part_step` elements apart. */
+ * parts of the depth, whose results go `part_stride` elements apart. */
 struct Tiling {
     Divisor across, down;
     u32 part_length;
-    i64 part_step;
+    i64 part_stride;
 };
 
 struct Piece {
@@ -155,30 +155,30 @@ struct Target {
 
 template <int N, class Place>
 DEVICE void store_runs(const Tile &tile, const Target &to, Place place) {
-    constexpr int STEP = TILE_THREADS / (COLUMNS / N), BATCH = N > 1 ? 4 : 1;
+    constexpr int STRIDE = TILE_THREADS / (COLUMNS / N), BATCH = N > 1 ? 4 : 1;
     int column = threadIdx.x % (COLUMNS / N) * N, rows = smaller(to.rows, ROWS);
     if (column >= to.columns) return;
     Run<N> bias = to.bias ? read<N>(to.bias + column) : Run<N>{};
     _Pragma("unroll 1") for (int row = threadIdx.x / (COLUMNS / N); row < rows;
-                             row += BATCH * STEP) {
-        /* No load could be moved above a store, as the output may be the addend or the gate. */
+                             row += BATCH * STRIDE) {
+        /* No load could be moved above a store, as the output may be the addend or the mask. */
         Run<N> values[BATCH];
         i64 at[BATCH];
         UNROLLED_FOR (int n = 0; n < BATCH; n++) {
-            int own = row + n * STEP < rows ? row + n * STEP : row;
+            int own = row + n * STRIDE < rows ? row + n * STRIDE : row;
             values[n] = read<N>(tile.at + own * COLUMNS + column);
             add_to(values[n], bias);
             values[n] = finished(values[n], to.after, at[n] = place(own) + column);
         }
         UNROLLED_FOR (int n = 0; n < BATCH; n++)
-            if (row + n * STEP < rows) write(to.out + at[n], values[n]);
+            if (row + n * STRIDE < rows) write(to.out + at[n], values[n]);
     }
 }
 
 /* The output is dense, so if its rows are whole runs then every place is at the start of one. */
 template <class Place>
 DEVICE void store_tile(const Tile &tile, const Target &to, Place place) {
-    if (to.columns % WIDE == 0 && fit_packs(to.out, to.bias, to.after.addend, to.after.gate))
+    if (to.columns % WIDE == 0 && fit_packs(to.out, to.bias, to.after.addend, to.after.mask))
         store_runs<WIDE>(tile, to, place);
     else
         store_runs<1>(tile, to, place);

@@ -7,9 +7,9 @@ import numpy as np
 from cysinga._backends.cuda.kernels.runs import run_length
 from cysinga._backends.cuda.launcher import MOST_BLOCKS, ceil_div
 from cysinga._backends.cuda.source import DType, Source, source
-from cysinga._backends.cuda.walks import divisor
+from cysinga._backends.cuda.strided_index import divisor
 
-# Those of an H100. They are not asked of the card, so that the order of a sum follows the shapes.
+# Those of an H100. They are not asked of the GPU, so that the order of a sum follows the shapes.
 MULTIPROCESSORS, PRODUCTS_PER_CYCLE = 132, 128
 
 # Estimates, for comparing one way of cutting with another.
@@ -47,12 +47,12 @@ class Tiling(NamedTuple):
     def code(self, file: str, dtype: DType) -> Source:
         return source(file, T=dtype, ROWS=self.shape.rows, COLUMNS=self.shape.columns)
 
-    def described(self, part_step: int) -> dict[str, Any]:
+    def described(self, part_stride: int) -> dict[str, Any]:
         return {
             "across": divisor(self.across),
             "down": divisor(self.down),
             "part_length": self.part_length,
-            "part_step": part_step,
+            "part_stride": part_stride,
         }
 
 
@@ -68,28 +68,30 @@ def tiling_for(
         shape, blocks = tiling.shape, layers * tiling.grid[0] * tiling.parts
         work = shape.rows * shape.columns * (tiling.part_length + SETTING_UP) / shape.efficiency
         adding = SECOND_LAUNCH_CYCLES + tiling.parts * results / PARTIAL_SUMS_PER_CYCLE
-        turns = ceil_div(blocks, MULTIPROCESSORS) + IDLING
-        return turns * work / PRODUCTS_PER_CYCLE + adding * (tiling.parts > 1)
+        waves = ceil_div(blocks, MULTIPROCESSORS) + IDLING
+        return waves * work / PRODUCTS_PER_CYCLE + adding * (tiling.parts > 1)
 
     options = []
     for shape in FLOAT32_SHAPES if dtype == np.float32 else (SMALL,):
         down, across = ceil_div(rows, shape.rows), ceil_div(columns, shape.columns)
         tiles = layers * products * down * across
-        for parts in (1, *(turns * MULTIPROCESSORS // tiles for turns in range(1, 9))):
+        for parts in (1, *(waves * MULTIPROCESSORS // tiles for waves in range(1, 9))):
             length = ceil_div(depth, min(max(parts, least_parts), most_parts))
             length = ceil_div(length, PART_MULTIPLE) * PART_MULTIPLE
             options.append(Tiling(shape, products, down, across, ceil_div(depth, length), length))
     return min(options, key=cycles)
 
 
-def matrix(dtype: DType, side: int, depth: int, side_step: int, depth_step: int) -> dict[str, int]:
-    """A `Matrix`. One of the steps is 1, unless an axis has length 1."""
-    along_depth = side_step != 1 and (depth_step == 1 or depth == 1)
-    length, pitch = (depth, side_step) if along_depth else (side, depth_step)
+def matrix(
+    dtype: DType, side: int, depth: int, side_stride: int, depth_stride: int
+) -> dict[str, int]:
+    """A `Matrix`. One of the strides is 1, unless an axis has length 1."""
+    along_depth = side_stride != 1 and (depth_stride == 1 or depth == 1)
+    length, pitch = (depth, side_stride) if along_depth else (side, depth_stride)
     wide = run_length(dtype)
     return {
-        "side_step": side_step,
-        "depth_step": depth_step,
+        "side_stride": side_stride,
+        "depth_stride": depth_stride,
         "side": side,
         "along_depth": along_depth,
         "in_runs": length % wide == 0 and pitch % wide == 0,

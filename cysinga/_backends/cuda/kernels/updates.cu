@@ -1,4 +1,5 @@
-/* The optimizers' updates, each in one pass. The tensors of a launch are dense and lie alike.
+/* The optimizers' updates, each in one pass. The tensors of a launch are dense and have the same
+ * layout.
  *
  * The host hears of a bad label only later. Until then, no update changes anything. */
 // nvrtc: --fmad=false

@@ -1,4 +1,4 @@
-"""Describing strided operands to a kernel: the host's half of walk.cuh."""
+"""Describing strided operands to a kernel: the host's half of strided_index.cuh."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from cysinga._core import DTYPES
 
 MOST_NARROW = 2**31 - 1  # the largest index that a Divisor can divide
 
-Steps = Sequence[int]
+Strides = Sequence[int]
 
 
 def divisor(value: int) -> dict[str, int]:
@@ -24,25 +24,29 @@ def divisor(value: int) -> dict[str, int]:
     return {"value": value, "multiplier": 2**32 * (2**shift - value) // value + 1, "shift": shift}
 
 
-def broadcast_steps(operand: object, shape: Sequence[int]) -> Steps:
+def broadcast_strides(operand: object, shape: Sequence[int]) -> Strides:
     if not isinstance(operand, View):
         return [0] * len(shape)
-    own = [step if n != 1 else 0 for n, step in zip(operand.shape, operand.steps, strict=True)]
+    own = [
+        stride if n != 1 else 0 for n, stride in zip(operand.shape, operand.strides, strict=True)
+    ]
     return [0] * (len(shape) - len(own)) + own
 
 
-def memory_order(steps: Steps) -> list[int]:
+def memory_order(strides: Strides) -> list[int]:
     """The axes, from the longest stride to the shortest."""
-    return sorted(range(len(steps)), key=lambda axis: -abs(steps[axis]))
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
-def walk(shape: Sequence[int], operands: Sequence[Steps], axes: Iterable[int]) -> dict[str, Any]:
-    """A `Walk` along `axes`, of which the last is quickest. Those that lie in line become one."""
+def strided_index(
+    shape: Sequence[int], operands: Sequence[Strides], axes: Iterable[int]
+) -> dict[str, Any]:
+    """A `StridedIndex` along `axes`, of which the last is quickest. Contiguous ones are merged."""
     lengths: list[int] = []
     columns: list[list[int]] = []
     for axis in reversed([axis for axis in axes if shape[axis] != 1]):
-        column = [steps[axis] for steps in operands]
-        if columns and column == [step * lengths[-1] for step in columns[-1]]:
+        column = [strides[axis] for strides in operands]
+        if columns and column == [stride * lengths[-1] for stride in columns[-1]]:
             lengths[-1] *= shape[axis]
         else:
             lengths.append(shape[axis])
@@ -57,7 +61,7 @@ def walk(shape: Sequence[int], operands: Sequence[Steps], axes: Iterable[int]) -
         "is_narrow": is_narrow,
         "length": lengths,
         "by": list(map(divisor, lengths)) if is_narrow else [],
-        "step": columns,
+        "stride": columns,
     }
 
 

@@ -1,4 +1,4 @@
-"""Sharing sums among threads: the host's half of teams.cuh."""
+"""Sharing sums among threads: the host's half of thread_groups.cuh."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ TERMS_PER_PART = 32  # for each thread. Fewer are not worth a second launch
 ENOUGH_BLOCKS = 1024
 
 
-class Teams(NamedTuple):
+class ThreadGroups(NamedTuple):
     grid: tuple[int, int]
     described: dict[str, int]
 
@@ -22,7 +22,9 @@ class Teams(NamedTuple):
         return self.grid[1]
 
 
-def teams_for(count: int, terms: int, *, side_by_side: int = 1, split: bool = False) -> Teams:
+def thread_groups(
+    count: int, terms: int, *, side_by_side: int = 1, split: bool = False
+) -> ThreadGroups:
     """For `count` results, of which `side_by_side` have their terms next to each other's.
 
     With `split`, long sums are cut into parts, for another launch to add.
@@ -34,17 +36,17 @@ def teams_for(count: int, terms: int, *, side_by_side: int = 1, split: bool = Fa
         size = min(max(size, min(_power_of_two(terms), WARP)), THREADS)
     blocks = ceil_div(count, THREADS // size)
     parts = max(1, min(terms // (size * TERMS_PER_PART), ENOUGH_BLOCKS // blocks)) if split else 1
-    step = THREADS // size if side_by_side > 1 else 1
+    stride = THREADS // size if side_by_side > 1 else 1
     described = {
         "count": count,
         "size": size,
-        "step": step,
+        "stride": stride,
         "size_bits": size.bit_length() - 1,
-        "step_bits": step.bit_length() - 1,
+        "stride_bits": stride.bit_length() - 1,
         "terms": terms,
         "part_length": ceil_div(terms, parts),
     }
-    return Teams((blocks, parts), described)
+    return ThreadGroups((blocks, parts), described)
 
 
 def total_for(dtype: DType) -> DType:

@@ -1,4 +1,4 @@
-"""The emulated card: its memory, its queue of work, and counts of what it was asked to do."""
+"""The emulated GPU: its memory, its queue of work, and counts of what it was asked to do."""
 
 import collections
 import ctypes
@@ -12,7 +12,7 @@ SPOILT = 0xFF  # NaN as a float, and -1 as an integer
 LONGEST_QUEUE = 256
 
 
-class Card:
+class Gpu:
     def __init__(self):
         self.capacity = 1 << 32
         self.used = 0
@@ -47,22 +47,22 @@ class Card:
     def allocate(self, size):
         if self.used + size > self.capacity:
             raise MemoryError
-        room = np.full(size + 3 * FENCE, SPOILT, np.uint8)
-        start = FENCE + -room.ctypes.data % FENCE
-        address = ON_DEVICE + room.ctypes.data + start
-        self._allocations[address] = room, start, size
+        memory = np.full(size + 3 * FENCE, SPOILT, np.uint8)
+        start = FENCE + -memory.ctypes.data % FENCE
+        address = ON_DEVICE + memory.ctypes.data + start
+        self._allocations[address] = memory, start, size
         self.used += size
         return address
 
     def free(self, address):
         """As in CuPy's pool, work that is already queued may still use the memory."""
-        room, start, size = self._allocations[address]
+        memory, start, size = self._allocations[address]
         self.used -= size
 
         def release():
             del self._allocations[address]
-            fences = np.concatenate([room[:start], room[start + size :]])
-            room[:] = SPOILT
+            fences = np.concatenate([memory[:start], memory[start + size :]])
+            memory[:] = SPOILT
             assert (fences == SPOILT).all(), f"a kernel wrote outside a block of {size} bytes"
 
         with self._running:
@@ -70,10 +70,10 @@ class Card:
             self.queued += 1
 
     def array(self, address, count, dtype):
-        """Device memory as the card sees it."""
+        """Device memory as the GPU sees it."""
         assert address >> 56 == ON_DEVICE >> 56, "a pointer is the host's"
         nbytes = count * np.dtype(dtype).itemsize
         return np.frombuffer((ctypes.c_char * nbytes).from_address(address - ON_DEVICE), dtype)
 
 
-CARD = Card()
+GPU = Gpu()
