@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from cysinga._core import DTYPES, Device
+from cysinga._core import DTYPES, Device, is_float
 from cysinga._graph.nodes import BufferView, Node, Uses
 from cysinga._ops.elementwise import KERNELS as ELEMENTWISE
 
@@ -169,11 +169,11 @@ def chain_elementwise(nodes: list[Node]) -> list[Node]:
 
 
 def _can_chain(node: Node) -> bool:
-    """A value between two rows must be stored as it is computed: as float32 or float64."""
+    """A value between two rows must be a float that is stored as it is computed."""
     if node.kernel != "chain" and not ELEMENTWISE.get(node.kernel):
         return False
     dtype = node.outputs[0].dtype
-    return dtype.kind == "f" and dtype.itemsize >= 4 and dtype is DTYPES[node.ints[0]]
+    return is_float(dtype) and dtype is DTYPES[node.ints[0]]
 
 
 def _chained(producer: Node, consumer: Node) -> Node | None:

@@ -49,7 +49,7 @@ typedef struct {
     const cs_row *rows;                /* ends with a NULL name */
     const cs_kernel *const *kernels;   /* lists that end with a NULL name; ends with NULL */
     const cs_loop *const *casts;       /* [to][from] */
-    const cs_reducer *const *reducers; /* [dtype][reduction] */
+    const cs_reducer *const *reducers; /* [dtype][reduction], NULL for some dtypes */
     /* to[r][c] = from[c][r], for four-byte elements */
     void (*transpose)(void *to, int64_t to_stride, const void *from, int64_t from_stride,
                       int64_t rows, int64_t columns);

@@ -226,7 +226,7 @@ cdef void run_matmul(cs_launch* launch) noexcept nogil:
     for axis in range(ndim - 2):
         job.batch *= launch.views[C].shape[axis]
     if job.batch * job.m * job.n == 1 and job.k > 16 * DOT_BLOCK:
-        if launch.views[C].dtype >= CS_FLOAT32:
+        if launch.views[C].dtype in (CS_FLOAT32, CS_FLOAT64):
             long_dot(&job, launch.threads)
             return
     cut_pieces(&job, launch.threads)

@@ -27,14 +27,14 @@ from cysinga._backends.cpu.strided cimport TASK, TILE, Patch, convert, packed_pa
 from cysinga._launch cimport (
     CS_ABSENT,
     CS_BOOL,
-    CS_FLOAT16,
-    CS_FLOAT32,
     CS_FLOAT64,
     CS_INT64,
     CS_MAX_DIMS,
     CS_UINT8,
     cs_abs,
     cs_ceil_div,
+    cs_compute_dtype,
+    cs_is_float,
     cs_itemsize,
     cs_launch,
     cs_max,
@@ -134,10 +134,12 @@ cdef void split_axes(Job* job) noexcept nogil:
 cdef void lay_out(Job* job, const cs_launch* launch) noexcept nogil:
     cdef int dtype = launch.views[X].dtype
     job.views, job.kind, job.scale = launch.views, <int><size_t>launch.table, launch.reals[0]
-    job.dtype = CS_FLOAT32 if dtype == CS_FLOAT16 else CS_UINT8 if dtype == CS_BOOL else dtype
-    if dtype < CS_FLOAT16 and launch.views[OUT].dtype >= CS_FLOAT16:
+    job.dtype = CS_UINT8 if dtype == CS_BOOL else cs_compute_dtype(dtype)
+    if not cs_is_float(dtype) and cs_is_float(launch.views[OUT].dtype):
         job.dtype = CS_FLOAT64
-    job.real = job.dtype >= CS_FLOAT16 and job.kind != CS_FIND
+    elif simd().reducers[job.dtype] == NULL:
+        job.dtype = CS_FLOAT64 if cs_is_float(dtype) else CS_INT64
+    job.real = cs_is_float(job.dtype) and job.kind != CS_FIND
     job.reducer = &simd().reducers[job.dtype][job.kind]
     split_axes(job)
 

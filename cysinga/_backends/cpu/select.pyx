@@ -8,8 +8,6 @@ from cysinga._backends.cpu.strided cimport TASK, Tile, Tiling, cut_tiles, find_t
 from cysinga._launch cimport (
     CS_FLOAT32,
     CS_FLOAT64,
-    CS_INT32,
-    CS_INT64,
     cs_itemsize,
     cs_launch,
     cs_min,
@@ -115,13 +113,14 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
         for _ in range(tile.rows):
             dense, picked, count = tile.data[DENSE], tile.data[PICKED], tile.columns
             offsets = <const int64_t*>tile.data[OFFSETS]
+            # Only a sum of floats needs more than the size: moves copy bits, and integers wrap.
             if job.dtype == CS_FLOAT32:
                 move_row(<float*>dense, offsets, <float*>picked, strides, count, action)
             elif job.dtype == CS_FLOAT64:
                 move_row(<double*>dense, offsets, <double*>picked, strides, count, action)
-            elif job.dtype == CS_INT32:
+            elif size == 4:
                 move_row(<int32_t*>dense, offsets, <int32_t*>picked, strides, count, action)
-            elif job.dtype == CS_INT64:
+            elif size == 8:
                 move_row(<int64_t*>dense, offsets, <int64_t*>picked, strides, count, action)
             elif size == 2:
                 move_row(<uint16_t*>dense, offsets, <uint16_t*>picked, strides, count, action)

@@ -7,11 +7,11 @@ from libc.string cimport memcpy, memset
 from cysinga._backends.cpu.runtime cimport parallel, register
 from cysinga._backends.cpu.strided cimport TASK, TILE, Patch, cast, convert, packed_patch
 from cysinga._launch cimport (
-    CS_FLOAT16,
     CS_FLOAT32,
     CS_FLOAT64,
     CS_INT64,
     cs_ceil_div,
+    cs_is_float,
     cs_itemsize,
     cs_launch,
     cs_max,
@@ -85,11 +85,11 @@ cdef void scan_block(void* data, int64_t task, int thread) noexcept nogil:
     cdef int64_t values[TILE]
     cdef int64_t running[TILE]
     cdef int64_t product = launch.ints[0]
-    cdef int dtype = CS_FLOAT64 if launch.views[0].dtype >= CS_FLOAT16 else CS_INT64
+    cdef int dtype = CS_FLOAT64 if cs_is_float(launch.views[0].dtype) else CS_INT64
     cdef Patch out = lanes_of(&launch.views[0], task // blocks, column)
     cdef Patch x = lanes_of(&launch.views[1], task // blocks, column)
     cdef Patch buffer = packed_patch(values, dtype, columns)
-    if not product and columns == 1 and x.dtype == out.dtype and x.dtype >= CS_FLOAT32:
+    if not product and columns == 1 and x.dtype == out.dtype and x.dtype in (CS_FLOAT32, CS_FLOAT64):
         if x.row_stride == out.row_stride == cs_itemsize(x.dtype):  # nothing to gather or convert
             if x.dtype == CS_FLOAT32:
                 add_along(<float*>out.data, <const float*>x.data, shape[1])
@@ -131,7 +131,7 @@ cdef void read_keys(
     cdef uint64_t buffer[TILE]
     cdef uint64_t key, sign = <uint64_t>1 << 63, infinity = <uint64_t>0x7FF << 52
     cdef int64_t index
-    cdef bint real = dtype >= CS_FLOAT16
+    cdef bint real = cs_is_float(dtype)
     for index in range(count):
         if index % TILE == 0:
             cast(

@@ -98,7 +98,7 @@ class Product:
 
     def __init__(self, c: View, a: View, b: View) -> None:
         (count, rows, columns), depth = c.shape, a.shape[2]
-        letter, real = ("S", c_float) if c.dtype.itemsize == 4 else ("D", c_double)
+        letter, real = ("S", c_float) if c.dtype == "float32" else ("D", c_double)
         self._name = f"cublas{letter}gemm{'StridedBatched' if count > 1 else '_v2'}"
         self._problem = _layout(b)[0], _layout(a)[0], columns, rows, depth
         self._one, self._zero = real(1), real(0)

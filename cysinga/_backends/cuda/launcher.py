@@ -19,6 +19,7 @@ from cysinga._backends.cuda.source import DType, Kernel, Parameter
 # The addresses that a plan runs with are those of the operands, and then these.
 FAULTS, WORKSPACE = -2, -1
 ALIGNMENT = 256
+REALS = np.dtype("float32"), np.dtype("float64")  # the floats that kernels compute in
 MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 ENOUGH_BLOCKS = 8192  # to fill any GPU. Grid-stride loops do the rest
 

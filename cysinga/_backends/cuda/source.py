@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cysinga._dtypes import TABLE
+
 DType = np.dtype[Any]
 
 _NUMBERS: dict[str, DType] = {
     name: np.dtype(dtype)
     for name, dtype in {
         "bool": "bool", "u8": "uint8", "int": "int32", "u32": "uint32", "i64": "int64",
-        "u64": "uint64", "u16": "uint16", "float": "float32", "double": "float64",
+        "u64": "uint64", "i8": "int8", "u16": "uint16", "float": "float32", "double": "float64",
     }.items()
 }  # fmt: skip
 _NAMES = {dtype: name for name, dtype in _NUMBERS.items()}
@@ -82,7 +84,7 @@ class Source:
 @functools.cache
 def source(file: str, **settings: DType | int | str) -> Source:
     """kernels/`file`.cu, in which each setting is a type, an int constant, or a macro."""
-    lines = [_expanded("common.cuh", seen := set[str]())]
+    lines = [_expanded("common.cuh", seen := set[str]()), *_dtype_definitions()]
     for name, value in settings.items():
         if isinstance(value, np.dtype):
             lines.append(f"typedef {_NAMES[value]} {name};")
@@ -91,6 +93,18 @@ def source(file: str, **settings: DType | int | str) -> Source:
         else:
             lines.append(f"constexpr int {name} = {int(value)};")
     return Source("\n".join([*lines, _expanded(f"{file}.cu", seen)]))
+
+
+def _dtype_definitions() -> tuple[str, str]:
+    """The table, as convert.cuh reads it. What C has no number for has conversions of its own."""
+    entries, floats = [], sum(1 << code for code, row in enumerate(TABLE) if row.kind == "f")
+    # A load tries them in this order.
+    for code, row in sorted(enumerate(TABLE), key=lambda pair: pair[1].name != "float32"):
+        item = _NAMES[np.dtype(row.ctype[:-2])] if row.ctype.endswith("_t") else row.ctype
+        own = _NUMBERS[item].name != row.name
+        read, write = (f"from_{row.name}", f"to_{row.name}") if own else ("", f"convert<{item}>")
+        entries.append(f"X({code}, {item}, {read}, {write})")
+    return f"#define EACH_DTYPE(X) {' '.join(entries)}", f"constexpr int FLOAT_DTYPES = {floats};"
 
 
 def _expanded(file: str, seen: set[str]) -> str:

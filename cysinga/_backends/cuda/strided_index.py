@@ -8,7 +8,7 @@ import numpy as np
 
 from cysinga._backends.cuda.launcher import View
 from cysinga._backends.cuda.source import DType
-from cysinga._core import DTYPES
+from cysinga._core import DTYPES, is_float
 
 MOST_NARROW = 2**31 - 1  # the largest index that a Divisor can divide
 
@@ -70,9 +70,5 @@ def dtype_code(operand: object) -> int:
     return DTYPES.index(operand.dtype) if isinstance(operand, View) else -1
 
 
-def computed_in(dtype: DType) -> DType:
-    return np.dtype("float32") if dtype == np.float16 else dtype
-
-
 def widest_of_kind(dtype: DType) -> DType:
-    return np.dtype("float64" if dtype.kind == "f" else "int64")
+    return np.dtype("float64" if is_float(dtype) else "int64")

@@ -48,7 +48,7 @@ inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); 
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 
 /* These three are inline PTX on a GPU. */
-inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
 inline unsigned short to_half(double x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
 

@@ -39,57 +39,32 @@ INLINE int64_t float_to_int64(double value) {
 
 #define IS_FLOAT(x) _Generic((x), float: 1, double: 1, default: 0)
 
-#define READ_flag(x) (uint8_t)((x) != 0)
-#define READ_uint8(x) (x)
-#define READ_int32(x) (x)
-#define READ_int64(x) (x)
-#define READ_half(x) half_to_float(x)
-#define READ_single(x) (x)
-#define READ_double(x) (x)
+/* Each dtype of the table has these two: from its storage to a C number, and back from any. */
+#define READ_BOOL(x) (uint8_t)((x) != 0)
+#define READ_UINT8(x) (x)
+#define READ_INT32(x) (x)
+#define READ_INT64(x) (x)
+#define READ_FLOAT16(x) half_to_float(x)
+#define READ_FLOAT32(x) (x)
+#define READ_FLOAT64(x) (x)
 
-#define WRITE_flag(x) ((x) != 0)
-#define WRITE_uint8(x) (uint8_t)WRITE_int32(x)
-#define WRITE_int32(x) (IS_FLOAT(x) ? float_to_int32(x) : (int32_t)(x))
-#define WRITE_int64(x) (IS_FLOAT(x) ? float_to_int64(x) : (int64_t)(x))
-#define WRITE_half(x) _Generic((x), double: double_to_half, default: float_to_half)(x)
-#define WRITE_single(x) (float)(x)
-#define WRITE_double(x) (double)(x)
+#define WRITE_BOOL(x) ((x) != 0)
+#define WRITE_UINT8(x) (uint8_t)WRITE_INT32(x)
+#define WRITE_INT32(x) (IS_FLOAT(x) ? float_to_int32(x) : (int32_t)(x))
+#define WRITE_INT64(x) (IS_FLOAT(x) ? float_to_int64(x) : (int64_t)(x))
+#define WRITE_FLOAT16(x) _Generic((x), double: double_to_half, default: float_to_half)(x)
+#define WRITE_FLOAT32(x) (float)(x)
+#define WRITE_FLOAT64(x) (double)(x)
 
-typedef uint8_t flag_item, uint8_item;
-typedef int32_t int32_item;
-typedef int64_t int64_item;
-typedef uint16_t half_item;
-typedef float single_item;
-typedef double double_item;
-
-#define CAST(to, from)                                                                           \
-    static void to##_from_##from(int64_t count, char *const *operands) {                         \
-        to##_item *out = (to##_item *)operands[0];                                               \
-        const from##_item *in = (const from##_item *)operands[1];                                \
-        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) out[i] = WRITE_##to(READ_##from(in[i])); \
+#define CAST(FROM, From, TO, To)                                                                 \
+    static void TO##_from_##FROM(int64_t count, char *const *operands) {                         \
+        To *out = (To *)operands[0];                                                             \
+        const From *in = (const From *)operands[1];                                              \
+        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) out[i] = WRITE_##TO(READ_##FROM(in[i])); \
     }
+#define CASTS_TO(TO, To, _) CS_EACH_DTYPE_AGAIN(CAST, TO, To)
+CS_EACH_DTYPE(CASTS_TO)
 
-#define CASTS_TO(to)                                                         \
-    CAST(to, flag)                                                           \
-    CAST(to, uint8)                                                          \
-    CAST(to, int32)                                                          \
-    CAST(to, int64)                                                          \
-    CAST(to, half)                                                           \
-    CAST(to, single)                                                         \
-    CAST(to, double)                                                         \
-    static const cs_loop to_##to[CS_DTYPES] = {                              \
-        to##_from_flag, to##_from_uint8,  to##_from_int32,  to##_from_int64, \
-        to##_from_half, to##_from_single, to##_from_double,                  \
-    };
-
-CASTS_TO(flag)
-CASTS_TO(uint8)
-CASTS_TO(int32)
-CASTS_TO(int64)
-CASTS_TO(half)
-CASTS_TO(single)
-CASTS_TO(double)
-
-const cs_loop *const OF_VARIANT(casts)[CS_DTYPES] = {
-    to_flag, to_uint8, to_int32, to_int64, to_half, to_single, to_double,
-};
+#define ENTRY(FROM, From, TO) TO##_from_##FROM,
+#define ROW(TO, To, _) (const cs_loop[]){CS_EACH_DTYPE_AGAIN(ENTRY, TO)},
+const cs_loop *const OF_VARIANT(casts)[CS_DTYPES] = {CS_EACH_DTYPE(ROW)};

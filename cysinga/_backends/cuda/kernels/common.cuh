@@ -3,6 +3,7 @@
  * The launcher reads a kernel's block size and parameters from its declaration, which starts a line
  * with KERNEL. A parameter is a number, a pointer, or a struct of numbers, structs and arrays. */
 
+typedef signed char i8;
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;

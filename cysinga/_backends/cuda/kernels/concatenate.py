@@ -5,11 +5,11 @@ import itertools
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
 from cysinga._backends.cuda.strided_index import (
-    computed_in,
     dtype_code,
     memory_order,
     strided_index,
 )
+from cysinga._core import compute_dtype
 
 MOST_PARTS = 11
 
@@ -26,7 +26,7 @@ def _concatenate(plan: Plan, out: View, *parts: View) -> None:
         "end": starts[1:] + [length] * (1 + missing),
     }
     plan.launch_each(
-        source("concatenate", T=computed_in(out.dtype), OPERANDS=2 + MOST_PARTS)["concatenate"],
+        source("concatenate", T=compute_dtype(out.dtype), OPERANDS=2 + MOST_PARTS)["concatenate"],
         out.size,
         strided_index(out.shape, strides, memory_order(out.strides)),
         described,

@@ -1,9 +1,8 @@
-/* Loads and stores whose dtype is only known at run time, converting as the CPU does. */
-
-enum { BOOL, UINT8, INT32, INT64, FLOAT16, FLOAT32, FLOAT64 };
+/* Loads and stores whose dtype is only known at run time, converting as the CPU does.
+ * source.py writes EACH_DTYPE from the table: X(code, type of an item, reading, writing). */
 
 #ifdef __CUDA_ARCH__
-DEVICE float from_half(u16 bits) {
+DEVICE float from_float16(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
@@ -19,6 +18,13 @@ DEVICE u16 to_half(double value) {
     return bits;
 }
 #endif
+template <class T>
+DEVICE u16 to_float16(T value) {
+    return sizeof(T) == 8 ? to_half((double)value) : to_half((float)value);
+}
+
+DEVICE u8 from_bool(u8 byte) { return byte != 0; }
+#define to_bool(value) ((value) != 0)
 
 /* A float beyond an integer's range gives the nearest end of it, and NaN gives 0. */
 template <class To, class From>
@@ -33,30 +39,18 @@ DEVICE To convert(From x) {
     }
 }
 
+#define LOAD(code, Item, read, write) \
+    if (dtype == code) return convert<T>(read(((const Item *)data)[at]));
+#define STORE(code, Item, read, write) \
+    if (dtype == code) return (void)(((Item *)data)[at] = write(value));
+
 template <class T>
 DEVICE T load(const void *data, int dtype, i64 at) {
-    if (dtype == FLOAT32) return convert<T>(((const float *)data)[at]);
-    if (dtype == INT64) return convert<T>(((const i64 *)data)[at]);
-    if (dtype == FLOAT64) return convert<T>(((const double *)data)[at]);
-    if (dtype == INT32) return convert<T>(((const int *)data)[at]);
-    if (dtype == FLOAT16) return convert<T>(from_half(((const u16 *)data)[at]));
-    u8 byte = ((const u8 *)data)[at];
-    return convert<T>(dtype == BOOL ? (u8)(byte != 0) : byte);
+    EACH_DTYPE(LOAD);
+    return 0;
 }
 
 template <class T>
 DEVICE void store(void *data, int dtype, i64 at, T value) {
-    if (dtype == FLOAT32) {
-        ((float *)data)[at] = convert<float>(value);
-    } else if (dtype == INT64) {
-        ((i64 *)data)[at] = convert<i64>(value);
-    } else if (dtype == FLOAT64) {
-        ((double *)data)[at] = convert<double>(value);
-    } else if (dtype == INT32) {
-        ((int *)data)[at] = convert<int>(value);
-    } else if (dtype == FLOAT16) {
-        ((u16 *)data)[at] = sizeof(T) == 8 ? to_half((double)value) : to_half((float)value);
-    } else {
-        ((u8 *)data)[at] = dtype == BOOL ? (u8)(value != 0) : convert<u8>(value);
-    }
+    EACH_DTYPE(STORE);
 }

@@ -10,12 +10,11 @@ from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import DType, Kernel, source
 from cysinga._backends.cuda.strided_index import (
     broadcast_strides,
-    computed_in,
     dtype_code,
     memory_order,
     strided_index,
 )
-from cysinga._core import DTYPES
+from cysinga._core import DTYPES, compute_dtype, is_float
 from cysinga._ops.define import ROWS
 from cysinga._ops.row import Row, variables_in
 
@@ -41,7 +40,7 @@ def kernel_for(chain: Chain, inputs: int, dtype: DType) -> Kernel:
         row, gradient = TABLE[name]
         if gradient is None:
             variables = "abc"[: row.arity]
-            expression = row.expression if dtype.kind == "f" else row.integer or row.expression
+            expression = row.expression if is_float(dtype) else row.integer or row.expression
             result = np.dtype("bool") if row.rule == "compare" else dtype
         else:
             variables, expression = variables_in(gradient), gradient
@@ -65,7 +64,7 @@ def _rows(plan: Plan, out: View, *inputs: Any) -> None:
 def copy(plan: Plan, out: View, value: View | float) -> None:
     """Broadcast and convert. Other planners use it to lay an operand out as they need it."""
     if isinstance(value, View):
-        dtype = computed_in(value.dtype)
+        dtype = compute_dtype(value.dtype)
     elif isinstance(value, float):
         dtype = out.dtype if out.dtype == np.float32 else np.dtype("float64")
     else:

@@ -14,7 +14,7 @@ from cysinga._backends.cuda.kernels.finishing import Result
 from cysinga._backends.cuda.kernels.runs import Epilogue, epilogue_of
 from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.kernels.tiles import matrix, tiling_for
-from cysinga._backends.cuda.launcher import DeclinedError, Plan, View, planner
+from cysinga._backends.cuda.launcher import REALS, DeclinedError, Plan, View, planner
 from cysinga._backends.cuda.source import source
 from cysinga._backends.cuda.strided_index import MOST_NARROW, strided_index
 
@@ -24,7 +24,7 @@ DEEPEST_FOR_CUBLAS = 1 << 20  # it does not promise to cut up a sum that would s
 
 @planner("matmul")
 def _matmul(plan: Plan, c: View, a: View, b: View, bias: View | None, *fused: View | None) -> None:
-    if c.dtype.kind == "i":
+    if c.dtype not in REALS:
         if fused:
             raise DeclinedError("matmul: a product of integers has no epilogue")
         unsigned = np.dtype(f"u{c.dtype.itemsize}")  # signed overflow is undefined
@@ -71,7 +71,7 @@ def _suits_cublas(c: View, depth: int, batch: dict[str, Any]) -> bool:
     """One call takes one axis of the batch, so it is each call that has to be large."""
     count = max(batch["length"])
     return (
-        c.dtype.kind == "f"
+        c.dtype in REALS
         and count * math.prod(c.shape[-2:]) * depth >= LARGE_PRODUCTS
         and depth <= DEEPEST_FOR_CUBLAS
         and count <= MOST_NARROW

@@ -11,6 +11,7 @@ from cysinga._backends.cuda.strided_index import (
     strided_index,
     widest_of_kind,
 )
+from cysinga._core import is_float
 
 KINDS = ("sum", "prod", "min", "max", "sum_abs", "sum_squares", "find")
 WARP = 32
@@ -20,7 +21,7 @@ ENOUGH_BLOCKS = 1024
 
 @planner(*KINDS)
 def _reduce(plan: Plan, out: View, x: View, centre: View | None) -> None:
-    dtype = widest_of_kind(x.dtype if x.dtype.kind == "f" else out.dtype)
+    dtype = widest_of_kind(x.dtype if is_float(x.dtype) else out.dtype)
     total = np.dtype("int64") if plan.name == "find" else dtype
     code = source("reductions", T=dtype, Total=total, KIND=KINDS.index(plan.name), OPERANDS=3)
     threads = code["reduce"].threads

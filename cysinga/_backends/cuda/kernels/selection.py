@@ -8,8 +8,6 @@ from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import DType, Source, source
 from cysinga._backends.cuda.strided_index import broadcast_strides, memory_order, strided_index
 
-_SAME_SIZE = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}
-
 
 def _code(dtype: DType) -> Source:
     return source("selection", T=dtype, OPERANDS=3)
@@ -17,7 +15,7 @@ def _code(dtype: DType) -> Source:
 
 def _as_bits(x: View) -> View:
     """Moving elements only takes their size."""
-    return x._replace(dtype=np.dtype(_SAME_SIZE[x.dtype.itemsize]))
+    return x._replace(dtype=np.dtype(f"u{x.dtype.itemsize}"))
 
 
 @planner("offsets")

@@ -8,7 +8,7 @@ constexpr int FIRST_RUN = 32;
 DEVICE u64 key_of(const void *x, int dtype, i64 at, bool descending) {
     const u64 sign = 1ULL << 63;
     u64 key = load<i64>(x, dtype, at);
-    if (dtype >= FLOAT16) {
+    if (FLOAT_DTYPES >> dtype & 1) {
         double value = load<double>(x, dtype, at);
         u64 size = __double_as_longlong(value) & ~sign;
         key = value != value ? ~sign : value < 0 ? -size : size;

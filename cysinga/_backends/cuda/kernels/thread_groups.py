@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cysinga._backends.cuda.launcher import ceil_div
+from cysinga._backends.cuda.launcher import REALS, ceil_div
 from cysinga._backends.cuda.source import DType
 
 THREADS, WARP = 256, 32
@@ -51,7 +51,7 @@ def thread_groups(
 
 def total_for(dtype: DType) -> DType:
     """What long sums are kept in."""
-    return np.dtype("float64") if dtype.kind == "f" else dtype
+    return np.dtype("float64") if dtype in REALS else dtype
 
 
 def _power_of_two(least: int) -> int:
