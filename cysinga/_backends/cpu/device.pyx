@@ -39,8 +39,6 @@ cdef class CpuDevice(Device):
         if written == 0:
             return 0
         cdef const cs_kernel* kernel = choose_kernel(name, launch, &workspace)
-        if kernel == NULL:
-            raise TypeError(f"{name}: the CPU has no kernel for these operands")
         launch.workspace = acquire(workspace) if workspace else NULL
         cdef bint calls_blas = kernel.flags & CS_CALLS_BLAS
         if calls_blas and not hold_blas():

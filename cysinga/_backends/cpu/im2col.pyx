@@ -10,7 +10,6 @@ from libc.string cimport memset
 
 from cysinga._blas cimport Lie, gemm
 from cysinga._backends.cpu.runtime cimport (
-    CS_ANY_DTYPE,
     CS_CALLS_BLAS,
     CS_DECLINE,
     CS_DILATION_H,
@@ -28,6 +27,7 @@ from cysinga._backends.cpu.runtime cimport (
 )
 from cysinga._launch cimport (
     CS_FLOAT32,
+    CS_FLOAT64,
     cs_ceil_div,
     cs_itemsize,
     cs_launch,
@@ -208,12 +208,10 @@ cdef void run_im2col(cs_launch* launch) noexcept nogil:
         parallel(launch.threads, job.x.shape[0] * job.groups, convolve, &job)
 
 
+dtypes, flags = (CS_FLOAT32, CS_FLOAT64), CS_CALLS_BLAS | CS_FLUSHES_DENORMALS
 for name, direction in {
     b"conv2d": FORWARD,
     b"conv2d_input_gradient": INPUT_GRADIENT,
     b"conv2d_filter_gradient": FILTER_GRADIENT,
 }.items():
-    register(
-        name, run_im2col, plan_im2col, CS_ANY_DTYPE, CS_CALLS_BLAS | CS_FLUSHES_DENORMALS,
-        <const void*><size_t>direction,
-    )
+    register(name, run_im2col, NULL, dtypes, plan_im2col, flags, direction)

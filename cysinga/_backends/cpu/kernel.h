@@ -8,7 +8,11 @@
 enum { CS_ANY_DTYPE = -1, CS_DECLINE = -1 };
 enum { CS_FLUSHES_DENORMALS = 1, CS_CALLS_BLAS = 2 };
 
-/* Several kernels may share a name. The first that accepts a launch runs it. */
+/* Several kernels may share a name. The first that accepts a launch runs it.
+ *
+ * A signature has a letter for the dtype of each operand, outputs first: T for that of the first
+ * output, i for the integer as wide as T, b for bool, l for int64, d for float64, and * if this and
+ * the rest may have any. Operands past its end are T, and so all are if it is NULL. */
 typedef struct {
     const char *name;
     int dtype; /* of the first output */
@@ -16,7 +20,20 @@ typedef struct {
     int64_t (*plan)(const cs_launch *); /* workspace in bytes, or CS_DECLINE. NULL needs none */
     void (*run)(cs_launch *);
     const void *table;
+    const char *signature;
 } cs_kernel;
+
+static inline int cs_takes_dtypes(const cs_kernel *kernel, const cs_launch *launch) {
+    static const char fixed[128] = {['b'] = CS_BOOL, ['l'] = CS_INT64, ['d'] = CS_FLOAT64};
+    const char *letters = kernel->signature ? kernel->signature : "";
+    int own = launch->views[0].dtype, integer = own == CS_FLOAT32 ? CS_INT32 : CS_INT64;
+    for (int n = 0; n < launch->operands && *letters != '*'; n++) {
+        int letter = *letters ? *letters++ : 'T';
+        int wanted = letter == 'T' ? own : letter == 'i' ? integer : fixed[letter];
+        if (launch->views[n].data && launch->views[n].dtype != wanted) return 0;
+    }
+    return kernel->dtype == CS_ANY_DTYPE || kernel->dtype == own;
+}
 
 /* `count` adjacent elements; operands[0] is the output, which may also be an input. */
 typedef void (*cs_loop)(int64_t count, char *const *operands);

@@ -6,14 +6,7 @@ another dtype passes through a small buffer, a tile at a time.
 
 from libc.stdint cimport int64_t
 
-from cysinga._backends.cpu.runtime cimport (
-    cs_loop,
-    cs_row,
-    parallel,
-    register,
-    register_row_driver,
-    simd,
-)
+from cysinga._backends.cpu.runtime cimport CS_DECLINE, cs_loop, cs_row, parallel, register, simd
 from cysinga._backends.cpu.strided cimport (
     MAX_TILED,
     TASK,
@@ -217,5 +210,9 @@ cdef void run_row(cs_launch* launch) noexcept nogil:
     parallel(launch.threads, tiling.tasks, run_tiles, &job)
 
 
-register_row_driver(run_row)
-register(b"chain", run_row)
+cdef int64_t plan_row(const cs_launch* launch) noexcept nogil:
+    cdef const cs_row* row = <const cs_row*>launch.table
+    return CS_DECLINE if row != NULL and row.loops[launch.ints[0]] == NULL else 0
+
+
+register(b"chain", run_row, b"*", None, plan_row)

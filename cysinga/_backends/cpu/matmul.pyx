@@ -4,17 +4,12 @@ from cython cimport floating
 from libc.stdint cimport int32_t, int64_t
 
 from cysinga._blas cimport Lie, dot, gemm, gemv
-from cysinga._backends.cpu.runtime cimport (
-    CS_ANY_DTYPE,
-    CS_CALLS_BLAS,
-    CS_DECLINE,
-    parallel,
-    register,
-)
+from cysinga._backends.cpu.runtime cimport CS_CALLS_BLAS, CS_DECLINE, parallel, register
 from cysinga._launch cimport (
     CS_FLOAT32,
     CS_FLOAT64,
     CS_INT32,
+    CS_INT64,
     cs_ceil_div,
     cs_itemsize,
     cs_launch,
@@ -242,4 +237,5 @@ cdef int64_t plan_matmul(const cs_launch* launch) noexcept nogil:
     return CS_DECLINE if launch.operands > BIAS + 1 else 0  # it has no epilogue
 
 
-register(b"matmul", run_matmul, plan_matmul, CS_ANY_DTYPE, CS_CALLS_BLAS)
+dtypes = CS_INT32, CS_INT64, CS_FLOAT64, CS_FLOAT32
+register(b"matmul", run_matmul, NULL, dtypes, plan_matmul, CS_CALLS_BLAS)

@@ -33,7 +33,7 @@ cdef struct Instruction:
 cdef dict rows = row_numbers()
 
 
-cdef const cs_kernel* describe_node(node, cs_launch* launch, int64_t* workspace) except? NULL:
+cdef const cs_kernel* describe_node(node, cs_launch* launch, int64_t* workspace) except NULL:
     cdef cs_view* view
     ints = node.ints
     if node.chain:
@@ -61,7 +61,11 @@ cdef const cs_kernel* describe_node(node, cs_launch* launch, int64_t* workspace)
 def workspace_of(node):
     cdef cs_launch launch
     cdef int64_t workspace
-    return None if describe_node(node, &launch, &workspace) == NULL else workspace
+    try:
+        describe_node(node, &launch, &workspace)
+    except TypeError:
+        return None
+    return workspace
 
 
 cdef Instruction* new_instructions(Py_ssize_t count) except NULL:
@@ -111,8 +115,6 @@ cdef class CpuProgram(Program):
             if node.host:
                 continue
             instruction.kernel = describe_node(node, &instruction.launch, &workspace)
-            if instruction.kernel == NULL:
-                raise TypeError(f"{node.kernel}: the CPU has no kernel for these operands")
             instruction.workspace_offset = addresses[node][1]
             for index, operand in enumerate(node.outputs + node.inputs):
                 instruction.slots[index] = NO_SLOT

@@ -9,7 +9,6 @@ from libc.math cimport INFINITY
 from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t
 
 from cysinga._backends.cpu.runtime cimport (
-    CS_ANY_DTYPE,
     CS_FIND,
     CS_MAX,
     CS_MIN,
@@ -364,4 +363,4 @@ for name, kind in {
     b"sum_squares": CS_SUM_SQUARES,
     b"find": CS_FIND,
 }.items():
-    register(name, run_reduction, plan_reduction, CS_ANY_DTYPE, 0, <const void*><size_t>kind)
+    register(name, run_reduction, b"*", None, plan_reduction, 0, kind)

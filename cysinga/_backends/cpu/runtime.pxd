@@ -20,6 +20,7 @@ cdef extern from "cysinga/_backends/cpu/kernel.h" nogil:
         int64_t (*plan)(const cs_launch*) noexcept nogil
         void (*run)(cs_launch*) noexcept nogil
         const void* table
+        const char* signature
 
     ctypedef struct cs_row:
         const char* name
@@ -58,7 +59,7 @@ cdef const cs_variant* simd() noexcept nogil
 cdef void parallel(int threads, int64_t count, cs_task task, void* job) noexcept nogil
 cdef void execute(const cs_kernel* kernel, cs_launch* launch) noexcept nogil
 cdef int register(
-    bytes name, Runner run, Planner plan=*, int dtype=*, int flags=*, const void* table=*
+    bytes name, Runner run, const char* signature, dtypes=*, Planner plan=*, int flags=*,
+    size_t table=*,
 ) except -1
-cdef int register_row_driver(Runner run) except -1
-cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except? NULL
+cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except NULL

@@ -1,15 +1,16 @@
 """The CPU's kernels by name, the instruction set that they use, and the threads that run them."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 
-from cysinga._launch cimport cs_launch
+from cysinga._dtypes import TABLE
 
 
 cdef extern from "cysinga/_backends/cpu/kernel.h" nogil:
     void cs_parallel(int threads, int64_t count, cs_task task, void* job)
     uint64_t cs_flush_denormals()
     void cs_set_float_mode(uint64_t mode)
+    bint cs_takes_dtypes(const cs_kernel* kernel, const cs_launch* launch)
     const cs_variant* cs_runnable_variant(int index)
 
 
@@ -21,7 +22,6 @@ cdef class Candidate:
 
 
 cdef const cs_variant* variant = cs_runnable_variant(0)
-cdef Runner row_driver = NULL
 cdef list portable = []  # the kernels written in Cython, which serve every variant
 cdef dict tables = {}  # variant -> name -> Candidate. Never dropped: a thread may be using one
 cdef dict candidates = {}
@@ -49,23 +49,16 @@ cdef void execute(const cs_kernel* kernel, cs_launch* launch) noexcept nogil:
 
 
 cdef int register(
-    bytes name,
-    Runner run,
-    Planner plan=NULL,
-    int dtype=CS_ANY_DTYPE,
-    int flags=0,
-    const void* table=NULL,
+    bytes name, Runner run, const char* signature, dtypes=None, Planner plan=NULL, int flags=0,
+    size_t table=0,
 ) except -1:
-    cdef Candidate candidate = Candidate()
-    candidate.name = name
-    candidate.kernel = cs_kernel(name, dtype, flags, plan, run, table)
-    portable.append(candidate)
-    return 0
-
-
-cdef int register_row_driver(Runner run) except -1:
-    global row_driver
-    row_driver = run
+    """`dtypes` are those that the first output may have: by default, any."""
+    cdef Candidate candidate
+    for dtype in dtypes or [CS_ANY_DTYPE]:
+        candidate = Candidate()
+        candidate.name = name
+        candidate.kernel = cs_kernel(name, dtype, flags, plan, run, <void*>table, signature)
+        portable.append(candidate)
     return 0
 
 
@@ -84,8 +77,10 @@ cdef dict build_table(const cs_variant* chosen):
     cdef int group = 0
     for candidate in portable:
         put_first(table, (<Candidate>candidate).kernel)
+    cdef cs_kernel driver = (<Candidate>table["chain"]).kernel  # it also runs a single row
     while row.name != NULL:
-        put_first(table, cs_kernel(row.name, CS_ANY_DTYPE, 0, NULL, row_driver, row))
+        driver.name, driver.table = row.name, row
+        put_first(table, driver)
         row += 1
     while chosen.kernels[group] != NULL:
         kernel = chosen.kernels[group]
@@ -96,18 +91,18 @@ cdef dict build_table(const cs_variant* chosen):
     return table
 
 
-cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except? NULL:
-    """NULL if no kernel of that name takes the launch."""
+cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except NULL:
     cdef Candidate candidate = candidates.get(name)
     launch.threads, launch.workspace = threads, NULL
     while candidate is not None:
-        if candidate.kernel.dtype in (CS_ANY_DTYPE, launch.views[0].dtype):
+        if cs_takes_dtypes(&candidate.kernel, launch):
             launch.table = candidate.kernel.table
             workspace[0] = candidate.kernel.plan(launch) if candidate.kernel.plan != NULL else 0
             if workspace[0] != CS_DECLINE:
                 return &candidate.kernel
         candidate = candidate.fallback
-    return NULL
+    dtypes = [TABLE[view.dtype].name for view in launch.views[:launch.operands] if view.data]
+    raise TypeError(f"{name}: the CPU has no kernel for operands of {', '.join(dtypes)}")
 
 
 def row_numbers():

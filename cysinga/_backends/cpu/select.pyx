@@ -15,6 +15,8 @@ from cysinga._launch cimport (
     cs_view,
 )
 
+from cysinga._dtypes import TABLE
+
 ctypedef fused item:
     uint8_t
     uint16_t
@@ -130,14 +132,17 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
                 tile.data[operand] += tiling.strides[operand][tiling.ndim - 2]
 
 
-cdef void run_selection(cs_launch* launch, int action, int dense, int picked) noexcept nogil:
+cdef void run_selection(cs_launch* launch) noexcept nogil:
     """Pair dense[p] with the element offsets[p] beyond picked[p].
 
+    take: dense <- picked, offsets. put and put_add: picked <- dense, offsets.
     ints: picked's strides, one for each axis of dense, and 0 along the indexed ones.
     """
     cdef Job job
     cdef cs_view views[3]
-    cdef int axis
+    cdef int axis, action = <int><size_t>launch.table, dense = action != TAKE, picked = not dense
+    if cs_size(&launch.views[dense]) == 0:
+        return
     views[DENSE] = views[PICKED] = launch.views[dense]
     views[OFFSETS] = launch.views[2]
     views[PICKED].data = launch.views[picked].data
@@ -150,25 +155,10 @@ cdef void run_selection(cs_launch* launch, int action, int dense, int picked) no
     parallel(launch.threads if action == TAKE else 1, job.tiling.tasks, move_tiles, &job)
 
 
-cdef void run_take(cs_launch* launch) noexcept nogil:
-    """values <- source, offsets"""
-    run_selection(launch, TAKE, 0, 1)
-
-
-cdef void run_put(cs_launch* launch) noexcept nogil:
-    """target <- values, offsets"""
-    if cs_size(&launch.views[1]):
-        run_selection(launch, PUT, 1, 0)
-
-
-cdef void run_put_add(cs_launch* launch) noexcept nogil:
-    """target += values, at offsets. Not for bool or float16."""
-    if cs_size(&launch.views[1]):
-        run_selection(launch, PUT_ADD, 1, 0)
-
-
-register(b"offsets", run_offsets)
-register(b"nonzero", run_nonzero)
-register(b"take", run_take)
-register(b"put", run_put)
-register(b"put_add", run_put_add)
+# A sum is made in the elements' own dtype.
+summable = [code for code, row in enumerate(TABLE) if row.compute == row.name != "bool"]
+register(b"offsets", run_offsets, b"ll")
+register(b"nonzero", run_nonzero, b"lb")
+register(b"take", run_selection, b"TTl", None, NULL, 0, TAKE)
+register(b"put", run_selection, b"TTl", None, NULL, 0, PUT)
+register(b"put_add", run_selection, b"TTl", summable, NULL, 0, PUT_ADD)

@@ -249,6 +249,6 @@ cdef void run_argsort(cs_launch* launch) noexcept nogil:
     parallel(launch.threads, sorting_tasks(launch), sort_rows, launch)
 
 
-register(b"iota", run_iota)
-register(b"scan", run_scan)
-register(b"argsort", run_argsort, plan_argsort)
+register(b"iota", run_iota, b"l")
+register(b"scan", run_scan, b"*")
+register(b"argsort", run_argsort, b"l*", None, plan_argsort)

@@ -274,5 +274,5 @@ cdef void run_concatenate(cs_launch* launch) noexcept nogil:
         place.data += place.shape[axis] * place.strides[axis] * cs_itemsize(place.dtype)
 
 
-register(b"copy", run_copy)
-register(b"concatenate", run_concatenate)
+register(b"copy", run_copy, b"*")
+register(b"concatenate", run_concatenate, b"*")

@@ -26,7 +26,7 @@ ENOUGH_BLOCKS = 8192  # to fill any GPU. Grid-stride loops do the rest
 Action = Callable[[Driver, Sequence[int]], None]
 _Planner = TypeVar("_Planner", bound=Callable[..., None])
 
-PLANNERS: dict[str, Callable[..., None]] = {}
+PLANNERS: dict[str, tuple[Callable[..., None], str, Sequence[DType]]] = {}
 BY_TICKET: weakref.WeakValueDictionary[int, "Plan"] = weakref.WeakValueDictionary()
 _tickets = itertools.count(1)
 
@@ -52,14 +52,32 @@ class DeclinedError(TypeError):
     """No kernel takes these operands."""
 
 
-def planner(*names: str) -> Callable[[_Planner], _Planner]:
-    """Register ``function(plan, *outputs, *inputs)``. Operands are Views, numbers or None."""
+def planner(
+    *names: str, signature: str = "", dtypes: Sequence[DType] = REALS
+) -> Callable[[_Planner], _Planner]:
+    """Register ``function(plan, *outputs, *inputs)``. Operands are Views, numbers or None.
+
+    The signature is written as in the CPU's kernel.h, and `dtypes` are those that T may be.
+    """
 
     def register(function: _Planner) -> _Planner:
-        PLANNERS.update(dict.fromkeys(names, function))
+        PLANNERS.update(dict.fromkeys(names, (function, signature, dtypes)))
         return function
 
     return register
+
+
+def _takes_dtypes(signature: str, dtypes: Sequence[DType], operands: Sequence[Any]) -> bool:
+    own, (letters, rest_are_any, _) = operands[0].dtype, signature.partition("*")
+    wanted = {
+        "T": own if own in dtypes else dtypes[0],
+        "i": f"i{own.itemsize}",
+        "b": "bool",
+        "l": "int64",
+        "d": "float64",
+    }
+    pairs = zip(operands, letters if rest_are_any else letters + "T" * len(operands), strict=False)
+    return all(x.dtype == wanted[letter] for x, letter in pairs if isinstance(x, View))
 
 
 class Plan:
@@ -83,8 +101,13 @@ class Plan:
         self._outputs, self._ticket = len(outputs), 0
         if name not in PLANNERS:
             raise DeclinedError(f"{name}: the GPU has no such kernel")
-        if any(output is not None and output.size for output in outputs):
-            PLANNERS[name](self, *outputs, *inputs)
+        if not any(output is not None and output.size for output in outputs):
+            return
+        (function, signature, dtypes), operands = PLANNERS[name], (*outputs, *inputs)
+        if not _takes_dtypes(signature, dtypes, operands):
+            given = ", ".join(x.dtype.name for x in operands if isinstance(x, View))
+            raise DeclinedError(f"{name}: the GPU has no kernel for operands of {given}")
+        function(self, *operands)
 
     @property
     def ticket(self) -> int:

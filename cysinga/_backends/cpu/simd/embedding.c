@@ -82,5 +82,5 @@ static void run(cs_launch *launch) {
     cs_parallel(launch->threads, cs_ceil_div(work.ids, work.ids_per_task), make_rows, &work);
 }
 
-const cs_kernel OF_REAL(embedding)[] = {{"embedding_gradient", REAL_DTYPE, 0, plan, run, NULL},
-                                        {0}};
+const cs_kernel OF_REAL(embedding)[] = {
+    {"embedding_gradient", REAL_DTYPE, 0, plan, run, NULL, "TTl"}, {0}};

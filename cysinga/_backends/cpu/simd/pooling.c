@@ -159,11 +159,12 @@ enum { NONE = CS_MAX_OPERANDS };
 
 const cs_kernel OF_REAL(pooling)[] = {
     /* y, argmax (or None) <- x */
-    {"max_pool2d", REAL_DTYPE, 0, plan, run, &(const form){max_rows, 2, 0, 1, NONE}},
+    {"max_pool2d", REAL_DTYPE, 0, plan, run, &(const form){max_rows, 2, 0, 1, NONE}, "TiT"},
     /* y <- x */
     {"avg_pool2d", REAL_DTYPE, 0, plan, run, &(const form){average_rows, 1, 0, 0, NONE}},
     /* dx <- dy, argmax */
-    {"max_pool2d_gradient", REAL_DTYPE, 0, plan, run, &(const form){max_gradient_rows, 0, 1, 2, 3}},
+    {"max_pool2d_gradient", REAL_DTYPE, 0, plan, run, &(const form){max_gradient_rows, 0, 1, 2, 3},
+     "TTi"},
     /* dx <- dy */
     {"avg_pool2d_gradient", REAL_DTYPE, 0, plan, run,
      &(const form){average_gradient_rows, 0, 1, 0, 2}},

@@ -99,8 +99,8 @@ static void run(cs_launch *launch) {
 }
 
 const cs_kernel OF_REAL(random)[] = {
-    {"uniform", REAL_DTYPE, 0, NULL, run, &(const int){UNIFORM}},   /* reals: low, high */
-    {"gaussian", REAL_DTYPE, 0, NULL, run, &(const int){GAUSSIAN}}, /* reals: mean, deviation */
+    {"uniform", REAL_DTYPE, 0, NULL, run, &(const int){UNIFORM}, "Tl"},   /* reals: low, high */
+    {"gaussian", REAL_DTYPE, 0, NULL, run, &(const int){GAUSSIAN}, "Tl"}, /* reals: mean, std */
 #ifdef CS_DOUBLE
     {"integers", CS_INT64, 0, NULL, run, &(const int){INTEGERS}}, /* ints: first, last */
 #endif

@@ -276,7 +276,7 @@ static void run(cs_launch *launch) {
 }
 
 const cs_kernel OF_REAL(recurrence)[] = {
-    {"recurrence", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL},
-    {"recurrence_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, "backward"},
+    {"recurrence", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL, "TTTTTlT"},
+    {"recurrence_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, "backward", "TTTTTTTTTl"},
     {0},
 };

@@ -87,4 +87,5 @@ static void run(cs_launch *launch) {
     cs_parallel(launch->threads, tasks, make_rows, &work);
 }
 
-const cs_kernel OF_REAL(resample)[] = {{"resample", REAL_DTYPE, 0, plan, run, NULL}, {0}};
+const cs_kernel OF_REAL(resample)[] = {{"resample", REAL_DTYPE, 0, plan, run, NULL, "TTllTllT"},
+                                       {0}};

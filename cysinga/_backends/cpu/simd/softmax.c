@@ -171,7 +171,8 @@ static void run_top_k_hits(cs_launch *launch) {
 
 const cs_kernel OF_REAL(softmax)[] = {
     {"softmax", REAL_DTYPE, 0, NULL, run_softmax, NULL},
-    {"softmax_cross_entropy", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, run_cross_entropy, NULL},
-    {"top_k_hits", REAL_DTYPE, 0, NULL, run_top_k_hits, NULL},
+    {"softmax_cross_entropy", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, run_cross_entropy, NULL,
+     "TTTl"},
+    {"top_k_hits", REAL_DTYPE, 0, NULL, run_top_k_hits, NULL, "TTl"},
     {0},
 };

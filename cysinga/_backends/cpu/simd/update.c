@@ -102,7 +102,7 @@ static void run_adaptive(cs_launch *launch) {
 }
 
 const cs_kernel OF_REAL(update)[] = {
-    {"sgd_update", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, run_sgd, NULL},
-    {"adaptive_update", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, run_adaptive, NULL},
+    {"sgd_update", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, run_sgd, NULL, "TTTdd"},
+    {"adaptive_update", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, run_adaptive, NULL, "TTTTTdld"},
     {0},
 };

@@ -3,8 +3,9 @@
 from typing import Any
 
 from cysinga._backends.cuda.kernels.elementwise import copy
+from cysinga._backends.cuda.kernels.matmul import plan_matmul
 from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
-from cysinga._backends.cuda.launcher import PLANNERS, Plan, View, planner
+from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
 from cysinga._backends.cuda.strided_index import broadcast_strides, strided_index
 
@@ -23,7 +24,7 @@ def _flipped(x: View) -> View:
 
 def _product(plan: Plan, a: View, b: View) -> View:
     c = plan.scratch((*a.shape[:-1], b.shape[-1]), a.dtype)
-    PLANNERS["matmul"](plan, c, a, b, None)
+    plan_matmul(plan, c, a, b, None)
     return c
 
 

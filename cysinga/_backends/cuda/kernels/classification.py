@@ -16,13 +16,13 @@ def _softmax(plan: Plan, y: View, x: View) -> None:
     plan.launch(_kernel("softmax", x), grid, rows, inner, plan.ints[0], y, x)
 
 
-@planner("softmax_cross_entropy")
+@planner("softmax_cross_entropy", signature="TTTl")
 def _cross_entropy(plan: Plan, losses: View, dlogits: View, logits: View, labels: View) -> None:
     kernel, (grid, rows) = _kernel("cross_entropy", logits), thread_groups(*logits.shape)
     plan.launch(kernel, grid, rows, losses, dlogits, logits, labels, plan.faults, plan.ticket)
 
 
-@planner("top_k_hits")
+@planner("top_k_hits", signature="TTl")
 def _top_k_hits(plan: Plan, hits: View, scores: View, labels: View) -> None:
     kernel, (grid, rows) = _kernel("top_k_hits", scores), thread_groups(*scores.shape)
     plan.launch(kernel, grid, rows, plan.ints[0], hits, scores, labels, plan.faults, plan.ticket)

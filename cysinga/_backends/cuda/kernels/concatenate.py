@@ -14,7 +14,7 @@ from cysinga._core import compute_dtype
 MOST_PARTS = 11
 
 
-@planner("concatenate")
+@planner("concatenate", signature="*")
 def _concatenate(plan: Plan, out: View, *parts: View) -> None:
     (axis,), missing = plan.ints, MOST_PARTS - len(parts)
     *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)

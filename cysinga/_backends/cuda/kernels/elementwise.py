@@ -54,13 +54,13 @@ def kernel_for(chain: Chain, inputs: int, dtype: DType) -> Kernel:
     return code["elementwise"]
 
 
-@planner("chain", *TABLE)
+@planner("chain", *TABLE, signature="*")
 def _rows(plan: Plan, out: View, *inputs: Any) -> None:
     chain = tuple(plan.chain) or ((plan.name, tuple(range(len(inputs)))),)
     _launch(plan, chain, DTYPES[plan.ints[0]], out, inputs)
 
 
-@planner("copy")
+@planner("copy", signature="*")
 def copy(plan: Plan, out: View, value: View | float) -> None:
     """Broadcast and convert. Other planners use it to lay an operand out as they need it."""
     if isinstance(value, View):

@@ -5,7 +5,7 @@ from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
 
 
-@planner("embedding_gradient")
+@planner("embedding_gradient", signature="TTl")
 def _gradient(plan: Plan, table: View, dy: View, ids: View) -> None:
     """All are contiguous. The int is the id to leave out, or -1."""
     code, (rows, features) = source("embedding", T=table.dtype), table.shape

@@ -22,8 +22,10 @@ LARGE_PRODUCTS = 1 << 24  # below this, one launch that includes the bias and th
 DEEPEST_FOR_CUBLAS = 1 << 20  # it does not promise to cut up a sum that would stall in float32
 
 
-@planner("matmul")
-def _matmul(plan: Plan, c: View, a: View, b: View, bias: View | None, *fused: View | None) -> None:
+@planner("matmul", dtypes=(*REALS, np.dtype("int32"), np.dtype("int64")))
+def plan_matmul(
+    plan: Plan, c: View, a: View, b: View, bias: View | None, *fused: View | None
+) -> None:
     if c.dtype not in REALS:
         if fused:
             raise DeclinedError("matmul: a product of integers has no epilogue")

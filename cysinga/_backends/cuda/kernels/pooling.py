@@ -33,7 +33,7 @@ def _launch(plan: Plan, name: str, x: View, y: View, result: View, *others: Any)
     plan.launch_each(code[name], run_count(result), job, result, *others)
 
 
-@planner("max_pool2d")
+@planner("max_pool2d", signature="TiT")
 def _max(plan: Plan, y: View, argmax: View | None, x: View) -> None:
     _launch(plan, "pool", x, y, y, argmax, x)
 
@@ -43,7 +43,7 @@ def _average(plan: Plan, y: View, x: View) -> None:
     _launch(plan, "pool", x, y, y, None, x)
 
 
-@planner("max_pool2d_gradient")
+@planner("max_pool2d_gradient", signature="TTi")
 def _max_gradient(plan: Plan, dx: View, dy: View, argmax: View, *fused: View | None) -> None:
     _launch(plan, "spread", dx, dy, dx, dy, argmax, *epilogue_of(plan, *fused))
 

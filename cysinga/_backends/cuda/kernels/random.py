@@ -6,7 +6,8 @@ from cysinga._backends.cuda.source import source
 COUNTER_BYTES = 16
 
 
-@planner("uniform", "gaussian", "integers")
+@planner("uniform", "gaussian", signature="Tl")
+@planner("integers", signature="ll")
 def _fill(plan: Plan, out: View, state: View) -> None:
     code = source("random", T=out.dtype)
     block = code.constants["COUNTERS"]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from cysinga._backends.cuda.launcher import PLANNERS, Plan, View, planner
+from cysinga._backends.cuda.kernels.matmul import plan_matmul
+from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
 
 
@@ -18,10 +19,10 @@ def _around(step: int, reverse: int, *slotted: View | None) -> list[Any]:
 def _multiply(plan: Plan, used: int, c: View, a: View, b: View) -> None:
     """Every step's product takes the same scratch memory, from `used` on."""
     plan.workspace = used
-    PLANNERS["matmul"](plan, c, a, b, None)
+    plan_matmul(plan, c, a, b, None)
 
 
-@planner("recurrence")
+@planner("recurrence", signature="TTTTTlT")
 def _recurrence(plan: Plan, y: View, gates: View, states: View, cells: Any, *inputs: Any) -> None:
     (weight, lengths, bias), (cell, reverse), (steps, batch, hidden) = inputs, plan.ints, y.shape
     code, sums = source("recurrence", T=y.dtype, CELL=cell), plan.scratch(gates.shape[1:], y.dtype)
@@ -36,7 +37,7 @@ def _recurrence(plan: Plan, y: View, gates: View, states: View, cells: Any, *inp
         plan.launch_each(code["cell"], batch * hidden, now, *operands, sums, bias, lengths)
 
 
-@planner("recurrence_gradient")
+@planner("recurrence_gradient", signature="TTTTTTTTTl")
 def _gradient(
     plan: Plan, dprojected: View, drecurrent: Any, dh: View, dc: Any, *inputs: Any
 ) -> None:

@@ -19,7 +19,7 @@ TERMS_PER_THREAD = 16  # fewer are not worth a thread, or a second launch
 ENOUGH_BLOCKS = 1024
 
 
-@planner(*KINDS)
+@planner(*KINDS, signature="*")
 def _reduce(plan: Plan, out: View, x: View, centre: View | None) -> None:
     dtype = widest_of_kind(x.dtype if is_float(x.dtype) else out.dtype)
     total = np.dtype("int64") if plan.name == "find" else dtype

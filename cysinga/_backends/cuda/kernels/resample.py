@@ -6,7 +6,7 @@ from cysinga._backends.cuda.source import source
 from cysinga._backends.cuda.strided_index import divisor
 
 
-@planner("resample")
+@planner("resample", signature="TTllTllT")
 def _resample(plan: Plan, y: View, x: View, *taps: View) -> None:
     """`taps` are the bounds, sources and weights of the rows, and then those of the columns."""
     job = {

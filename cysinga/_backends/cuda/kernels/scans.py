@@ -13,7 +13,7 @@ SHORTEST_CHUNK = 64
 ENOUGH_LINES = 1 << 15
 
 
-@planner("scan")
+@planner("scan", signature="*")
 def _scan(plan: Plan, out: View, x: View) -> None:
     _accumulate(plan, out, x, is_product=bool(plan.ints[0]))
 
@@ -42,7 +42,7 @@ def _accumulate(plan: Plan, out: View, x: View, *, is_product: bool) -> None:
     plan.launch_each(kernel, lines * chunks, scan, out, totals, x)
 
 
-@planner("nonzero")
+@planner("nonzero", signature="lb")
 def _nonzero(plan: Plan, positions: View, mask: View) -> None:
     counts = plan.scratch((1, mask.size, 1), INT64)
     _accumulate(plan, counts, mask._replace(strides=(0, 1, 0)), is_product=False)
@@ -50,6 +50,6 @@ def _nonzero(plan: Plan, positions: View, mask: View) -> None:
     plan.launch_each(kernel, mask.size, mask.size, positions.size, positions, counts)
 
 
-@planner("iota")
+@planner("iota", signature="l")
 def _iota(plan: Plan, out: View) -> None:
     plan.launch_each(source("scans", T=INT64)["iota"], out.size, out.size, out)

@@ -7,6 +7,9 @@ from cysinga._backends.cuda.kernels.sorting import sorted_order
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import DType, Source, source
 from cysinga._backends.cuda.strided_index import broadcast_strides, memory_order, strided_index
+from cysinga._core import DTYPES, compute_dtype
+
+SUMMABLE = [dtype for dtype in DTYPES if compute_dtype(dtype) == dtype != "bool"]
 
 
 def _code(dtype: DType) -> Source:
@@ -18,13 +21,13 @@ def _as_bits(x: View) -> View:
     return x._replace(dtype=np.dtype(f"u{x.dtype.itemsize}"))
 
 
-@planner("offsets")
+@planner("offsets", signature="ll")
 def _offsets(plan: Plan, offsets: View, indices: View) -> None:
     kernel, size = _code(offsets.dtype)["to_offsets"], offsets.size
     plan.launch_each(kernel, size, size, *plan.ints, offsets, indices, plan.faults, plan.ticket)
 
 
-@planner("take")
+@planner("take", signature="TTl", dtypes=DTYPES)
 def _take(plan: Plan, values: View, picked: View, offsets: View) -> None:
     values, picked = _as_bits(values), _as_bits(picked)
     strides = values.strides, broadcast_strides(offsets, values.shape), plan.ints
@@ -32,7 +35,8 @@ def _take(plan: Plan, values: View, picked: View, offsets: View) -> None:
     plan.launch_each(_code(values.dtype)["take"], values.size, indexer, values, offsets, picked)
 
 
-@planner("put", "put_add")
+@planner("put", signature="TTl", dtypes=DTYPES)
+@planner("put_add", signature="TTl", dtypes=SUMMABLE)
 def _put(plan: Plan, picked: View, values: View, offsets: View) -> None:
     if not values.size:
         return

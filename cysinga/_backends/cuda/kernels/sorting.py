@@ -24,7 +24,7 @@ def sorted_order(plan: Plan, rows: View, *, descending: bool = False) -> View:
     return ready[1]
 
 
-@planner("argsort")
+@planner("argsort", signature="l*")
 def _argsort(plan: Plan, out: View, rows: View) -> None:
     order = sorted_order(plan, rows, descending=bool(plan.ints[0]))
     copy(plan, out, order._replace(shape=out.shape))
