@@ -71,7 +71,7 @@ def _improved(nodes: list[Node], device: Device, *, exact: bool) -> tuple[list[N
         nodes = constants.fold_batch_norm(nodes)
     nodes = fusion.absorb_epilogues(fusion.mask_before_pooling(nodes), device)
     if not exact:
-        nodes = constants.prepare_matrices(constants.prepare_filters(nodes, device), device)
+        nodes = constants.pack_weights(nodes, device)
     once, always = constants.hoist_constants(nodes)
     return once, fusion.chain_elementwise(always)
 

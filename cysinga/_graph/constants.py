@@ -3,10 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from cysinga._core import Device, dtype_code
-from cysinga._graph.fusion import RELU_FLAG, Editor
+from cysinga._graph.fusion import Editor
 from cysinga._graph.nodes import Buffer, BufferView, Node, Uses, buffers_in, new_view
 
 # A constant is only worth its memory if it is small, or not much larger than what it comes from.
@@ -36,75 +34,66 @@ def fold_batch_norm(nodes: list[Node]) -> list[Node]:
     for position, norm in enumerate(nodes):
         if norm.kernel != "batch_norm" or not constant.issuperset(buffers_in(norm.inputs[1:])):
             continue
-        source = editor.movable_source(position, norm.inputs[0])
-        if source is None or (conv := editor.nodes[source]).kernel != "conv2d":
+        given = {name: value for name, value in norm.arguments.items() if value}
+        source = editor.movable_source(position, given.pop("x", None))
+        if source is None or not given.keys() <= {"mean", "rstd", "weight", "bias"}:
             continue
-        if constant.issuperset(buffers_in(conv.inputs[1:])):
-            preparation, weight, bias = _folded(conv, norm)
-            inputs = [conv.inputs[0], weight, bias]
-            merged = replace(conv, outputs=norm.outputs, inputs=inputs, absorbed=(norm.kernel,))
+        conv = editor.nodes[source]
+        is_constant = constant.issuperset(buffers_in(conv.inputs[1:]))
+        if conv.kernel == "conv2d" and conv.arguments and is_constant:
+            *preparation, folded = _folded(conv, norm)
             editor.put(source, None)
-            editor.put(position, merged)
-            before[merged] = preparation
+            editor.put(position, folded)
+            before[folded] = preparation
     return [each for node in editor.result() for each in (*before.get(node, ()), node)]
 
 
-def _folded(conv: Node, norm: Node) -> tuple[list[Node], BufferView, BufferView]:
-    _, weight, bias = conv.inputs
-    _, mean, scale, gain, shift = norm.inputs
-    nodes = []
+def _folded(conv: Node, norm: Node) -> list[Node]:
+    """The nodes that make the new filters and bias, and then the convolution with those."""
+    old, named, nodes = conv.arguments, norm.arguments, []
 
-    def compute(row: str, a: Any, b: Any, like: BufferView = mean) -> BufferView:
+    def compute(row: str, a: Any, b: Any, like: BufferView = named["mean"]) -> BufferView:
         result = new_view(like.shape, like.dtype)
         nodes.append(Node(row, [result], [a, b], (dtype_code(like.dtype),), scope=norm.scope))
         return result
 
-    factor = compute("multiply", scale, gain or 1.0)
-    centred = compute("multiply", compute("subtract", bias or 0.0, mean), factor)
+    factor = compute("multiply", named["rstd"], named["weight"] or 1.0)
+    centred = compute("multiply", compute("subtract", old["bias"] or 0.0, named["mean"]), factor)
     by_filter = factor._replace(shape=(*factor.shape, 1, 1, 1), strides=(1, 0, 0, 0))
-    folded = compute("multiply", weight, by_filter, weight), compute("add", centred, shift or 0.0)
-    return nodes, *folded
+    weight = compute("multiply", old["weight"], by_filter, old["weight"])
+    conv = conv.with_arguments(weight=weight, bias=compute("add", centred, named["bias"] or 0.0))
+    return [*nodes, replace(conv, outputs=norm.outputs, absorbed=(norm.kernel,))]
 
 
-def prepare_filters(nodes: list[Node], device: Device) -> list[Node]:
-    """Pack or transform constant filters in a node of their own."""
+def pack_weights(nodes: list[Node], device: Device) -> list[Node]:
+    """Pack or transform constant filters and right operands of products, in nodes of their own."""
     constant, result = _constant_buffers(nodes), []
+    matrices: dict[BufferView, BufferView] = {}  # each is packed once, for all its uses
     for node in nodes:
-        is_float32 = node.kernel == "conv2d" and node.outputs[0].dtype == np.float32
-        if is_float32 and node.inputs[1].buffer in constant:
-            x, weight, bias, *epilogue = node.inputs
-            addend, mask = epilogue or (None, None)
-            ints = (*node.ints, 0)[: RELU_FLAG + 1]
-            inputs = [x._replace(buffer=None), weight, node.outputs[0]._replace(buffer=None)]
-            nothing = new_view((0,), np.dtype("float32"))
-            prepare = Node("conv2d_prepare", [nothing], inputs, ints, scope=node.scope)
-            if size := device._workspace(prepare):
-                prepare.outputs = [new_view((size // nothing.dtype.itemsize,), nothing.dtype)]
-                inputs = [x, weight._replace(buffer=None), bias, addend, mask, *prepare.outputs]
-                result.append(prepare)
-                node = replace(node, inputs=inputs, ints=ints)
+        name = "weight" if node.kernel == "conv2d" else "b"
+        weight = node.arguments.get(name)
+        if weight and weight.buffer in constant and (prepare := _packing(node, weight, device)):
+            packed = matrices.get(weight, prepare.outputs[0])
+            ready = node.with_arguments(**{name: weight._replace(buffer=None)}, packed=packed)
+            if device._workspace(ready) is not None:
+                result += [] if weight in matrices else [prepare]
+                matrices |= {weight: packed} if node.kernel == "matmul" else {}
+                node = ready
         result.append(node)
     return result
 
 
-def prepare_matrices(nodes: list[Node], device: Device) -> list[Node]:
-    """Pack the constant right operand of a product in a node of its own, shared by all its uses."""
-    constant, result = _constant_buffers(nodes), []
-    packed: dict[BufferView, BufferView] = {}
-    for node in nodes:
-        is_float32 = node.kernel == "matmul" and node.outputs[0].dtype == np.float32
-        if is_float32 and (b := node.inputs[1]).buffer in constant and len(b.shape) == 2:
-            prepare = Node("matmul_prepare", [new_view((0,), b.dtype)], [b], scope=node.scope)
-            size = device._workspace(prepare) or 0
-            packing = packed.get(b) or new_view((size // b.dtype.itemsize,), b.dtype)
-            a, _, bias, *epilogue = node.inputs
-            inputs = [a, b._replace(buffer=None), bias, *(epilogue or (None, None)), packing]
-            ready = replace(node, inputs=inputs, ints=node.ints or (0,) * (RELU_FLAG + 1))
-            if size and device._workspace(ready) is not None:
-                result += [] if b in packed else [replace(prepare, outputs=[packing])]
-                packed[b], node = packing, ready
-        result.append(node)
-    return result
+def _packing(node: Node, weight: BufferView, device: Device) -> Node | None:
+    """Given an empty output, these kernels ask for a workspace of the size that it should have."""
+    prepare = Node(f"{node.kernel}_prepare", [new_view((0,), weight.dtype)], [weight])
+    if node.kernel == "conv2d":
+        x, y = (view._replace(buffer=None) for view in (node.arguments["x"], node.outputs[0]))
+        prepare.inputs, prepare.ints = [x, weight, y], node.with_arguments(packed=None).ints
+    elif len(weight.shape) != 2:
+        return None
+    count = (device._workspace(prepare) or 0) // weight.dtype.itemsize
+    outputs = [new_view((count,), weight.dtype)]
+    return replace(prepare, outputs=outputs, scope=node.scope) if count else None
 
 
 def hoist_constants(nodes: list[Node]) -> tuple[list[Node], list[Node]]:

@@ -7,17 +7,6 @@ from cysinga._core import DTYPES, Device, is_float
 from cysinga._graph.nodes import BufferView, Node, Uses
 from cysinga._ops.elementwise import KERNELS as ELEMENTWISE
 
-# The kernels that can finish a result before storing it, by the number of their own inputs. After
-# those come an addend and a mask, and the int at RELU_FLAG switches a ReLU on between the two.
-OWN_INPUTS = {
-    "conv2d": 3,
-    "conv2d_input_gradient": 2,
-    "batch_norm": 5,
-    "max_pool2d_gradient": 2,
-    "avg_pool2d_gradient": 1,
-    "matmul": 3,
-}
-RELU_FLAG = 8
 RELU_GRADIENT = "relu_gradient_a"  # g where y is positive, and 0 elsewhere
 
 MOST_CHAIN_INPUTS, MOST_CHAIN_ROWS = 6, 12
@@ -60,25 +49,21 @@ def mask_before_pooling(nodes: list[Node]) -> list[Node]:
     """
     editor = Editor(nodes)
     for position, mask in enumerate(nodes):
-        if (
-            mask.kernel != RELU_GRADIENT
-            or (source := editor.movable_source(position, mask.inputs[0])) is None
-        ):
+        if mask.kernel != RELU_GRADIENT:
             continue
-        spread, activation = editor.nodes[source], mask.inputs[1]
-        if spread.kernel != "max_pool2d_gradient" or not mask.outputs[0].same_layout(
-            mask.inputs[0]
-        ):
+        source, activation = editor.movable_source(position, mask.inputs[0]), mask.inputs[1]
+        if source is None or "argmax" not in (named := editor.nodes[source].arguments):
             continue
-        dy, argmax = spread.inputs
-        forward = editor.uses.only_writer(argmax)
+        forward = editor.uses.only_writer(named["argmax"])
         if forward is None or not activation.is_same(editor.nodes[forward].inputs[0]):
             continue
         pooled = editor.nodes[forward].outputs[0]
-        if editor.uses.unchanged([pooled, activation], forward, position):
-            masked = dy.fresh()
-            editor.put(source, replace(mask, outputs=[masked], inputs=[dy, pooled]))
-            editor.put(position, replace(spread, outputs=mask.outputs, inputs=[masked, argmax]))
+        is_unchanged = editor.uses.unchanged([pooled, activation], forward, position)
+        if is_unchanged and mask.outputs[0].same_layout(mask.inputs[0]):
+            masked = named["dy"].fresh()
+            spread = editor.nodes[source].with_arguments(dy=masked)
+            editor.put(source, replace(mask, outputs=[masked], inputs=[named["dy"], pooled]))
+            editor.put(position, replace(spread, outputs=mask.outputs))
     return editor.result()
 
 
@@ -126,24 +111,16 @@ def _shaped_like_product(editor: Editor, node: Node) -> Node:
 
 
 def _with_epilogue(producer: Node, node: Node, others: list[BufferView]) -> Node | None:
-    if producer.kernel not in OWN_INPUTS:
+    if not (named := producer.arguments):
         return None
-    own = OWN_INPUTS[producer.kernel]
-    addend, mask = producer.inputs[own:] or (None, None)
-    *ints, relu = (*producer.ints, *[0] * (RELU_FLAG + 1))[: RELU_FLAG + 1]
-    if mask is not None or (node.kernel == "add" and (relu or addend is not None)):
+    if named["mask"] or (node.kernel == "add" and (named["relu"] or named["addend"])):
         return None  # they come in a fixed order
-    if node.kernel == "add":
-        addend = others[0]
-    elif node.kernel == RELU_GRADIENT:
-        mask = others[0]
-    return replace(
-        producer,
-        outputs=node.outputs,
-        inputs=[*producer.inputs[:own], addend, mask],
-        ints=(*ints, relu or node.kernel == "relu"),
-        absorbed=(*producer.absorbed, node.kernel),
+    merged = producer.with_arguments(
+        addend=others[0] if node.kernel == "add" else named["addend"],
+        relu=named["relu"] or node.kernel == "relu",
+        mask=others[0] if node.kernel == RELU_GRADIENT else None,
     )
+    return replace(merged, outputs=node.outputs, absorbed=(*producer.absorbed, node.kernel))
 
 
 def chain_elementwise(nodes: list[Node]) -> list[Node]:

@@ -4,7 +4,6 @@ import bisect
 from collections.abc import Iterator
 
 from cysinga._graph.dce import overwrites
-from cysinga._graph.fusion import OWN_INPUTS
 from cysinga._graph.nodes import Buffer, BufferView, Node
 
 
@@ -42,19 +41,20 @@ def _replaceable(node: Node) -> Iterator[Buffer]:
     The kernel must read each of their elements only to make the same element of the output, and
     no other operand may be a different view of their buffer.
     """
+    others: dict[str, object] = {}
     if overwrites(node) or node.kernel in ("batch_norm", "batch_norm_input_gradient"):
-        start, end = 0, len(node.inputs)
-    elif node.kernel in OWN_INPUTS and node.kernel != "matmul":  # it sums in its output
-        start, end = OWN_INPUTS[node.kernel], OWN_INPUTS[node.kernel] + 2
+        candidates = node.inputs
+    elif node.kernel != "matmul" and (others := node.arguments):  # that one sums in its output
+        candidates = [others.pop("addend"), others.pop("mask")]
     else:
         return
-    output, others = node.outputs[0], node.inputs[:start] + node.inputs[end:]
-    for value in node.inputs[start:end]:
+    output = node.outputs[0]
+    for value in candidates:
         if isinstance(value, BufferView) and value.is_whole_temporary and value.same_layout(output):
             sharing = [
                 x for x in node.inputs if isinstance(x, BufferView) and x.buffer is value.buffer
             ]
-            if all(map(value.is_same, sharing)) and not any(map(value.is_same, others)):
+            if all(map(value.is_same, sharing)) and not any(map(value.is_same, others.values())):
                 assert value.buffer is not None
                 yield value.buffer
 

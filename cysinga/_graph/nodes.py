@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from cysinga._core import Block
+from cysinga._graph.schemas import SCHEMAS
 
 Role = Literal[
     "temporary",  # lives only within the step, in the arena
@@ -94,6 +95,23 @@ class Node:
     # Of a "chain": rows of the elementwise table, each with the values that it reads. Values are
     # numbered through the inputs, and then through the results of the rows.
     chain: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The inputs and ints by name. Empty unless the kernel's schema names them all."""
+        schema = SCHEMAS.get(self.kernel)
+        if schema is None or len(self.ints) > len(schema.ints):
+            return {}
+        is_named = self.absorbed or len(self.inputs) == schema.own_inputs
+        return schema.bind(self.inputs, self.ints) if is_named else {}
+
+    def with_arguments(self, **changes: Any) -> Node:
+        """A kernel with an epilogue's inputs reads all its ints, so those are filled in."""
+        schema, named = SCHEMAS[self.kernel], self.arguments | changes
+        changed = [count for count, name in enumerate(schema.inputs, 1) if name in changes]
+        inputs = [named[name] for name in schema.inputs[: max([len(self.inputs), *changed])]]
+        ints = schema.ints[: None if len(inputs) > schema.own_inputs else len(self.ints)]
+        return replace(self, inputs=inputs, ints=tuple(named[name] for name in ints))
 
     def written(self) -> Iterator[Buffer]:
         return buffers_in(self.outputs)

@@ -15,6 +15,7 @@ import numpy as np
 
 from cysinga._backends.cuda.driver import Driver
 from cysinga._backends.cuda.source import DType, Kernel, Parameter
+from cysinga._graph.schemas import SCHEMAS
 
 # The addresses that a plan runs with are those of the operands, and then these.
 FAULTS, WORKSPACE = -2, -1
@@ -84,6 +85,7 @@ class Plan:
     """What the GPU does for one launch of the core."""
 
     faults = View(FAULTS, 0, (2,), (1,), np.dtype("int64"))
+    epilogue: tuple[Any, ...] = None, False, None  # addend, relu and mask, as kernels take them
 
     def __init__(
         self,
@@ -107,7 +109,10 @@ class Plan:
         if not _takes_dtypes(signature, dtypes, operands):
             given = ", ".join(x.dtype.name for x in operands if isinstance(x, View))
             raise DeclinedError(f"{name}: the GPU has no kernel for operands of {given}")
-        function(self, *operands)
+        if (schema := SCHEMAS.get(name)) and len(inputs) == schema.inputs.index("mask") + 1:
+            named, inputs = schema.bind(inputs, self.ints), inputs[: schema.own_inputs]
+            self.epilogue = named["addend"], named["relu"], named["mask"]
+        function(self, *outputs, *inputs)
 
     @property
     def ticket(self) -> int:

@@ -5,7 +5,7 @@ Where a launch has an int of its own, that is the number of channels in a group.
 
 from typing import Any
 
-from cysinga._backends.cuda.kernels.runs import Epilogue, epilogue_of, run_count
+from cysinga._backends.cuda.kernels.runs import run_count
 from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import Kernel, source
@@ -54,13 +54,14 @@ def _map(plan: Plan, out: View, x: Any, mean: Any, *rest: Any, is_pooled: bool =
         "is_pooled": is_pooled,
         "per_row": mean.size / out.size,
     }
-    plan.launch_each(_kernel("normalize", out), run_count(out), job, out, x, mean, *rest)
+    operands = out, x, mean, *rest, *plan.epilogue
+    plan.launch_each(_kernel("normalize", out), run_count(out), job, *operands)
 
 
 @planner("batch_norm")
 def _normalize(plan: Plan, y: View, *inputs: View | None) -> None:
-    """y <- x, mean, 1 / std, weight, bias, and an epilogue."""
-    _map(plan, y, *inputs[:5], None, None, None, *epilogue_of(plan, *inputs[5:]))
+    """y <- x, mean, 1 / std, weight, bias."""
+    _map(plan, y, *inputs, None, None, None)
 
 
 @planner("batch_norm_input_gradient")
@@ -71,4 +72,4 @@ def _input_gradient(plan: Plan, dx: View, *inputs: Any) -> None:
         own, sums = sums, [plan.scratch(mean.size, dx.dtype) for _ in sums]
         groups = thread_groups(mean.size // width, width)
         plan.launch(_kernel("pool_gradients", x), *groups, x.shape[1], *sums, *own, weight)
-    _map(plan, dx, x, mean, scale, weight, None, dy, *sums, *Epilogue(), is_pooled=width > 1)
+    _map(plan, dx, x, mean, scale, weight, None, dy, *sums, is_pooled=width > 1)

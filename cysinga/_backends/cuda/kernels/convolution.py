@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cysinga._backends.cuda.kernels.elementwise import copy
 from cysinga._backends.cuda.kernels.finishing import Result
-from cysinga._backends.cuda.kernels.runs import Epilogue, epilogue_of, run_length
+from cysinga._backends.cuda.kernels.runs import run_length
 from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.kernels.tiles import matrix, tiling_for
 from cysinga._backends.cuda.launcher import ENOUGH_BLOCKS, Plan, View, ceil_div, planner
@@ -134,20 +134,20 @@ def _direct_code(dtype: DType) -> Source:
 
 
 @planner("conv2d")
-def _forward(plan: Plan, y: View, x: View, w: View, bias: View | None, *fused: View | None) -> None:
+def _forward(plan: Plan, y: View, x: View, w: View, bias: View | None) -> None:
     problem = Problem(plan, x, y, w)
     rows, columns = ([_forward_phase(plan, axis, w, y)] for axis in (HEIGHT, WIDTH))
     strides = problem.filters * w.strides[0], w.strides[0], w.strides[1]
-    _convolve(plan, problem, Result(y, bias, epilogue_of(plan, *fused)), rows, columns, strides)
+    _convolve(plan, problem, Result(y, bias, *plan.epilogue), rows, columns, strides)
 
 
 @planner("conv2d_input_gradient")
-def _input_gradient(plan: Plan, dx: View, dy: View, w: View, *fused: View | None) -> None:
+def _input_gradient(plan: Plan, dx: View, dy: View, w: View) -> None:
     """A convolution of dy, in which the filters and the channels have changed places."""
     problem = Problem(plan, dy, dx, w)
     rows, columns = (_gradient_phases(plan, axis, w, dx) for axis in (HEIGHT, WIDTH))
     strides = problem.channels * w.strides[0], w.strides[1], w.strides[0]
-    _convolve(plan, problem, Result(dx, None, epilogue_of(plan, *fused)), rows, columns, strides)
+    _convolve(plan, problem, Result(dx, None, *plan.epilogue), rows, columns, strides)
 
 
 def _convolve(
@@ -182,7 +182,7 @@ def _convolve(
     if problem.is_direct:
         count = pixels * line // (wide if problem.in_runs else 1)
         for job, phases in jobs:
-            operands = problem.x, packed, *result.arguments
+            operands = problem.x, packed, *result
             _launch_each(plan, direct["convolve_directly"], count, phases, job, *operands)
         return
     tiling = tiling_for(dtype, groups, pixels, problem.filters, terms, len(rows) * len(columns))
@@ -192,7 +192,7 @@ def _convolve(
     )
     cut = tiling.described(result.out.size), matrix(dtype, pitch, terms, 1, line)
     for job, phases in jobs:
-        plan.launch(kernel, (*tiling.grid, phases), job, *cut, problem.x, packed, *target.arguments)
+        plan.launch(kernel, (*tiling.grid, phases), job, *cut, problem.x, packed, *target)
     result.collect(plan, target, 1)
 
 
@@ -230,4 +230,4 @@ def _filter_gradient(plan: Plan, dw: View, x: View, dy: View) -> None:
     in_dw = filters * dw.strides[0], near * dw.strides[0], *dw.strides[1:], dw.strides[0]
     in_part = group_stride, near, term_stride, dw.shape[WIDTH] * tap_stride, tap_stride, 1
     indexer = strided_index(shape, (in_dw, in_part, [0] * len(shape)), range(len(shape)))
-    Result(dw, None, Epilogue()).add_parts(plan, parts, indexer)
+    Result(dw).add_parts(plan, parts, indexer)

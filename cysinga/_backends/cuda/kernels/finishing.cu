@@ -18,7 +18,7 @@ DEVICE void add_runs(i64 size, const Divisor &columns, int count, T *out, const 
 
 /* For parts with the output's layout. A single part may be the output. */
 KERNEL(256)
-add_few_parts(i64 size, const Divisor columns, int count, T *out, const T *parts, const T *bias,
+add_few_parts(i64 size, const Divisor columns, int count, const T *parts, T *out, const T *bias,
               const T *addend, bool relu, const T *mask) {
     if (columns.value % WIDE == 0 && fit_packs(out, parts, bias, addend, mask))
         add_runs<WIDE>(size, columns, count, out, parts, bias, {addend, relu, mask});
@@ -28,8 +28,8 @@ add_few_parts(i64 size, const Divisor columns, int count, T *out, const T *parts
 
 /* The indexer's operands are the output, a part and the bias. */
 KERNEL(BLOCK_THREADS)
-add_parts(const ThreadGroups results, const StridedIndex indexer, i64 part_stride, T *out,
-          const T *parts, const T *bias, const T *addend, bool relu, const T *mask) {
+add_parts(const ThreadGroups results, const StridedIndex indexer, i64 part_stride, const T *parts,
+          T *out, const T *bias, const T *addend, bool relu, const T *mask) {
     Member me = member_of(results);
     i64 at[3];
     locate(indexer, me.group, at);

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cysinga._backends.cuda.kernels.runs import Epilogue, run_count
+from cysinga._backends.cuda.kernels.runs import run_count
 from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.launcher import Plan, View
 from cysinga._backends.cuda.source import Kernel, source
@@ -12,21 +12,19 @@ FEW_PARTS = 16  # that one thread adds
 
 
 class Result(NamedTuple):
-    """A dense output, whose quickest axis the bias lies along."""
+    """A dense output, its bias along the quickest axis, and an epilogue, as kernels take them."""
 
     out: View
-    bias: View | None
-    after: Epilogue
+    bias: View | None = None
+    addend: View | None = None
+    relu: bool = False
+    mask: View | None = None
 
     def target(self, plan: Plan, parts: int) -> "Result":
         """Where a kernel is to write: here, or else in parts laid out as `out`, end to end."""
         if parts == 1:
             return self
-        return Result(plan.scratch((parts, self.out.size), self.out.dtype), None, Epilogue())
-
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        return self.out, self.bias, *self.after
+        return Result(plan.scratch((parts, self.out.size), self.out.dtype))
 
     def collect(self, plan: Plan, target: "Result", bias_axis: int) -> None:
         if target is not self:
@@ -42,15 +40,13 @@ class Result(NamedTuple):
             )
             return
         sizes, threads = (out.size, divisor(out.shape[bias_axis]), count), run_count(out, bias_axis)
-        operands = out, parts, self.bias, *self.after
-        plan.launch_each(_kernel("add_few_parts", out), threads, *sizes, *operands)
+        plan.launch_each(_kernel("add_few_parts", out), threads, *sizes, parts, *self)
 
     def add_parts(self, plan: Plan, parts: View, indexer: dict[str, Any]) -> None:
         """`indexer` goes through the output, a part and the bias."""
         size = self.out.size
         groups = thread_groups(size, parts.size // size, side_by_side=size)
-        operands = self.out, parts, self.bias, *self.after
-        plan.launch(_kernel("add_parts", self.out), *groups, indexer, size, *operands)
+        plan.launch(_kernel("add_parts", self.out), *groups, indexer, size, parts, *self)
 
 
 def _kernel(name: str, out: View) -> Kernel:

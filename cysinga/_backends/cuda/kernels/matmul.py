@@ -11,7 +11,6 @@ import numpy as np
 
 from cysinga._backends.cuda import cublas
 from cysinga._backends.cuda.kernels.finishing import Result
-from cysinga._backends.cuda.kernels.runs import Epilogue, epilogue_of
 from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
 from cysinga._backends.cuda.kernels.tiles import matrix, tiling_for
 from cysinga._backends.cuda.launcher import REALS, DeclinedError, Plan, View, planner
@@ -23,15 +22,13 @@ DEEPEST_FOR_CUBLAS = 1 << 20  # it does not promise to cut up a sum that would s
 
 
 @planner("matmul", dtypes=(*REALS, np.dtype("int32"), np.dtype("int64")))
-def plan_matmul(
-    plan: Plan, c: View, a: View, b: View, bias: View | None, *fused: View | None
-) -> None:
+def plan_matmul(plan: Plan, c: View, a: View, b: View, bias: View | None) -> None:
     if c.dtype not in REALS:
-        if fused:
+        if any(plan.epilogue):
             raise DeclinedError("matmul: a product of integers has no epilogue")
         unsigned = np.dtype(f"u{c.dtype.itemsize}")  # signed overflow is undefined
         c, a, b = (x._replace(dtype=unsigned) for x in (c, a, b))
-    result = Result(c, bias, epilogue_of(plan, *fused))
+    result = Result(c, bias, *plan.epilogue)
     if min(c.shape[-2:]) == 1:
         _by_dots(plan, result, a, b)
         return
@@ -53,7 +50,7 @@ def _by_dots(plan: Plan, result: Result, a: View, b: View) -> None:
         result.target(plan, groups.parts),
         strided_index(c.shape, strides, range(last + 1)),
     )
-    plan.launch(kernel, *groups, indexer, a_stride, b_stride, a, b, *target.arguments)
+    plan.launch(kernel, *groups, indexer, a_stride, b_stride, a, b, *target)
     result.collect(plan, target, last)
 
 
@@ -64,7 +61,7 @@ def _by_tiles(plan: Plan, result: Result, a: View, b: View, batch: dict[str, Any
     left = matrix(c.dtype, rows, depth, a.strides[-2], a.strides[-1])
     right = matrix(c.dtype, columns, depth, b.strides[-1], b.strides[-2])
     target = result.target(plan, tiling.parts)
-    arguments = tiling.described(c.size), batch, left, right, depth, a, b, *target.arguments
+    arguments = tiling.described(c.size), batch, left, right, depth, a, b, *target
     plan.launch(tiling.code("matmul", c.dtype)["matmul"], tiling.grid, *arguments)
     result.collect(plan, target, len(c.shape) - 1)
 
@@ -90,5 +87,5 @@ def _by_cublas(plan: Plan, result: Result, a: View, b: View, batch: dict[str, An
             shape, strides = (count, *x.shape[-2:]), (batch_strides[n], *x.strides[-2:])
             operands.append(x.shifted(shift)._replace(shape=shape, strides=strides))
         plan.actions.append(cublas.Product(*operands))
-    if result.bias or result.after != Epilogue():
+    if any(result[1:]):
         result.finish(plan, result.out, len(a.shape) - 1)

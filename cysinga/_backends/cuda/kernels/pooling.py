@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cysinga._backends.cuda.kernels.runs import epilogue_of, run_count
+from cysinga._backends.cuda.kernels.runs import run_count
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
 from cysinga._backends.cuda.strided_index import divisor
@@ -44,10 +44,10 @@ def _average(plan: Plan, y: View, x: View) -> None:
 
 
 @planner("max_pool2d_gradient", signature="TTi")
-def _max_gradient(plan: Plan, dx: View, dy: View, argmax: View, *fused: View | None) -> None:
-    _launch(plan, "spread", dx, dy, dx, dy, argmax, *epilogue_of(plan, *fused))
+def _max_gradient(plan: Plan, dx: View, dy: View, argmax: View) -> None:
+    _launch(plan, "spread", dx, dy, dx, dy, argmax, *plan.epilogue)
 
 
 @planner("avg_pool2d_gradient")
-def _average_gradient(plan: Plan, dx: View, dy: View, *fused: View | None) -> None:
-    _launch(plan, "spread", dx, dy, dx, dy, None, *epilogue_of(plan, *fused))
+def _average_gradient(plan: Plan, dx: View, dy: View) -> None:
+    _launch(plan, "spread", dx, dy, dx, dy, None, *plan.epilogue)
