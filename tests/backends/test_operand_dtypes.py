@@ -43,7 +43,7 @@ def use_every_kernel(dtype):
         functional.batch_norm(images, *running, vector, vector, training=True),
         functional.max_pool2d(images, 2),
         functional.avg_pool2d(images, 2),
-        functional.local_response_norm(images, 3),
+        functional.lrn(images, 3),
         functional.interpolate(images, scale_factor=2, mode="bilinear"),
         functional.layer_norm(rows, 4, vector, vector),
         functional.linear(rows, leaf(4, 4), vector),

@@ -140,9 +140,10 @@ class Plan:
             self.actions.append(call)
         return call
 
-    def launch_each(self, kernel: Kernel, count: int, *arguments: Any) -> None:
-        """For a kernel that goes through `count` items with FOR_EACH."""
-        self.launch(kernel, min(ceil_div(count, kernel.threads), ENOUGH_BLOCKS), *arguments)
+    def launch_each(self, kernel: Kernel, count: int, *arguments: Any, layers: int = 1) -> None:
+        """For a kernel that goes through `count` items with FOR_EACH, in each layer along z."""
+        blocks = min(ceil_div(count, kernel.threads), ENOUGH_BLOCKS)
+        self.launch(kernel, (blocks, 1, layers), *arguments)
 
     def run(self, driver: Driver, addresses: Sequence[int]) -> None:
         for action in self.actions:

@@ -26,7 +26,7 @@ def divisor(value: int) -> dict[str, int]:
 
 def broadcast_strides(operand: object, shape: Sequence[int]) -> Strides:
     if not isinstance(operand, View):
-        return [0] * len(shape)
+        return operand if isinstance(operand, list | tuple) else [0] * len(shape)
     own = [
         stride if n != 1 else 0 for n, stride in zip(operand.shape, operand.strides, strict=True)
     ]
@@ -39,13 +39,18 @@ def memory_order(strides: Strides) -> list[int]:
 
 
 def strided_index(
-    shape: Sequence[int], operands: Sequence[Strides], axes: Iterable[int]
+    shape: Sequence[int], operands: Sequence[object], axes: Iterable[int] | None = None
 ) -> dict[str, Any]:
-    """A `StridedIndex` along `axes`, of which the last is quickest. Contiguous ones are merged."""
+    """A `StridedIndex` along `axes`, of which the last is quickest. Contiguous ones are merged.
+
+    An operand is a View, its strides, or neither. By default the axes follow the first in memory.
+    """
+    broadcast = [broadcast_strides(x, shape) for x in operands]
+    axes = memory_order(broadcast[0]) if axes is None else axes
     lengths: list[int] = []
     columns: list[list[int]] = []
     for axis in reversed([axis for axis in axes if shape[axis] != 1]):
-        column = [strides[axis] for strides in operands]
+        column = [strides[axis] for strides in broadcast]
         if columns and column == [stride * lengths[-1] for stride in columns[-1]]:
             lengths[-1] *= shape[axis]
         else:
@@ -70,5 +75,5 @@ def dtype_code(operand: object) -> int:
     return DTYPES.index(operand.dtype) if isinstance(operand, View) else -1
 
 
-def widest_of_kind(dtype: DType) -> DType:
+def widest(dtype: DType) -> DType:
     return np.dtype("float64" if is_float(dtype) else "int64")

@@ -4,10 +4,9 @@ from typing import Any
 
 from cysinga._backends.cuda.kernels.elementwise import copy
 from cysinga._backends.cuda.kernels.matmul import plan_matmul
-from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
+from cysinga._backends.cuda.kernels.thread_groups import summing_source, thread_groups
 from cysinga._backends.cuda.launcher import Plan, View, planner
-from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.strided_index import broadcast_strides, strided_index
+from cysinga._backends.cuda.strided_index import strided_index
 
 
 def _gathered(plan: Plan, x: View) -> View:
@@ -30,10 +29,10 @@ def _product(plan: Plan, a: View, b: View) -> View:
 
 def _weigh(plan: Plan, scores: View, dscores: View | None, *masks: View | None) -> None:
     *rows, keys = shape = scores.shape
-    indexer = strided_index(shape, [broadcast_strides(x, shape) for x in masks], range(len(rows)))
+    indexer = strided_index(shape, masks, range(len(rows)))
     scale, dropout = plan.reals
     given = {"queries": rows[-1], "causal": plan.ints[0], "scale": scale, "dropout": dropout}
-    kernel = source("attention", T=scores.dtype, Total=total_for(scores.dtype), OPERANDS=2)["weigh"]
+    kernel = summing_source("attention", scores.dtype, OPERANDS=2)["weigh"]
     plan.launch(
         kernel, *thread_groups(indexer["size"], keys), indexer, given, scores, dscores, *masks
     )

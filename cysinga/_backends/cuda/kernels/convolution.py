@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from cysinga._backends.cuda.kernels.elementwise import copy
 from cysinga._backends.cuda.kernels.finishing import Result
 from cysinga._backends.cuda.kernels.runs import run_length
-from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
+from cysinga._backends.cuda.kernels.thread_groups import summing_source, thread_groups
 from cysinga._backends.cuda.kernels.tiles import matrix, tiling_for
-from cysinga._backends.cuda.launcher import ENOUGH_BLOCKS, Plan, View, ceil_div, planner
-from cysinga._backends.cuda.source import DType, Kernel, Source, source
+from cysinga._backends.cuda.launcher import Plan, View, ceil_div, planner
 from cysinga._backends.cuda.strided_index import MOST_NARROW, divisor, strided_index
 
 HEIGHT, WIDTH = 2, 3
@@ -129,10 +128,6 @@ def _channels_last(plan: Plan, x: View) -> View:
     return laid
 
 
-def _direct_code(dtype: DType) -> Source:
-    return source("direct_convolution", T=dtype, Total=total_for(dtype))
-
-
 @planner("conv2d")
 def _forward(plan: Plan, y: View, x: View, w: View, bias: View | None) -> None:
     problem = Problem(plan, x, y, w)
@@ -156,49 +151,40 @@ def _convolve(
     result: Result,
     rows: list[Phase],
     columns: list[Phase],
-    filter_strides: tuple[int, int, int],
+    strides: tuple[int, int, int],  # of the weights: between groups, filters and channels
 ) -> None:
-    dtype, groups, direct = problem.dtype, problem.groups, _direct_code(problem.dtype)
+    dtype, groups, direct = (
+        problem.dtype,
+        problem.groups,
+        summing_source("direct_convolution", problem.dtype),
+    )
     wide = run_length(dtype)
     pitch = problem.filters if problem.is_direct else ceil_div(problem.filters, wide) * wide
     line, (pixels, terms) = groups * pitch, problem.extent(rows, columns)
     packed = plan.scratch(math.prod(problem.w.shape[HEIGHT:]) * problem.channels * line, dtype)
-    packing = {
-        "pitch": divisor(pitch),
-        "sectors": ceil_div(line, SECTOR),
-        **dict(
-            zip(("group_stride", "filter_stride", "channel_stride"), filter_strides, strict=True)
-        ),
-    }
+    packing = {"pitch": divisor(pitch), "sectors": ceil_div(line, SECTOR)}
+    packing |= zip(("group_stride", "filter_stride", "channel_stride"), strides, strict=True)
 
     most = direct.constants["MOST_PHASES"]
     batches = ([axis[n : n + most] for n in range(0, len(axis), most)] for axis in (rows, columns))
     jobs = [(problem.described(r, c), len(r) * len(c)) for r, c in itertools.product(*batches)]
     for job, phases in jobs:
-        _launch_each(
-            plan, direct["pack_filters"], terms * line, phases, job, packing, packed, problem.w
-        )
+        arguments = job, packing, packed, problem.w
+        plan.launch_each(direct["pack_filters"], terms * line, *arguments, layers=phases)
 
     if problem.is_direct:
         count = pixels * line // (wide if problem.in_runs else 1)
         for job, phases in jobs:
             operands = problem.x, packed, *result
-            _launch_each(plan, direct["convolve_directly"], count, phases, job, *operands)
+            plan.launch_each(direct["convolve_directly"], count, job, *operands, layers=phases)
         return
     tiling = tiling_for(dtype, groups, pixels, problem.filters, terms, len(rows) * len(columns))
-    kernel, target = (
-        tiling.code("convolution", dtype)["convolve"],
-        result.target(plan, tiling.parts),
-    )
+    kernel = tiling.code("convolution", dtype)["convolve"]
+    target = result.target(plan, tiling.parts)
     cut = tiling.described(result.out.size), matrix(dtype, pitch, terms, 1, line)
     for job, phases in jobs:
         plan.launch(kernel, (*tiling.grid, phases), job, *cut, problem.x, packed, *target)
     result.collect(plan, target, 1)
-
-
-def _launch_each(plan: Plan, kernel: Kernel, count: int, phases: int, *arguments: Any) -> None:
-    blocks = min(ceil_div(count, kernel.threads), ENOUGH_BLOCKS)
-    plan.launch(kernel, (blocks, 1, phases), *arguments)
 
 
 @planner("conv2d_filter_gradient")
@@ -209,13 +195,11 @@ def _filter_gradient(plan: Plan, dw: View, x: View, dy: View) -> None:
     phases = [[_forward_phase(plan, axis, dw, dy)] for axis in (HEIGHT, WIDTH)]
     job, (pixels, terms), line = problem.described(*phases), problem.extent(*phases), dy.shape[1]
     if problem.is_direct:
-        code = _direct_code(dtype)
+        code = summing_source("direct_convolution", dtype)
         count = ceil_div(terms, code.constants["GROUP_TERMS"]) * line
         sums = thread_groups(count, pixels, side_by_side=line, split=True)
         parts, group_stride, term_stride = plan.scratch((sums.parts, dw.size), dtype), filters, line
-        plan.launch(
-            code["correlate_directly"], sums.grid, job, sums.described, problem.x, dy, parts
-        )
+        plan.launch(code["correlate_directly"], *sums, job, problem.x, dy, parts)
     else:
         tiling = tiling_for(dtype, groups, terms, filters, pixels)
         parts = plan.scratch((tiling.parts, dw.size), dtype)
@@ -229,5 +213,5 @@ def _filter_gradient(plan: Plan, dw: View, x: View, dy: View) -> None:
     shape = groups, filters // near, *dw.shape[1:], near
     in_dw = filters * dw.strides[0], near * dw.strides[0], *dw.strides[1:], dw.strides[0]
     in_part = group_stride, near, term_stride, dw.shape[WIDTH] * tap_stride, tap_stride, 1
-    indexer = strided_index(shape, (in_dw, in_part, [0] * len(shape)), range(len(shape)))
+    indexer = strided_index(shape, (in_dw, in_part, None), range(len(shape)))
     Result(dw).add_parts(plan, parts, indexer)

@@ -82,7 +82,7 @@ constexpr int SHORT_SUM = 64; /* pixels that are added in T: most GPUs are slow 
 /* A thread group sums over the pixels, for some terms of one filter. A part is
  * [term][group][filter]. */
 KERNEL(BLOCK_THREADS)
-correlate_directly(const Convolution job, const ThreadGroups groups, const T *__restrict__ x,
+correlate_directly(const ThreadGroups groups, const Convolution job, const T *__restrict__ x,
                    const T *__restrict__ dy, T *parts) {
     Patches p = patches_of(job, 0);
     Member me = member_of(groups);

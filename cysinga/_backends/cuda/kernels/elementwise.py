@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from cysinga._backends.cuda.kernels.runs import run_length
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import DType, Kernel, source
 from cysinga._backends.cuda.strided_index import (
-    broadcast_strides,
     dtype_code,
-    memory_order,
     strided_index,
 )
 from cysinga._core import DTYPES, compute_dtype, is_float
@@ -19,7 +18,6 @@ from cysinga._ops.define import ROWS
 from cysinga._ops.row import Row, variables_in
 
 MOST_INPUTS = 6
-PACK_BYTES = 16
 
 Chain = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -65,19 +63,17 @@ def copy(plan: Plan, out: View, value: View | float) -> None:
     """Broadcast and convert. Other planners use it to lay an operand out as they need it."""
     if isinstance(value, View):
         dtype = compute_dtype(value.dtype)
-    elif isinstance(value, float):
-        dtype = out.dtype if out.dtype == np.float32 else np.dtype("float64")
     else:
-        dtype = out.dtype if out.dtype == np.float32 else np.dtype("int64")
+        exact = np.dtype("float64" if isinstance(value, float) else "int64")
+        dtype = out.dtype if out.dtype == np.float32 else exact
     _launch(plan, (), dtype, out, (value,))
 
 
 def _launch(plan: Plan, chain: Chain, dtype: DType, out: View, inputs: Sequence[Any]) -> None:
     operands = (out, *inputs)
-    strides = [broadcast_strides(x, out.shape) for x in operands]
-    indexer = strided_index(out.shape, strides, memory_order(out.strides))
+    indexer = strided_index(out.shape, operands)
     views = [x if isinstance(x, View) else None for x in inputs]
-    width = PACK_BYTES // dtype.itemsize
+    width = run_length(dtype)
     same_dtype = dtype.itemsize >= 4 and all(x is None or x.dtype == dtype for x in (out, *views))
     packed = out.size - out.size % width if same_dtype and _fits_packs(indexer, width) else 0
     described = {

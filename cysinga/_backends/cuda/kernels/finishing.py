@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 from cysinga._backends.cuda.kernels.runs import run_count
-from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
+from cysinga._backends.cuda.kernels.thread_groups import summing_source, thread_groups
 from cysinga._backends.cuda.launcher import Plan, View
-from cysinga._backends.cuda.source import Kernel, source
-from cysinga._backends.cuda.strided_index import divisor, memory_order, strided_index
+from cysinga._backends.cuda.strided_index import divisor, strided_index
 
 FEW_PARTS = 16  # that one thread adds
 
@@ -34,20 +33,26 @@ class Result(NamedTuple):
         out, count = self.out, parts.size // self.out.size
         if count > FEW_PARTS:
             bias_strides = [int(axis == bias_axis) for axis in range(len(out.shape))]
-            strides = out.strides, out.strides, bias_strides
-            self.add_parts(
-                plan, parts, strided_index(out.shape, strides, memory_order(out.strides))
-            )
+            self.add_parts(plan, parts, strided_index(out.shape, (out, out, bias_strides)))
             return
         sizes, threads = (out.size, divisor(out.shape[bias_axis]), count), run_count(out, bias_axis)
-        plan.launch_each(_kernel("add_few_parts", out), threads, *sizes, parts, *self)
+        plan.launch_each(
+            summing_source("finishing", out.dtype, OPERANDS=3)["add_few_parts"],
+            threads,
+            *sizes,
+            parts,
+            *self,
+        )
 
     def add_parts(self, plan: Plan, parts: View, indexer: dict[str, Any]) -> None:
         """`indexer` goes through the output, a part and the bias."""
         size = self.out.size
         groups = thread_groups(size, parts.size // size, side_by_side=size)
-        plan.launch(_kernel("add_parts", self.out), *groups, indexer, size, parts, *self)
-
-
-def _kernel(name: str, out: View) -> Kernel:
-    return source("finishing", T=out.dtype, Total=total_for(out.dtype), OPERANDS=3)[name]
+        plan.launch(
+            summing_source("finishing", self.out.dtype, OPERANDS=3)["add_parts"],
+            *groups,
+            indexer,
+            size,
+            parts,
+            *self,
+        )

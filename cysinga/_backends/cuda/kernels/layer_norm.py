@@ -1,22 +1,27 @@
 """Layer normalization and its gradients."""
 
-from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
+from cysinga._backends.cuda.kernels.thread_groups import summing_source, thread_groups, total_for
 from cysinga._backends.cuda.launcher import Plan, View, planner
-from cysinga._backends.cuda.source import Source, source
-
-
-def _code(x: View) -> Source:
-    return source("layer_norm", T=x.dtype, Total=total_for(x.dtype))
 
 
 @planner("layer_norm")
 def _layer_norm(plan: Plan, y: View, *operands: View) -> None:
-    plan.launch(_code(y)["layer_norm"], *thread_groups(*y.shape), plan.reals[0], y, *operands)
+    plan.launch(
+        summing_source("layer_norm", y.dtype)["layer_norm"],
+        *thread_groups(*y.shape),
+        plan.reals[0],
+        y,
+        *operands,
+    )
 
 
 @planner("layer_norm_gradient")
 def _gradient(plan: Plan, dx: View, dweight: View, dbias: View, *inputs: View) -> None:
-    code, (rows, length), (x, means, scales, _, dy) = _code(dx), dx.shape, inputs
+    code, (rows, length), (x, means, scales, _, dy) = (
+        summing_source("layer_norm", dx.dtype),
+        dx.shape,
+        inputs,
+    )
     plan.launch(code["input_gradient"], *thread_groups(rows, length), dx, *inputs)
     columns = thread_groups(length, rows, side_by_side=length, split=True)
     partial = plan.scratch((columns.parts, length, 2), total_for(dx.dtype))

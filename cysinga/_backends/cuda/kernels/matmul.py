@@ -11,10 +11,9 @@ import numpy as np
 
 from cysinga._backends.cuda import cublas
 from cysinga._backends.cuda.kernels.finishing import Result
-from cysinga._backends.cuda.kernels.thread_groups import thread_groups, total_for
+from cysinga._backends.cuda.kernels.thread_groups import summing_source, thread_groups
 from cysinga._backends.cuda.kernels.tiles import matrix, tiling_for
 from cysinga._backends.cuda.launcher import REALS, DeclinedError, Plan, View, planner
-from cysinga._backends.cuda.source import source
 from cysinga._backends.cuda.strided_index import MOST_NARROW, strided_index
 
 LARGE_PRODUCTS = 1 << 24  # below this, one launch that includes the bias and the epilogue wins
@@ -32,7 +31,7 @@ def plan_matmul(plan: Plan, c: View, a: View, b: View, bias: View | None) -> Non
     if min(c.shape[-2:]) == 1:
         _by_dots(plan, result, a, b)
         return
-    batch = strided_index(c.shape, (c.strides, a.strides, b.strides), range(len(c.shape) - 2))
+    batch = strided_index(c.shape, (c, a, b), range(len(c.shape) - 2))
     if _suits_cublas(c, a.shape[-1], batch) and cublas.is_available():
         _by_cublas(plan, result, a, b, batch)
     else:
@@ -45,11 +44,9 @@ def _by_dots(plan: Plan, result: Result, a: View, b: View) -> None:
     strides = c.strides, (*a.strides[:-1], 0), (*b.strides[:-2], 0, b.strides[-1]), [0] * last + [1]
     is_across = (a.strides[-2] if rows > 1 else b.strides[-1]) == 1
     groups = thread_groups(c.size, a.shape[-1], side_by_side=rows * columns * is_across, split=True)
-    kernel = source("dots", T=c.dtype, Total=total_for(c.dtype), OPERANDS=4)["dots"]
-    target, indexer = (
-        result.target(plan, groups.parts),
-        strided_index(c.shape, strides, range(last + 1)),
-    )
+    kernel = summing_source("dots", c.dtype, OPERANDS=4)["dots"]
+    target = result.target(plan, groups.parts)
+    indexer = strided_index(c.shape, strides, range(last + 1))
     plan.launch(kernel, *groups, indexer, a_stride, b_stride, a, b, *target)
     result.collect(plan, target, last)
 

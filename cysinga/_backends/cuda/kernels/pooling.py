@@ -34,20 +34,13 @@ def _launch(plan: Plan, name: str, x: View, y: View, result: View, *others: Any)
 
 
 @planner("max_pool2d", signature="TiT")
-def _max(plan: Plan, y: View, argmax: View | None, x: View) -> None:
-    _launch(plan, "pool", x, y, y, argmax, x)
-
-
 @planner("avg_pool2d")
-def _average(plan: Plan, y: View, x: View) -> None:
-    _launch(plan, "pool", x, y, y, None, x)
+def _pool(plan: Plan, y: View, *operands: Any) -> None:
+    *argmax, x = operands
+    _launch(plan, "pool", x, y, y, *(argmax or [None]), x)
 
 
 @planner("max_pool2d_gradient", signature="TTi")
-def _max_gradient(plan: Plan, dx: View, dy: View, argmax: View) -> None:
-    _launch(plan, "spread", dx, dy, dx, dy, argmax, *plan.epilogue)
-
-
 @planner("avg_pool2d_gradient")
-def _average_gradient(plan: Plan, dx: View, dy: View) -> None:
-    _launch(plan, "spread", dx, dy, dx, dy, None, *plan.epilogue)
+def _gradient(plan: Plan, dx: View, dy: View, argmax: View | None = None) -> None:
+    _launch(plan, "spread", dx, dy, dx, dy, argmax, *plan.epilogue)

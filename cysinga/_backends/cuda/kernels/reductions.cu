@@ -1,18 +1,16 @@
 /* A reduction of kind KIND, computed in T, which is double or i64.
  *
- * A block makes `width` results, and its threads share out one part of what each reduces. Parts are
+ * A thread group makes each result, or one part of it if it has many terms. The parts are
  * combined in order by a second launch, so the same input always gives the same bits. The operands
  * of both indexers are the output, the input and the centre. */
 #include "convert.cuh"
 #include "strided_index.cuh"
+#include "thread_groups.cuh"
 
 enum { SUM, PROD, MIN, MAX, SUM_ABS, SUM_SQUARES, FIND };
-constexpr int THREADS = 256;
 
 struct Reduction {
-    int out_dtype, dtype, centre_dtype;
-    int width, by_columns; /* whether neighbouring threads work on neighbouring results */
-    i64 part_length;
+    int dtype[OPERANDS];
     double divisor;
 };
 
@@ -38,43 +36,38 @@ DEVICE Total term(T x, T centre, i64 position) {
 
 DEVICE void finish(const Reduction &job, void *out, i64 at, Total total) {
     if constexpr (is_float<Total>) total /= job.divisor;
-    store(out, job.out_dtype, at, total);
+    store(out, job.dtype[0], at, total);
 }
 
 /* With `partial`, [result][part], the totals go there instead of to the output. */
-KERNEL(THREADS)
-reduce(const StridedIndex kept, const StridedIndex reduced, const Reduction job, void *out,
-       Total *partial, const void *x, const void *centres) {
-    __shared__ Total totals[THREADS];
-    int lanes = THREADS / job.width, lane_stride = job.by_columns ? job.width : 1;
-    int lane = threadIdx.x / lane_stride % lanes;
-    int column = job.by_columns ? threadIdx.x % job.width : threadIdx.x / lanes;
-    i64 result = (i64)blockIdx.x * job.width + column, at[3] = {};
+KERNEL(BLOCK_THREADS)
+reduce(const ThreadGroups groups, const StridedIndex kept, const StridedIndex reduced,
+       const Reduction job, void *out, Total *partial, const void *x, const void *centres) {
+    __shared__ Total totals[BLOCK_THREADS];
+    Member me = member_of(groups);
+    i64 at[3];
+    locate(kept, me.group, at);
     Total total = nothing();
-    if (result < kept.size) {
-        locate(kept, result, at);
-        T centre = centres ? load<T>(centres, job.centre_dtype, at[2]) : 0;
-        i64 start = blockIdx.y * job.part_length;
-        i64 end = smaller(start + job.part_length, reduced.size);
-        for (i64 i = start + lane; i < end; i += lanes) {
-            T value = load<T>(x, job.dtype, at[1] + offset_of(reduced, i, 1));
-            total = combine(total, term(value, centre, i));
-        }
+    T centre = centres ? load<T>(centres, job.dtype[2], at[2]) : 0;
+    for (i64 i = me.first; i < me.end; i += groups.size) {
+        T value = load<T>(x, job.dtype[1], at[1] + offset_of(reduced, i, 1));
+        total = combine(total, term(value, centre, i));
     }
-    for (int half = lanes / 2; half; half /= 2) {
+    int lane = threadIdx.x >> groups.stride_bits & (groups.size - 1);
+    for (int half = groups.size / 2; half; half /= 2) {
         if (lane >= half && lane < 2 * half) totals[threadIdx.x] = total;
         __syncthreads();
-        if (lane < half) total = combine(total, totals[threadIdx.x + half * lane_stride]);
+        if (lane < half) total = combine(total, totals[threadIdx.x + half * groups.stride]);
     }
-    if (lane || result >= kept.size) return;
+    if (!me.leads) return;
     if (partial)
-        partial[result * gridDim.y + blockIdx.y] = total;
+        partial[me.group * gridDim.y + blockIdx.y] = total;
     else
         finish(job, out, at[0], total);
 }
 
 /* A warp for each result. */
-KERNEL(THREADS)
+KERNEL(BLOCK_THREADS)
 combine_parts(const StridedIndex kept, const Reduction job, int parts, void *out,
               const Total *partial) {
     FOR_EACH(thread, kept.size * WARP) {

@@ -6,7 +6,7 @@ import numpy as np
 
 from cysinga._backends.cuda.launcher import Plan, View, ceil_div, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.strided_index import dtype_code, widest_of_kind
+from cysinga._backends.cuda.strided_index import dtype_code, widest
 
 INT64 = np.dtype("int64")
 SHORTEST_CHUNK = 64
@@ -19,7 +19,7 @@ def _scan(plan: Plan, out: View, x: View) -> None:
 
 
 def _accumulate(plan: Plan, out: View, x: View, *, is_product: bool) -> None:
-    (outer, length, inner), dtype = out.shape, widest_of_kind(out.dtype)
+    (outer, length, inner), dtype = out.shape, widest(out.dtype)
     lines = outer * inner
     chunk_length = length if lines >= ENOUGH_LINES else max(math.isqrt(length), SHORTEST_CHUNK)
     chunks = ceil_div(length, chunk_length)

@@ -30,8 +30,7 @@ def _offsets(plan: Plan, offsets: View, indices: View) -> None:
 @planner("take", signature="TTl", dtypes=DTYPES)
 def _take(plan: Plan, values: View, picked: View, offsets: View) -> None:
     values, picked = _as_bits(values), _as_bits(picked)
-    strides = values.strides, broadcast_strides(offsets, values.shape), plan.ints
-    indexer = strided_index(values.shape, strides, memory_order(values.strides))
+    indexer = strided_index(values.shape, (values, offsets, plan.ints))
     plan.launch_each(_code(values.dtype)["take"], values.size, indexer, values, offsets, picked)
 
 
@@ -43,14 +42,12 @@ def _put(plan: Plan, picked: View, values: View, offsets: View) -> None:
     adds = plan.name == "put_add"
     if not adds:
         values, picked = _as_bits(values), _as_bits(picked)
-    strides = values.strides, broadcast_strides(offsets, values.shape), plan.ints
+    shape, strides = values.shape, (values, broadcast_strides(offsets, values.shape), plan.ints)
     # Along an axis that the offsets do not vary on, no two writes can meet.
     rides = [not moves and bool(stride) for moves, stride in zip(*strides[1:], strict=True)]
-    choices = strided_index(
-        values.shape, strides, [axis for axis, it in enumerate(rides) if not it]
-    )
+    choices = strided_index(shape, strides, [axis for axis, it in enumerate(rides) if not it])
     riding = strided_index(
-        values.shape, strides, [axis for axis in memory_order(plan.ints) if rides[axis]]
+        shape, strides, [axis for axis in memory_order(plan.ints) if rides[axis]]
     )
 
     code, places = _code(values.dtype), plan.scratch((1, choices["size"]), "int64")

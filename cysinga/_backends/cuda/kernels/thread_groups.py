@@ -5,16 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from cysinga._backends.cuda.launcher import REALS, ceil_div
-from cysinga._backends.cuda.source import DType
+from cysinga._backends.cuda.source import DType, Source, source
 
 THREADS, WARP = 256, 32
-TERMS_PER_THREAD = 8  # fewer are not worth a thread
-TERMS_PER_PART = 32  # for each thread. Fewer are not worth a second launch
+# For each thread: fewer terms are not worth a thread, and fewer in a part not a second launch.
+LEAST_TERMS = 8, 32
 ENOUGH_BLOCKS = 1024
+
+Pair = tuple[int, int]
 
 
 class ThreadGroups(NamedTuple):
-    grid: tuple[int, int]
+    grid: Pair
     described: dict[str, int]
 
     @property
@@ -23,19 +25,19 @@ class ThreadGroups(NamedTuple):
 
 
 def thread_groups(
-    count: int, terms: int, *, side_by_side: int = 1, split: bool = False
+    count: int, terms: int, *, side_by_side: int = 1, split: bool = False, least: Pair = LEAST_TERMS
 ) -> ThreadGroups:
     """For `count` results, of which `side_by_side` have their terms next to each other's.
 
     With `split`, long sums are cut into parts, for another launch to add.
     """
-    size = _power_of_two(ceil_div(terms, TERMS_PER_THREAD))
+    size = _power_of_two(ceil_div(terms, least[0]))
     if side_by_side > 1:
         size = min(size, THREADS // min(_power_of_two(side_by_side), WARP))
     else:
         size = min(max(size, min(_power_of_two(terms), WARP)), THREADS)
     blocks = ceil_div(count, THREADS // size)
-    parts = max(1, min(terms // (size * TERMS_PER_PART), ENOUGH_BLOCKS // blocks)) if split else 1
+    parts = max(1, min(terms // (size * least[1]), ENOUGH_BLOCKS // blocks)) if split else 1
     stride = THREADS // size if side_by_side > 1 else 1
     described = {
         "count": count,
@@ -47,6 +49,11 @@ def thread_groups(
         "part_length": ceil_div(terms, parts),
     }
     return ThreadGroups((blocks, parts), described)
+
+
+def summing_source(file: str, dtype: DType, **settings: int) -> Source:
+    """For a file that includes thread_groups.cuh."""
+    return source(file, T=dtype, Total=total_for(dtype), **settings)
 
 
 def total_for(dtype: DType) -> DType:
