@@ -7,8 +7,9 @@ import pytest
 from cysinga import autograd, functional, graph, metric, opt, tensor
 from cysinga._backends.cpu import runtime
 from cysinga._backends.cuda import kernels  # noqa: F401
-from cysinga._backends.cuda.launcher import PLANNERS, Plan, View
-from cysinga._core import DTYPES, Tensor, dtype_code, launch
+from cysinga._backends.cuda.launcher import PLANNERS, Plan
+from cysinga._backends.cuda.program import views_of
+from cysinga._core import DTYPES, dtype_code, launch
 from cysinga._engine.observer import Observer, observed_by, unobserved
 from cysinga._ops.elementwise import KERNELS as ROWS
 
@@ -86,11 +87,7 @@ def on_cpu(kernel, outputs, inputs, *arguments):
 
 
 def on_gpu(kernel, outputs, inputs, ints, reals, fault=None):
-    views = [
-        View(slot, 0, x.shape, x._strides, x.dtype) if isinstance(x, Tensor) else x
-        for slot, x in enumerate(outputs + inputs)
-    ]
-    Plan(kernel, views[: len(outputs)], views[len(outputs) :], ints, reals)
+    Plan(kernel, *views_of(outputs, inputs), ints, reals)
 
 
 def cases():

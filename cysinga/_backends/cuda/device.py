@@ -5,20 +5,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from cysinga._backends.cuda import collectives, kernels  # noqa: F401
 from cysinga._backends.cuda.bridge import DeviceBridge
 from cysinga._backends.cuda.driver import Driver
-from cysinga._backends.cuda.launcher import (
-    ALIGNMENT,
-    BY_TICKET,
-    PLANNERS,
-    DeclinedError,
-    Plan,
-    View,
-)
-from cysinga._backends.cuda.program import Arena, CudaProgram, plan_node
+from cysinga._backends.cuda.launcher import ALIGNMENT, BY_TICKET, PLANNERS, DeclinedError, Plan
+from cysinga._backends.cuda.program import Arena, CudaProgram, plan_node, views_of
 from cysinga._core import Tensor, observer
 from cysinga._engine.observer import unobserved
 from cysinga._ops.random import add_generator
@@ -48,10 +39,6 @@ class CudaDevice(DeviceBridge):
         self._index, self._kernels = index, PLANNERS
         self._plans: dict[object, Plan] = {}
         self._shared_arena: Callable[[], Arena | None] = lambda: None
-        self._fault_record = self._allocate(16)  # a plan's ticket, and the value that it met
-        self._may_have_faulted = False
-        with self._driver:
-            self._clear_faults()
         add_generator(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,19 +80,15 @@ class CudaDevice(DeviceBridge):
     def _run(self, key: Any, outputs: Any, inputs: Any, addresses: list[int], fault: Any) -> None:
         plan = self._plans.get(key)
         if plan is None:
-            views = [
-                View(slot, 0, x.shape, x._strides, x.dtype) if isinstance(x, Tensor) else x
-                for slot, x in enumerate(outputs + inputs)
-            ]
-            plan = Plan(key[0], views[: len(outputs)], views[len(outputs) :], key[1], key[2])
+            plan = Plan(key[0], *views_of(outputs, inputs), key[1], key[2])
             if len(self._plans) >= MOST_PLANS:
                 self._plans = {old: kept for old, kept in [*self._plans.items()][MOST_PLANS // 2 :]}
             self._plans[key] = plan
         with self._driver:
             workspace = self._driver.allocate(plan.workspace) if plan.workspace else None
             if fault is not None:
-                plan.fault, self._may_have_faulted = fault, True
-            addresses += self._fault_record.ptr, workspace.ptr if workspace else 0
+                plan.fault, self._driver.may_have_faulted = fault, True
+            addresses += self._driver.faults.ptr, workspace.ptr if workspace else 0
             plan.run(self._driver, addresses)
 
     def _upload(self, to: Tensor, source: Tensor) -> None:
@@ -130,15 +113,9 @@ class CudaDevice(DeviceBridge):
         return self._driver.stream
 
     def _raise_fault(self) -> None:
-        if not self._may_have_faulted:
-            return
-        record = np.zeros(2, np.int64)
-        self._driver.download(record.ctypes.data, self._fault_record.ptr, record.nbytes)
-        self._may_have_faulted = False
-        ticket, value = record.tolist()
+        ticket, value = self._driver.take_fault()
         if not ticket:
             return
-        self._clear_faults()
         plan = BY_TICKET.get(ticket)
         if plan is None or plan.fault is None:
             error: Exception = IndexError(f"an index or a label, {value}, was out of range")
@@ -146,10 +123,6 @@ class CudaDevice(DeviceBridge):
             error = plan.fault(value)
         error.add_note(f"An earlier operation met this on {self.name}, which does not wait.")
         raise error
-
-    def _clear_faults(self) -> None:
-        zeros = np.zeros(2, np.int64)
-        self._driver.upload(self._fault_record.ptr, zeros.ctypes.data, zeros.nbytes)
 
     def _workspace(self, node: Any) -> int | None:
         try:
@@ -161,4 +134,4 @@ class CudaDevice(DeviceBridge):
         with self._driver:
             arena = self._shared_arena() or Arena(self)
             self._shared_arena = weakref.ref(arena)
-        return CudaProgram(self, nodes, addresses, arena, arena_size), 0
+        return CudaProgram(self._driver, nodes, addresses, arena, arena_size), 0

@@ -1,4 +1,4 @@
-"""One GPU, as CuPy shows it: memory, a stream, transfers and graphs."""
+"""One GPU, as CuPy shows it: memory, a stream, transfers, graphs, and a record of faults."""
 
 import collections
 import ctypes
@@ -32,6 +32,10 @@ class Driver(DeviceLock):
             self._architecture = int(gpu.compute_capability)
         super().__init__(gpu, self._stream)
         self.stream: int = self._stream.ptr
+        with self:
+            self.faults = self.allocate(16)  # a plan's ticket, and the value that it met
+            self._clear_faults()
+        self.may_have_faulted = False
 
     @property
     def current_stream(self) -> int:
@@ -102,6 +106,20 @@ class Driver(DeviceLock):
 
     def synchronize(self) -> None:
         self._stream.synchronize()
+
+    def take_fault(self) -> tuple[int, int]:
+        """A ticket, which is 0 if no kernel has reported anything since last time, and a value."""
+        record = (ctypes.c_int64 * 2)()
+        if self.may_have_faulted:
+            self.download(ctypes.addressof(record), self.faults.ptr, 16)
+            self.may_have_faulted = False
+        if record[0]:
+            self._clear_faults()
+        return record[0], record[1]
+
+    def _clear_faults(self) -> None:
+        zeros = (ctypes.c_int64 * 2)()
+        self.upload(self.faults.ptr, ctypes.addressof(zeros), 16)
 
     def _mark(self) -> Any:
         event = self._cuda.Event(disable_timing=True)

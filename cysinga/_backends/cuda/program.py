@@ -4,35 +4,36 @@ A graph freezes every address, while each replay has other arguments and fresh r
 program works on copies of those in its arena: one launch brings them in, and one takes them out.
 """
 
-from __future__ import annotations
-
-import functools
 import itertools
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cysinga._backends.cuda.bridge import ProgramBridge
+from cysinga._backends.cuda.driver import Driver
 from cysinga._backends.cuda.kernels.spans import SpanCopier
 from cysinga._backends.cuda.launcher import Plan, View, aligned
-from cysinga._core import Tensor, empty
+from cysinga._core import Device, Tensor, empty
 from cysinga._engine.observer import unobserved
 from cysinga._graph.nodes import Buffer, BufferView, Node
-
-if TYPE_CHECKING:
-    from cysinga._backends.cuda.device import CudaDevice
 
 Stopwatch = Callable[[Node, float, float], None]
 
 
+def views_of(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Tensors or BufferViews as a planner sees them. Their slots are their positions."""
+    views = [*outputs, *inputs]
+    for slot, x in enumerate(views):
+        if isinstance(x, Tensor | BufferView):
+            strides = x._strides if isinstance(x, Tensor) else x.strides
+            views[slot] = View(slot, 0, x.shape, strides, x.dtype)
+    return views[: len(outputs)], views[len(outputs) :]
+
+
 def plan_node(node: Node) -> Plan:
-    views = [
-        View(slot, 0, x.shape, x.strides, x.dtype) if isinstance(x, BufferView) else x
-        for slot, x in enumerate(node.outputs + node.inputs)
-    ]
-    outputs, inputs = views[: len(node.outputs)], views[len(node.outputs) :]
-    plan = Plan(node.kernel, outputs, inputs, node.ints, node.reals, node.chain)
+    views = views_of(node.outputs, node.inputs)
+    plan = Plan(node.kernel, *views, node.ints, node.reals, node.chain)
     plan.fault = node.fault
     return plan
 
@@ -40,7 +41,7 @@ def plan_node(node: Node) -> Plan:
 class Arena:
     """The memory that a GPU's programs take turns with. It goes when the last of them does."""
 
-    def __init__(self, device: CudaDevice) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
         self._memory: Tensor | None = None
         self.has_warned = False
@@ -61,7 +62,7 @@ class Arena:
 class CudaProgram(ProgramBridge):
     def __init__(
         self,
-        device: CudaDevice,
+        driver: Driver,
         nodes: Sequence[Node],
         addresses: dict[Any, tuple[int, int]],
         arena: Arena,
@@ -69,7 +70,7 @@ class CudaProgram(ProgramBridge):
     ) -> None:
         outside = {buffer: slot for buffer, (slot, _) in addresses.items() if slot}
         super().__init__(1 + len(outside))
-        self._device, self._nodes, self._arena = device, nodes, arena
+        self._driver, self._nodes, self._arena = driver, nodes, arena
         self._plans = {node: plan_node(node) for node in nodes if not node.host}
         self._can_fault = any(node.fault for node in nodes)
         self._addresses, self._size = dict(addresses), aligned(temporary_bytes)
@@ -92,16 +93,15 @@ class CudaProgram(ProgramBridge):
         self._can_capture = True
 
     def _run(self, slots: list[int], stopwatch: Stopwatch | None) -> None:
-        driver = self._device._driver
-        with driver:
+        with self._driver:
             memory = self._arena.take(self._size)
             try:
                 slots[0] = memory._address
-                self._bring_in(driver, slots)
+                self._bring_in(self._driver, slots)
                 self._run_nodes(slots, stopwatch)
-                self._take_out(driver, slots)
+                self._take_out(self._driver, slots)
             finally:
-                self._device._may_have_faulted |= self._can_fault
+                self._driver.may_have_faulted |= self._can_fault
                 self._arena.give_back(memory)
 
     def _run_nodes(self, slots: list[int], stopwatch: Stopwatch | None) -> None:
@@ -120,18 +120,23 @@ class CudaProgram(ProgramBridge):
     def _captured(self, slots: list[int]) -> list[Callable[[], object]]:
         stages: list[Callable[[], object]] = []
         for on_host, run in itertools.groupby(self._nodes, lambda node: node.host is not None):
-            nodes = list(run)
             if on_host:
-                stages += [node.host for node in nodes if node.host]
-                continue
-            bound = [(self._plans[node], self._addresses_of(node, slots)) for node in nodes]
-            stages.append(self._graph_of(functools.partial(_launch_all, self._device, bound)))
+                stages += [node.host for node in run if node.host]
+            else:
+                bound = [(self._plans[node], self._addresses_of(node, slots)) for node in run]
+                stages.append(self._graph_of(bound))
         return stages
 
-    def _graph_of(self, work: Callable[[], None]) -> Callable[[], None]:
+    def _graph_of(self, bound: list[tuple[Plan, list[int]]]) -> Callable[[], None]:
+        driver = self._driver  # not self, which would then be part of a cycle
+
+        def work() -> None:
+            for plan, addresses in bound:
+                plan.run(driver, addresses)
+
         if self._can_capture:
             try:
-                return self._device._driver.capture(work)
+                return driver.capture(work)
             except RuntimeError as error:
                 self._can_capture = False
                 if not self._arena.has_warned:
@@ -143,7 +148,7 @@ class CudaProgram(ProgramBridge):
     def _launch_each(
         self, nodes: Sequence[Node], slots: list[int], stopwatch: Stopwatch | None
     ) -> None:
-        driver = self._device._driver
+        driver = self._driver
         for node in nodes:
             if node.host:
                 node.host()
@@ -164,16 +169,7 @@ class CudaProgram(ProgramBridge):
             return int(slots[slot] + start + operand.offset)
 
         workspace = slots[0] + self._addresses[node][1]
-        return [
-            *map(address, node.outputs + node.inputs),
-            self._device._fault_record.ptr,
-            workspace,
-        ]
-
-
-def _launch_all(device: CudaDevice, bound: list[tuple[Plan, list[int]]]) -> None:
-    for plan, addresses in bound:
-        plan.run(device._driver, addresses)
+        return [*map(address, node.outputs + node.inputs), self._driver.faults.ptr, workspace]
 
 
 def _extents(nodes: Sequence[Node]) -> dict[Buffer, tuple[int, int]]:
