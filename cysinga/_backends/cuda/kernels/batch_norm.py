@@ -8,7 +8,12 @@ from typing import Any
 from cysinga._backends.cuda.kernels.runs import run_count
 from cysinga._backends.cuda.kernels.thread_groups import summing_source, thread_groups, total_for
 from cysinga._backends.cuda.launcher import Plan, View, planner
+from cysinga._backends.cuda.source import Kernel
 from cysinga._backends.cuda.strided_index import divisor
+
+
+def _kernel(name: str, x: View) -> Kernel:
+    return summing_source("batch_norm", x.dtype)[name]
 
 
 def _sum_rows(plan: Plan, x: View, count: int, width: int, *means_and_dy: View | None) -> View:
@@ -16,15 +21,7 @@ def _sum_rows(plan: Plan, x: View, count: int, width: int, *means_and_dy: View |
     channels = x.shape[1]
     groups = thread_groups(count, x.size // count, side_by_side=channels, split=True)
     parts = plan.scratch((groups.parts, 2, count), total_for(x.dtype))
-    plan.launch(
-        summing_source("batch_norm", x.dtype)["sum_channels"],
-        *groups,
-        channels,
-        width,
-        parts,
-        x,
-        *means_and_dy,
-    )
+    plan.launch(_kernel("sum_channels", x), *groups, channels, width, parts, x, *means_and_dy)
     return parts
 
 
@@ -36,9 +33,7 @@ def _statistics(plan: Plan, *operands: Any) -> None:
     parts = _sum_rows(plan, x, count, width, None, None)
     groups = thread_groups(count // width, parts.shape[0] * width)
     arguments = x.size // count, x.shape[1], width, *plan.reals, *outputs, plan.faults
-    plan.launch(
-        summing_source("batch_norm", x.dtype)["batch_statistics"], *groups, parts, x, *arguments
-    )
+    plan.launch(_kernel("batch_statistics", x), *groups, parts, x, *arguments)
 
 
 @planner("batch_norm_parameter_gradients")
@@ -47,14 +42,7 @@ def _parameter_gradients(
 ) -> None:
     parts = _sum_rows(plan, x, mean.size, 1, mean, dy)
     groups = thread_groups(mean.size, parts.shape[0])
-    plan.launch(
-        summing_source("batch_norm", x.dtype)["parameter_gradients"],
-        *groups,
-        parts,
-        dweight,
-        dbias,
-        scale,
-    )
+    plan.launch(_kernel("parameter_gradients", x), *groups, parts, dweight, dbias, scale)
 
 
 def _map(plan: Plan, out: View, x: Any, mean: Any, *rest: Any, is_pooled: bool = False) -> None:
@@ -67,9 +55,7 @@ def _map(plan: Plan, out: View, x: Any, mean: Any, *rest: Any, is_pooled: bool =
         "per_row": mean.size / out.size,
     }
     operands = out, x, mean, *rest, *plan.epilogue
-    plan.launch_each(
-        summing_source("batch_norm", out.dtype)["normalize"], run_count(out), job, *operands
-    )
+    plan.launch_each(_kernel("normalize", out), run_count(out), job, *operands)
 
 
 @planner("batch_norm")
@@ -85,12 +71,5 @@ def _input_gradient(plan: Plan, dx: View, *inputs: Any) -> None:
     if (width := plan.ints[0]) > 1:
         own, sums = sums, [plan.scratch(mean.size, dx.dtype) for _ in sums]
         groups = thread_groups(mean.size // width, width)
-        plan.launch(
-            summing_source("batch_norm", x.dtype)["pool_gradients"],
-            *groups,
-            x.shape[1],
-            *sums,
-            *own,
-            weight,
-        )
+        plan.launch(_kernel("pool_gradients", x), *groups, x.shape[1], *sums, *own, weight)
     _map(plan, dx, x, mean, scale, weight, None, dy, *sums, is_pooled=width > 1)

@@ -153,12 +153,8 @@ def _convolve(
     columns: list[Phase],
     strides: tuple[int, int, int],  # of the weights: between groups, filters and channels
 ) -> None:
-    dtype, groups, direct = (
-        problem.dtype,
-        problem.groups,
-        summing_source("direct_convolution", problem.dtype),
-    )
-    wide = run_length(dtype)
+    dtype, groups = problem.dtype, problem.groups
+    direct, wide = summing_source("direct_convolution", dtype), run_length(dtype)
     pitch = problem.filters if problem.is_direct else ceil_div(problem.filters, wide) * wide
     line, (pixels, terms) = groups * pitch, problem.extent(rows, columns)
     packed = plan.scratch(math.prod(problem.w.shape[HEIGHT:]) * problem.channels * line, dtype)

@@ -36,23 +36,12 @@ class Result(NamedTuple):
             self.add_parts(plan, parts, strided_index(out.shape, (out, out, bias_strides)))
             return
         sizes, threads = (out.size, divisor(out.shape[bias_axis]), count), run_count(out, bias_axis)
-        plan.launch_each(
-            summing_source("finishing", out.dtype, OPERANDS=3)["add_few_parts"],
-            threads,
-            *sizes,
-            parts,
-            *self,
-        )
+        kernel = summing_source("finishing", out.dtype, OPERANDS=3)["add_few_parts"]
+        plan.launch_each(kernel, threads, *sizes, parts, *self)
 
     def add_parts(self, plan: Plan, parts: View, indexer: dict[str, Any]) -> None:
         """`indexer` goes through the output, a part and the bias."""
         size = self.out.size
         groups = thread_groups(size, parts.size // size, side_by_side=size)
-        plan.launch(
-            summing_source("finishing", self.out.dtype, OPERANDS=3)["add_parts"],
-            *groups,
-            indexer,
-            size,
-            parts,
-            *self,
-        )
+        kernel = summing_source("finishing", self.out.dtype, OPERANDS=3)["add_parts"]
+        plan.launch(kernel, *groups, indexer, size, parts, *self)
