@@ -27,8 +27,8 @@ class Editor:
 
     def movable_source(self, position: int, value: Any) -> int | None:
         """The node that makes `value` for this one alone, if it could as well run in its place."""
-        source = self.uses.private_writer(value, position)
-        if source is None:
+        source = self.uses.only_writer(value)
+        if source is None or self.uses.readers.get(value.buffer) != {position}:
             return None
         producer, output = self.nodes[source], self.nodes[position].outputs[0]
         if len(producer.outputs) != 1 or not value.is_same(producer.outputs[0]):

@@ -65,6 +65,14 @@ cdef class Guards:
     objects, and the user's classes and modules, have those watched that the user's code names.
     """
 
+    cdef list dicts, collections, arrays, lookups, cells, tensors, generators
+    cdef readonly bint has_users_code  # whose behaviour might depend on more than is watched
+
+    # Only until `seal`.
+    cdef dict seen
+    cdef list waiting, namespaces
+    cdef set names, packages
+
     def __cinit__(self):
         self.dicts, self.collections, self.arrays, self.lookups, self.cells = [], [], [], [], []
         self.tensors, self.generators = [], []
@@ -194,7 +202,7 @@ cdef class Guards:
                 self.lookups.append((namespace, name, namespace[name]))
                 self.waiting.append(namespace[name])
 
-    cpdef bint check(self) except -1:
+    def check(self):
         cdef tuple record, members
         cdef Py_ssize_t index, cursor
         cdef PyObject* key

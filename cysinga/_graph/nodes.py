@@ -153,12 +153,6 @@ class Uses:
         writers = self.writers.get(view.buffer, [])
         return writers[0] if len(writers) == 1 else None
 
-    def private_writer(self, view: object, reader: int) -> int | None:
-        """The same, if only `reader` reads it."""
-        if isinstance(view, BufferView) and self.readers.get(view.buffer) == {reader}:
-            return self.only_writer(view)
-        return None
-
     def unchanged(self, operands: list[Any], start: int, end: int) -> bool:
         """Whether nothing between two positions writes these operands."""
         for buffer in buffers_in(operands):

@@ -19,7 +19,6 @@ from cysinga._core cimport (
     wrap,
 )
 from cysinga._engine.pytree cimport describe, rebuild
-from cysinga._graph.guards cimport Guards
 from cysinga._launch cimport cs_view
 from cysinga._layout cimport same_layout
 
@@ -351,9 +350,8 @@ def forget_recordings():
 
 @cython.final
 cdef class Entry:
-    cdef object key, template
+    cdef object key, template, guards
     cdef list owners
-    cdef Guards guards
     cdef Recording recording  # None for a call that has to run eagerly
 
     cdef bint applies(self) except -1:
@@ -394,7 +392,7 @@ cdef class RecordingCache:
             return rebuild(entry.template, iter(entry.recording.replay(tensors)))
         return self.missed(key, arguments, tensors)
 
-    def remember(self, key, owners, Guards guards, Recording recording, template):
+    def remember(self, key, owners, guards, Recording recording, template):
         cdef Entry old, entry = Entry()
         cdef list entries = self.entries
         guards.seal()
