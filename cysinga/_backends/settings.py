@@ -23,7 +23,7 @@ def set_default_threads(count: int) -> None:
 
 
 def _use_threads(count: int) -> None:
-    runtime.set_threads(min(count, runtime.MAX_THREADS))
+    runtime.set_threads(count)
     forget_recordings()
 
 

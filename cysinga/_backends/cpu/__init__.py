@@ -37,5 +37,5 @@ def _chosen_threads() -> int:
 for _name in _KERNEL_MODULES:
     importlib.import_module(f"{__name__}.{_name}")
 runtime.use_variant(_chosen_variant())
-runtime.set_threads(min(_chosen_threads(), runtime.MAX_THREADS))
+runtime.set_threads(_chosen_threads())
 _core.set_host(CpuDevice())

@@ -59,8 +59,8 @@ cdef struct Job:
     char* packed  # [part][filter][depth]
 
 
-cdef int64_t lay_out(Job* job, const cs_launch* launch, char* memory) noexcept nogil:
-    cdef cs_arena arena = cs_arena(memory, 0)
+cdef int64_t lay_out(Job* job, const cs_launch* launch) noexcept nogil:
+    cdef cs_arena arena = cs_arena(launch.workspace, 0)
     cdef const cs_view* views = launch.views
     cdef int64_t size = cs_itemsize(views.dtype)
     job.direction, job.ints, job.bias = <int><size_t>launch.table, launch.ints, NULL
@@ -188,14 +188,12 @@ cdef void exchange_any_filters(const Job* job) noexcept nogil:
 
 cdef int64_t plan_im2col(const cs_launch* launch) noexcept nogil:
     cdef Job job
-    if launch.operands > 4:  # it has no epilogue
-        return CS_DECLINE
-    return lay_out(&job, launch, NULL)
+    return CS_DECLINE if launch.operands > 4 else lay_out(&job, launch)  # it has no epilogue
 
 
 cdef void run_im2col(cs_launch* launch) noexcept nogil:
     cdef Job job
-    lay_out(&job, launch, launch.workspace)
+    lay_out(&job, launch)
     if job.direction == FILTER_GRADIENT:
         parallel(launch.threads, job.parts * job.groups, convolve, &job)
         exchange_any_filters(&job)

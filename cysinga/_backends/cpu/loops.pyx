@@ -57,7 +57,7 @@ cdef void run_long_rows(void* data, int64_t task, int thread) noexcept nogil:
     cdef char* operands[MAX_TILED]
     cdef char* buffered[MAX_TILED]  # where the value in each buffer came from
     cdef Tile tile
-    cdef int64_t index, done, first = task * tiling.tiles_per_task
+    cdef int64_t index, done, stride, first = task * tiling.tiles_per_task
     cdef int operand, last = tiling.ndim - 1
     for operand in range(tiling.operands):
         buffered[operand] = NULL
@@ -75,8 +75,8 @@ cdef void run_long_rows(void* data, int64_t task, int thread) noexcept nogil:
             done = 0
             while done < tile.columns:
                 for operand in range(tiling.operands):
-                    if tiling.strides[operand][last]:
-                        operands[operand] = tile.data[operand] + done * tiling.strides[operand][last]
+                    if stride := tiling.strides[operand][last]:
+                        operands[operand] = tile.data[operand] + done * stride
                 run_loop(job, cs_min(job.piece, tile.columns - done), operands, tiling.operands - 1)
                 done += job.piece
             for operand in range(tiling.operands):
@@ -127,33 +127,24 @@ cdef void run_tiles(void* data, int64_t task, int thread) noexcept nogil:
     cdef int64_t buffers[MAX_TILED][TILE]
     cdef char* operands[MAX_TILED]
     cdef Tile tile, previous
-    cdef Patch patch
+    cdef Patch patch, buffer
     cdef int64_t index, first = task * tiling.tiles_per_task
     cdef int operand
     previous.rows = previous.columns = 0
     for index in range(first, cs_min(first + tiling.tiles_per_task, tiling.tiles)):
         find_tile(tiling, index, &tile)
         for operand in range(tiling.operands - 1, -1, -1):
-            patch = patch_of(tiling, &tile, operand, job.views[operand].dtype)
+            patch = patch_of(tiling, &tile, operand)
             if patch.dtype == job.dtypes[operand] and is_packed(patch, tile.rows, tile.columns):
                 operands[operand] = patch.data
                 continue
-            operands[operand] = <char*>buffers[operand]
+            buffer = packed_patch(buffers[operand], job.dtypes[operand], tile.columns)
+            operands[operand] = buffer.data
             if operand and not is_same_patch(&tile, &previous, operand):
-                convert(
-                    packed_patch(operands[operand], job.dtypes[operand], tile.columns),
-                    patch,
-                    tile.rows,
-                    tile.columns,
-                )
+                convert(buffer, patch, tile.rows, tile.columns)
         run_loop(job, tile.rows * tile.columns, operands, tiling.operands - 1)
-        if operands[0] != patch.data:
-            convert(
-                patch,
-                packed_patch(operands[0], job.dtypes[0], tile.columns),
-                tile.rows,
-                tile.columns,
-            )
+        if operands[0] != patch.data:  # the output came last
+            convert(patch, buffer, tile.rows, tile.columns)
         previous = tile
 
 

@@ -82,10 +82,10 @@ cdef double blocked_dot(
     cdef int64_t a_stride = stride_across(layout_of(&job.views[A]))
     cdef int64_t b_stride = stride_down(layout_of(&job.views[B]))
     cdef double total = 0
+    cdef int64_t count
     while start < end:
-        total += dot(
-            cs_min(DOT_BLOCK, end - start), a + start * a_stride, a_stride, b + start * b_stride, b_stride
-        )
+        count = cs_min(DOT_BLOCK, end - start)
+        total += dot(count, a + start * a_stride, a_stride, b + start * b_stride, b_stride)
         start += DOT_BLOCK
     return total
 

@@ -119,9 +119,8 @@ cdef void split_axes(Job* job) noexcept nogil:
             if view.ndim != CS_ABSENT and view.shape[axis] != 1:
                 strides[operand] = view.strides[axis] * cs_itemsize(view.dtype)
         if x.shape[axis] != 1:
-            add_axis(
-                &job.reduced if job.views[OUT].shape[axis] == 1 else &job.kept, x.shape[axis], strides
-            )
+            axes = &job.reduced if job.views[OUT].shape[axis] == 1 else &job.kept
+            add_axis(axes, x.shape[axis], strides)
     for operand in range(OPERANDS):
         strides[operand] = 0
     if job.kept.ndim == 0:
@@ -143,9 +142,8 @@ cdef void lay_out(Job* job, const cs_launch* launch) noexcept nogil:
     split_axes(job)
 
     cdef int64_t kept_stride = cs_abs(inner_stride(&job.kept, X))
-    job.by_columns = inner_length(&job.kept) > 1 and (
-        inner_length(&job.reduced) < SHORT or 0 < kept_stride < cs_abs(inner_stride(&job.reduced, X))
-    )
+    cdef bint across = 0 < kept_stride < cs_abs(inner_stride(&job.reduced, X))
+    job.by_columns = inner_length(&job.kept) > 1 and (inner_length(&job.reduced) < SHORT or across)
     job.width = cs_min(inner_length(&job.kept), TILE)
     if not job.by_columns:
         job.width = cs_min(job.width, cs_max(1, TASK // cs_max(job.reduced.size, 1)))
@@ -338,7 +336,7 @@ cdef int64_t plan_reduction(const cs_launch* launch) noexcept nogil:
 cdef void run_reduction(cs_launch* launch) noexcept nogil:
     """out <- x, centre (or None). reals: what to divide a float result by."""
     cdef Job job
-    cdef int64_t block, start, stride
+    cdef int64_t block, start, size
     cdef cs_total* totals
     lay_out(&job, launch)
     if job.parts == 1:
@@ -347,10 +345,10 @@ cdef void run_reduction(cs_launch* launch) noexcept nogil:
         )
         return
     parallel(launch.threads, job.parts * job.blocks, reduce_part, &job)
-    stride = job.blocks * job.width
+    size = job.blocks * job.width  # of a part
     for block in range(job.blocks):
         totals = job.partial + block * job.width
-        combine(&job, totals, totals + stride, job.parts - 1, stride, find_block(&job, block, &start))
+        combine(&job, totals, totals + size, job.parts - 1, size, find_block(&job, block, &start))
         store_block(&job, block, totals)
 
 

@@ -27,8 +27,6 @@ cdef dict tables = {}  # variant -> name -> Candidate. Never dropped: a thread m
 cdef dict candidates = {}
 cdef int threads = 1
 
-MAX_THREADS = CS_MAX_THREADS
-
 
 cdef const cs_variant* simd() noexcept nogil:
     return variant
@@ -138,7 +136,7 @@ def current_variant():
     return variant.name.decode()
 
 
-def set_threads(int count):
+def set_threads(count):
     global threads
     threads = max(1, min(count, CS_MAX_THREADS))
 

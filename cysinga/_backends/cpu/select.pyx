@@ -33,7 +33,7 @@ cdef enum:
 
 cdef struct Job:
     Tiling tiling
-    int action, dtype
+    int action
 
 
 cdef void run_offsets(cs_launch* launch) noexcept nogil:
@@ -103,8 +103,8 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
     cdef Tile tile
     cdef int64_t strides[3]
     cdef int64_t index, first = task * tiling.tiles_per_task
-    cdef int64_t size = cs_itemsize(job.dtype), count
-    cdef int operand, action = job.action
+    cdef int operand, action = job.action, dtype = tiling.views.dtype
+    cdef int64_t size = cs_itemsize(dtype), count
     cdef char* dense
     cdef char* picked
     cdef const int64_t* offsets
@@ -116,9 +116,9 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
             dense, picked, count = tile.data[DENSE], tile.data[PICKED], tile.columns
             offsets = <const int64_t*>tile.data[OFFSETS]
             # Only a sum of floats needs more than the size: moves copy bits, and integers wrap.
-            if job.dtype == CS_FLOAT32:
+            if dtype == CS_FLOAT32:
                 move_row(<float*>dense, offsets, <float*>picked, strides, count, action)
-            elif job.dtype == CS_FLOAT64:
+            elif dtype == CS_FLOAT64:
                 move_row(<double*>dense, offsets, <double*>picked, strides, count, action)
             elif size == 4:
                 move_row(<int32_t*>dense, offsets, <int32_t*>picked, strides, count, action)
@@ -148,7 +148,7 @@ cdef void run_selection(cs_launch* launch) noexcept nogil:
     views[PICKED].data = launch.views[picked].data
     for axis in range(views[DENSE].ndim):
         views[PICKED].strides[axis] = launch.ints[axis]
-    job.action, job.dtype = action, views[DENSE].dtype
+    job.action = action
     # Offsets may repeat, so writes go in index order, on one thread.
     merge_axes(&job.tiling, views, 3, False)
     cut_tiles(&job.tiling, TASK)

@@ -89,13 +89,14 @@ cdef void scan_block(void* data, int64_t task, int thread) noexcept nogil:
     cdef Patch out = lanes_of(&launch.views[0], task // blocks, column)
     cdef Patch x = lanes_of(&launch.views[1], task // blocks, column)
     cdef Patch buffer = packed_patch(values, dtype, columns)
-    if not product and columns == 1 and x.dtype == out.dtype and x.dtype in (CS_FLOAT32, CS_FLOAT64):
+    if not product and columns == 1 and x.dtype == out.dtype:
         if x.row_stride == out.row_stride == cs_itemsize(x.dtype):  # nothing to gather or convert
             if x.dtype == CS_FLOAT32:
                 add_along(<float*>out.data, <const float*>x.data, shape[1])
-            else:
+                return
+            if x.dtype == CS_FLOAT64:
                 add_along(<double*>out.data, <const double*>x.data, shape[1])
-            return
+                return
     convert(
         packed_patch(running, dtype, columns), Patch(<char*>&product, 0, 0, CS_INT64), 1, columns
     )

@@ -10,6 +10,7 @@ cdef enum:
 
 # Several operands of one broadcast shape, cut into tiles over the last two of `ndim` merged axes.
 cdef struct Tiling:
+    const cs_view* views
     int operands, ndim
     char* data[MAX_TILED]
     int64_t shape[CS_MAX_DIMS]
@@ -39,11 +40,9 @@ cdef void convert(Patch to, Patch source, int64_t rows, int64_t columns) noexcep
 cdef void cast(char* to, int to_dtype, const void* source, int dtype, int64_t count) noexcept nogil
 
 
-cdef inline Patch patch_of(
-    const Tiling* tiling, const Tile* tile, int operand, int dtype
-) noexcept nogil:
+cdef inline Patch patch_of(const Tiling* tiling, const Tile* tile, int operand) noexcept nogil:
     cdef const int64_t* strides = &tiling.strides[operand][tiling.ndim - 2]
-    return Patch(tile.data[operand], strides[0], strides[1], dtype)
+    return Patch(tile.data[operand], strides[0], strides[1], tiling.views[operand].dtype)
 
 
 cdef inline Patch packed_patch(void* data, int dtype, int64_t columns) noexcept nogil:

@@ -46,7 +46,7 @@ cdef void merge_axes(
     cdef bint merges
     if reorder:
         memory_order(views, order)
-    tiling.operands, tiling.crossed = operands, False
+    tiling.views, tiling.operands, tiling.crossed = views, operands, False
     for operand in range(operands):
         view = &views[operand]
         tiling.data[operand] = view.data
@@ -146,16 +146,14 @@ cdef void find_tile(const Tiling* tiling, int64_t index, Tile* tile) noexcept no
             tile.data[operand] += start * tiling.strides[operand][axis]
 
 
-cdef inline void gather_row(
-    item* to, const item* source, int64_t stride, int64_t count
-) noexcept nogil:
+cdef inline void gather_row(item* to, const item* x, int64_t stride, int64_t count) noexcept nogil:
     cdef int64_t place
     for _ in range(count // 4):
-        to[0], to[1], to[2], to[3] = source[0], source[stride], source[2 * stride], source[3 * stride]
+        to[0], to[1], to[2], to[3] = x[0], x[stride], x[2 * stride], x[3 * stride]
         to += 4
-        source += 4 * stride
+        x += 4 * stride
     for place in range(count % 4):
-        to[place] = source[place * stride]
+        to[place] = x[place * stride]
 
 
 cdef void move_items(
@@ -228,36 +226,24 @@ cdef void convert(Patch to, Patch source, int64_t rows, int64_t columns) noexcep
         move(to, packed, rows, columns)
 
 
-cdef struct CopyJob:
-    Tiling tiling
-    int to_dtype, dtype
-
-
 cdef void copy_tiles(void* data, int64_t task, int thread) noexcept nogil:
-    cdef CopyJob* job = <CopyJob*>data
-    cdef Tiling* tiling = &job.tiling
+    cdef Tiling* tiling = <Tiling*>data
     cdef Tile tile
     cdef int64_t index, first = task * tiling.tiles_per_task
     for index in range(first, cs_min(first + tiling.tiles_per_task, tiling.tiles)):
         find_tile(tiling, index, &tile)
-        convert(
-            patch_of(tiling, &tile, 0, job.to_dtype),
-            patch_of(tiling, &tile, 1, job.dtype),
-            tile.rows,
-            tile.columns,
-        )
+        convert(patch_of(tiling, &tile, 0), patch_of(tiling, &tile, 1), tile.rows, tile.columns)
 
 
 cdef void run_copy(cs_launch* launch) noexcept nogil:
     """to <- source, broadcast and converted."""
-    cdef CopyJob job
-    job.to_dtype, job.dtype = launch.views[0].dtype, launch.views[1].dtype
-    merge_axes(&job.tiling, launch.views, 2, True)
-    if job.to_dtype != job.dtype:
-        cut_tiles(&job.tiling, TILE)
+    cdef Tiling tiling
+    merge_axes(&tiling, launch.views, 2, True)
+    if launch.views[0].dtype != launch.views[1].dtype:
+        cut_tiles(&tiling, TILE)
     else:
-        cut_tiles(&job.tiling, 4 * TILE if job.tiling.crossed else TASK)
-    parallel(launch.threads, job.tiling.tasks, copy_tiles, &job)
+        cut_tiles(&tiling, 4 * TILE if tiling.crossed else TASK)
+    parallel(launch.threads, tiling.tasks, copy_tiles, &tiling)
 
 
 cdef void run_concatenate(cs_launch* launch) noexcept nogil:

@@ -256,10 +256,7 @@ static void run_heads(void *data, int64_t task, int thread) {
             attend(work, &own, head, task % work->parts);
 }
 
-static int64_t plan(const cs_launch *launch) {
-    job work;
-    return lay_out(&work, launch);
-}
+static int64_t plan(const cs_launch *launch) { return lay_out(&(job){0}, launch); }
 
 static void run(cs_launch *launch) {
     job work;

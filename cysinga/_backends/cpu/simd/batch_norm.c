@@ -34,8 +34,8 @@ typedef struct {
     double *sums;                           /* [set][part][2][padded] */
 } summing;
 
-static int64_t lay_out_sums(summing *job, const cs_launch *launch, char *memory) {
-    cs_arena arena = {memory, 0};
+static int64_t lay_out_sums(summing *job, const cs_launch *launch) {
+    cs_arena arena = {launch->workspace};
     const cs_view *x = &launch->views[launch->outputs];
     *job = (summing){launch, (const real *)x->data, .channels = x->shape[1]};
     job->sets = cs_size(&launch->views[0]) / job->channels;
@@ -100,10 +100,7 @@ static void sum_part(void *data, int64_t part, int thread) {
     }
 }
 
-static int64_t plan_sums(const cs_launch *launch) {
-    summing job;
-    return lay_out_sums(&job, launch, NULL);
-}
+static int64_t plan_sums(const cs_launch *launch) { return lay_out_sums(&(summing){0}, launch); }
 
 static void finish_statistics(void *data, int64_t set, int thread) {
     const summing job = *(const summing *)data;
@@ -148,7 +145,7 @@ static void finish_statistics(void *data, int64_t set, int thread) {
  * both be None, and must be unless there is one set and a channel to each group. */
 static void run_statistics(cs_launch *launch) {
     summing job;
-    lay_out_sums(&job, launch, launch->workspace);
+    lay_out_sums(&job, launch);
     cs_parallel(launch->threads, job.sets * job.parts, sum_part, &job);
     cs_parallel(launch->threads, job.sets, finish_statistics, &job);
 }
@@ -174,7 +171,7 @@ static void finish_parameter_gradients(void *data, int64_t set, int thread) {
 /* dweight, dbias <- x, dy, mean, 1 / std */
 static void run_parameter_gradients(cs_launch *launch) {
     summing job;
-    lay_out_sums(&job, launch, launch->workspace);
+    lay_out_sums(&job, launch);
     job.dy = DATA(3), job.mean = DATA(4);
     cs_parallel(launch->threads, job.sets * job.parts, sum_part, &job);
     cs_parallel(launch->threads, job.sets, finish_parameter_gradients, &job);
@@ -190,8 +187,8 @@ typedef struct {
     epilogue after;
 } mapping;
 
-static int64_t lay_out_map(mapping *job, const cs_launch *launch, char *memory) {
-    cs_arena arena = {memory, 0};
+static int64_t lay_out_map(mapping *job, const cs_launch *launch) {
+    cs_arena arena = {launch->workspace};
     *job = (mapping){launch, DATA(0), .x = DATA(1), .channels = launch->views[0].shape[1]};
     job->sets = cs_size(&launch->views[2]) / job->channels;
     job->rows = cs_size(&launch->views[0]) / job->channels / job->sets;
@@ -202,7 +199,7 @@ static int64_t lay_out_map(mapping *job, const cs_launch *launch, char *memory) 
     real **vectors[] = {&job->mean, &job->slope, &job->shift, &job->gain};
     for (int i = 0; i < 4; i++)
         *vectors[i] = cs_take(&arena, job->sets * job->padded * sizeof(real));
-    if (memory) memset(memory, 0, arena.used);
+    if (arena.memory) memset(arena.memory, 0, arena.used);
     return arena.used;
 }
 
@@ -234,10 +231,7 @@ static void map_rows(void *data, int64_t task, int thread) {
         OVER_CHANNELS(job.length, map_row, &job, row * job.length);
 }
 
-static int64_t plan_map(const cs_launch *launch) {
-    mapping job;
-    return lay_out_map(&job, launch, NULL);
-}
+static int64_t plan_map(const cs_launch *launch) { return lay_out_map(&(mapping){0}, launch); }
 
 static void prepare_normalize(void *data, int64_t set, int thread) {
     const mapping job = of_set(data, set);
@@ -255,7 +249,7 @@ static void prepare_normalize(void *data, int64_t set, int thread) {
 /* y <- x, mean, 1 / std, weight (or None), bias (or None) */
 static void run_normalize(cs_launch *launch) {
     mapping job;
-    lay_out_map(&job, launch, launch->workspace);
+    lay_out_map(&job, launch);
     job.after = epilogue_of(launch, 6);
     cs_parallel(launch->threads, job.sets, prepare_normalize, &job);
     cs_parallel(launch->threads, job.sets * job.tasks, map_rows, &job);
@@ -284,7 +278,7 @@ static void prepare_input_gradient(void *data, int64_t set, int thread) {
 /* dx <- x, mean, 1 / std, weight (or None), dy, dweight, dbias, where the statistics were x's */
 static void run_input_gradient(cs_launch *launch) {
     mapping job;
-    lay_out_map(&job, launch, launch->workspace);
+    lay_out_map(&job, launch);
     job.dy = DATA(5);
     cs_parallel(launch->threads, job.sets, prepare_input_gradient, &job);
     cs_parallel(launch->threads, job.sets * job.tasks, map_rows, &job);

@@ -11,8 +11,8 @@ typedef struct {
     int64_t *bounds, *tokens; /* id i has the tokens from bounds[i] to bounds[i + 1] */
 } job;
 
-static int64_t lay_out(job *work, const cs_launch *launch, char *memory) {
-    cs_arena arena = {memory, 0};
+static int64_t lay_out(job *work, const cs_launch *launch) {
+    cs_arena arena = {launch->workspace};
     const cs_view *table = &launch->views[0], *dy = &launch->views[1];
     *work = (job){(real *)table->data, (const real *)dy->data, table->shape[0], table->shape[1]};
     int64_t tasks = cs_ceil_div(cs_size(table) + cs_size(dy), TASK_ELEMENTS);
@@ -62,15 +62,12 @@ static void make_rows(void *data, int64_t task, int thread) {
     }
 }
 
-static int64_t plan(const cs_launch *launch) {
-    job work;
-    return lay_out(&work, launch, NULL);
-}
+static int64_t plan(const cs_launch *launch) { return lay_out(&(job){0}, launch); }
 
 /* dweight <- dy, int64 ids that are in range; all contiguous. ints: the id to leave out, or -1. */
 static void run(cs_launch *launch) {
     job work;
-    lay_out(&work, launch, launch->workspace);
+    lay_out(&work, launch);
     const int64_t *ids = (const int64_t *)launch->views[2].data;
     int64_t count = cs_size(&launch->views[2]), padding = launch->ints[0];
     memset(work.bounds, 0, (work.ids + 2) * sizeof(int64_t));

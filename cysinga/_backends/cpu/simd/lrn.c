@@ -101,10 +101,7 @@ static void run_blocks(void *data, int64_t task, int thread) {
     }
 }
 
-static int64_t plan(const cs_launch *launch) {
-    job lrn;
-    return lay_out(&lrn, launch);
-}
+static int64_t plan(const cs_launch *launch) { return lay_out(&(job){0}, launch); }
 
 static void run(cs_launch *launch) {
     job lrn;

@@ -235,10 +235,7 @@ static void multiply_blocks(void *data, int64_t task, int thread) {
         multiply_block(product, block, cs_scratch_of(product->scratch, thread));
 }
 
-static int64_t plan(const cs_launch *launch) {
-    job product;
-    return lay_out(&product, launch);
-}
+static int64_t plan(const cs_launch *launch) { return lay_out(&(job){0}, launch); }
 
 static void run(cs_launch *launch) {
     job product;

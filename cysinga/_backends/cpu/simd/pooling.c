@@ -18,9 +18,15 @@ typedef struct {
     int64_t rows_per_task;
 } job;
 
-static int64_t lay_out(job *pool, const cs_launch *launch, int x, int y, char *memory) {
-    cs_arena arena = {memory, 0};
-    *pool = (job){.x = grid_of(&launch->views[x]), .y = grid_of(&launch->views[y])};
+typedef struct {
+    cs_task task;
+    int x, y, argmax, epilogue; /* places among the operands; 0 for no argmax */
+} form;
+
+static int64_t lay_out(job *pool, const cs_launch *launch) {
+    const form *kind = launch->table;
+    cs_arena arena = {launch->workspace};
+    *pool = (job){.x = grid_of(&launch->views[kind->x]), .y = grid_of(&launch->views[kind->y])};
     pool->rows = cs_take(&arena, pool->y.h * sizeof(span));
     pool->columns = cs_take(&arena, pool->y.w * sizeof(span));
     pool->covering_rows = cs_take(&arena, pool->x.h * sizeof(span));
@@ -132,21 +138,12 @@ ROWS_TASK(average_rows, y, take_average, &pool)
 ROWS_TASK(max_gradient_rows, x, gather_gradient, &pool, 1)
 ROWS_TASK(average_gradient_rows, x, gather_gradient, &pool, 0)
 
-typedef struct {
-    cs_task task;
-    int x, y, argmax, epilogue; /* places among the operands; 0 for no argmax */
-} form;
-
-static int64_t plan(const cs_launch *launch) {
-    const form *kind = launch->table;
-    job pool;
-    return lay_out(&pool, launch, kind->x, kind->y, NULL);
-}
+static int64_t plan(const cs_launch *launch) { return lay_out(&(job){0}, launch); }
 
 static void run(cs_launch *launch) {
     const form *kind = launch->table;
     job pool;
-    lay_out(&pool, launch, kind->x, kind->y, launch->workspace);
+    lay_out(&pool, launch);
     pool.argmax = kind->argmax ? (real *)launch->views[kind->argmax].data : NULL;
     pool.after = epilogue_of(launch, kind->epilogue);
     find_spans(launch->ints, 0, pool.x.h, pool.y.h, pool.rows, pool.covering_rows);

@@ -241,10 +241,7 @@ static void run_units(void *data, int64_t task, int thread) {
         run_block(net, net->turn, top, task * UNITS, thread);
 }
 
-static int64_t plan(const cs_launch *launch) {
-    job net;
-    return lay_out(&net, launch);
-}
+static int64_t plan(const cs_launch *launch) { return lay_out(&(job){0}, launch); }
 
 /* Samples are independent, so threads that each take some never wait for one another. With too few
  * for that, or weights too large for each to read them all, the threads share out the units and

@@ -15,7 +15,7 @@ typedef struct {
     int64_t rows_per_task;
 } job;
 
-static int64_t lay_out(job *work, const cs_launch *launch, char *memory) {
+static int64_t lay_out(job *work, const cs_launch *launch) {
     const cs_view *views = launch->views;
     *work = (job){.x = grid_of(&views[1]), .y = grid_of(&views[0])};
     for (int axis = 0; axis < 2; axis++) {
@@ -23,7 +23,7 @@ static int64_t lay_out(job *work, const cs_launch *launch, char *memory) {
         *(axis ? &work->columns : &work->rows) = (taps){
             (const int64_t *)own[0].data, (const int64_t *)own[1].data, (const real *)own[2].data};
     }
-    cs_arena arena = {memory};
+    cs_arena arena = {launch->workspace};
     work->lines =
         cs_take_scratch(&arena, launch->threads, (work->x.w * work->x.c + LANES) * sizeof(real));
     work->rows_per_task = cs_ceil_div(TASK_ELEMENTS, cs_max(work->x.w, work->y.w) * work->x.c);
@@ -74,15 +74,12 @@ static void make_rows(void *data, int64_t task, int thread) {
     }
 }
 
-static int64_t plan(const cs_launch *launch) {
-    job work;
-    return lay_out(&work, launch, NULL);
-}
+static int64_t plan(const cs_launch *launch) { return lay_out(&(job){0}, launch); }
 
 /* y <- x, then the bounds, sources and weights of the rows, and those of the columns */
 static void run(cs_launch *launch) {
     job work;
-    lay_out(&work, launch, launch->workspace);
+    lay_out(&work, launch);
     int64_t tasks = cs_ceil_div(work.y.n * work.y.h, work.rows_per_task);
     cs_parallel(launch->threads, tasks, make_rows, &work);
 }

@@ -71,8 +71,8 @@ static void softmax_columns(const cs_launch *launch, int64_t block) {
     int64_t length = launch->views[0].shape[1], stride = launch->views[0].shape[2];
     int64_t width = columns_per_block(launch);
     int64_t blocks = cs_ceil_div(stride, width), first = block % blocks * width;
-    int64_t columns = cs_min(width, stride - first),
-            start = block / blocks * length * stride + first;
+    int64_t columns = cs_min(width, stride - first);
+    int64_t start = block / blocks * length * stride + first;
     real *out = (real *)launch->views[0].data + start, maxima[COLUMNS], scales[COLUMNS];
     const real *x = (const real *)launch->views[1].data + start;
     double sums[COLUMNS];
