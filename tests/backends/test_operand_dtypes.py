@@ -11,6 +11,7 @@ from cysinga._backends.cuda.launcher import PLANNERS, Plan
 from cysinga._backends.cuda.program import views_of
 from cysinga._core import DTYPES, dtype_code, launch
 from cysinga._engine.observer import Observer, observed_by, unobserved
+from cysinga._ops import recurrence
 from cysinga._ops.elementwise import KERNELS as ROWS
 
 REDUCTIONS = {"sum", "prod", "min", "max", "sum_abs", "sum_squares", "find"}
@@ -54,15 +55,15 @@ def use_every_kernel(dtype):
         functional.scaled_dot_product_attention(
             heads, heads, heads, tensor.zeros((3, 3), dtype), dropout_p=0.5
         ),
-        functional.lstm(
-            leaf(2, 3, 4), None, leaf(8, 4), leaf(8, 2), leaf(8), leaf(8), lengths=ids[:2]
-        )[0],
+        recurrence.lstm(leaf(2, 3, 4), leaf(8, 4), leaf(8, 2), leaf(8), leaf(8), lengths=[2] * 3)[
+            0
+        ],
         rows[ids],
         rows[rows > 0],
     ]
     sum(result.sum() for result in results).backward()
-    opt.SGD([rows], lr=0.1, momentum=0.9, clip_norm=1).step()
-    opt.Adam([rows], amsgrad=True, clip_norm=1).step()
+    opt.SGD([rows], lr=0.1, momentum=0.9, constraint=opt.ClipGlobalNorm(1)).step()
+    opt.Adam([rows], amsgrad=True, constraint=opt.ClipGlobalNorm(1)).step()
     with autograd.no_grad():
         rows[ids] = 1
         metric.Accuracy(2)(rows, ids)
