@@ -36,7 +36,7 @@ class CudaDevice(DeviceBridge):
     def __init__(self, index: int) -> None:
         super().__init__(f"cuda:{index}")
         self._driver = Driver(index)
-        self._index, self._kernels = index, PLANNERS
+        self._index, self._stream, self._kernels = index, self._driver.stream, PLANNERS
         self._plans: dict[object, Plan] = {}
         self._shared_arena: Callable[[], Arena | None] = lambda: None
         add_generator(self)
@@ -107,10 +107,6 @@ class CudaDevice(DeviceBridge):
     def _wait_for(self, stream: int) -> None:
         with self._driver:
             self._driver.follow(stream)
-
-    @property
-    def _stream(self) -> int:
-        return self._driver.stream
 
     def _raise_fault(self) -> None:
         ticket, value = self._driver.take_fault()

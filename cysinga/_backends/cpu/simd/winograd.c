@@ -61,8 +61,7 @@ static tiling start_tiling(const conv *problem, cs_arena *arena) {
 /* A plane's length, moved off the powers of two so that the planes use different cache sets. */
 INLINE int64_t plane_of(int64_t elements) { return cs_round_up(elements, 32) + 16; }
 
-/* Where transformed tiles go: data[panel * panel_stride + position * plane + tile * tile_stride].
- */
+/* Transformed tiles go to data[panel * panel_stride + position * plane + tile * tile_stride]. */
 typedef struct {
     float *data;
     int64_t plane, tile_stride, panel_stride;

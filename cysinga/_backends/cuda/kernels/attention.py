@@ -33,9 +33,8 @@ def _weigh(plan: Plan, scores: View, dscores: View | None, *masks: View | None) 
     scale, dropout = plan.reals
     given = {"queries": rows[-1], "causal": plan.ints[0], "scale": scale, "dropout": dropout}
     kernel = summing_source("attention", scores.dtype, OPERANDS=2)["weigh"]
-    plan.launch(
-        kernel, *thread_groups(indexer["size"], keys), indexer, given, scores, dscores, *masks
-    )
+    groups = thread_groups(indexer["size"], keys)
+    plan.launch(kernel, *groups, indexer, given, scores, dscores, *masks)
 
 
 @planner("attention")

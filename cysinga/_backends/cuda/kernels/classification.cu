@@ -1,11 +1,11 @@
 /* Softmax, and the loss and metric of classification. A thread group takes each row of contiguous
- * scores.
- */
+ * scores. */
 #include "thread_groups.cuh"
 
 struct Exponentials {
     T largest, sum; /* of exp(x - largest) */
-};
+}
+;
 
 /* A NaN is never the largest, but it reaches the sum. */
 DEVICE Exponentials exponentials_of(const ThreadGroups &rows, const Member &me, const T *x,
@@ -49,8 +49,9 @@ cross_entropy(const ThreadGroups rows, T *__restrict__ losses, T *__restrict__ d
     const T *x = logits + start;
     Exponentials all = exponentials_of(rows, me, x, 1);
     T scale = 1 / all.sum;
-    FOR_TERMS(i, me, rows)
-    dlogits[start + i] = label < 0 ? 0 : exp(x[i] - all.largest) * scale - (i == label);
+    FOR_TERMS(i, me, rows) {
+        dlogits[start + i] = label < 0 ? 0 : exp(x[i] - all.largest) * scale - (i == label);
+    }
     if (me.leads) losses[me.group] = label < 0 ? NAN : log(all.sum) + (all.largest - x[label]);
 }
 

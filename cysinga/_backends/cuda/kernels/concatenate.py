@@ -4,10 +4,7 @@ import itertools
 
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import source
-from cysinga._backends.cuda.strided_index import (
-    dtype_code,
-    strided_index,
-)
+from cysinga._backends.cuda.strided_index import dtype_code, strided_index
 from cysinga._core import compute_dtype
 
 MOST_PARTS = 11

@@ -9,10 +9,7 @@ import numpy as np
 from cysinga._backends.cuda.kernels.runs import run_length
 from cysinga._backends.cuda.launcher import Plan, View, planner
 from cysinga._backends.cuda.source import DType, Kernel, source
-from cysinga._backends.cuda.strided_index import (
-    dtype_code,
-    strided_index,
-)
+from cysinga._backends.cuda.strided_index import dtype_code, strided_index
 from cysinga._core import DTYPES, compute_dtype, is_float
 from cysinga._ops.define import ROWS
 from cysinga._ops.row import Row, variables_in

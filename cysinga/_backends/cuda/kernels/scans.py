@@ -15,10 +15,7 @@ ENOUGH_LINES = 1 << 15
 
 @planner("scan", signature="*")
 def _scan(plan: Plan, out: View, x: View) -> None:
-    _accumulate(plan, out, x, is_product=bool(plan.ints[0]))
-
-
-def _accumulate(plan: Plan, out: View, x: View, *, is_product: bool) -> None:
+    """The int, which `nonzero` does without, says whether to multiply."""
     (outer, length, inner), dtype = out.shape, widest(out.dtype)
     lines = outer * inner
     chunk_length = length if lines >= ENOUGH_LINES else max(math.isqrt(length), SHORTEST_CHUNK)
@@ -26,7 +23,7 @@ def _accumulate(plan: Plan, out: View, x: View, *, is_product: bool) -> None:
     scan = {
         "out_dtype": dtype_code(out),
         "dtype": dtype_code(x),
-        "is_product": is_product,
+        "is_product": any(plan.ints),
         "outer": outer,
         "length": length,
         "inner": inner,
@@ -45,7 +42,7 @@ def _accumulate(plan: Plan, out: View, x: View, *, is_product: bool) -> None:
 @planner("nonzero", signature="lb")
 def _nonzero(plan: Plan, positions: View, mask: View) -> None:
     counts = plan.scratch((1, mask.size, 1), INT64)
-    _accumulate(plan, counts, mask._replace(strides=(0, 1, 0)), is_product=False)
+    _scan(plan, counts, mask._replace(strides=(0, 1, 0)))
     kernel = source("scans", T=INT64)["place_nonzero"]
     plan.launch_each(kernel, mask.size, mask.size, positions.size, positions, counts)
 

@@ -46,9 +46,8 @@ def _put(plan: Plan, picked: View, values: View, offsets: View) -> None:
     # Along an axis that the offsets do not vary on, no two writes can meet.
     rides = [not moves and bool(stride) for moves, stride in zip(*strides[1:], strict=True)]
     choices = strided_index(shape, strides, [axis for axis, it in enumerate(rides) if not it])
-    riding = strided_index(
-        shape, strides, [axis for axis in memory_order(plan.ints) if rides[axis]]
-    )
+    axes = [axis for axis in memory_order(plan.ints) if rides[axis]]
+    riding = strided_index(shape, strides, axes)
 
     code, places = _code(values.dtype), plan.scratch((1, choices["size"]), "int64")
     plan.launch_each(code["find_places"], places.size, choices, places, offsets)
