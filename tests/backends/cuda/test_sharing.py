@@ -116,7 +116,7 @@ def test_sharing_with_the_real_libraries(gpu, library):
     assert x[-1].item() == 2e6
 
 
-def test_a_lender_does_not_reuse_memory_that_queued_work_has_yet_to_read(gpu, library):
+def test_an_exporter_does_not_reuse_memory_that_queued_work_has_yet_to_read(gpu, library):
     zeros = library.from_dlpack(tensor.zeros(1000, device=gpu))
     busy = tensor.ones(2**26, device=gpu)
     for value in range(1, 4):

@@ -1,7 +1,7 @@
 /* Max and average pooling, and their gradients. Every operand is dense and channels-last.
  *
  * Each window covers at least one real pixel. A gradient is gathered from the windows that cover
- * each input, so one thread writes each element. An Index is h * width + w of a maximum. */
+ * each input, so one thread writes each element. An Argmax is h * width + w of a maximum. */
 // nvrtc: --fmad=false
 #include "runs.cuh"
 
@@ -47,7 +47,7 @@ DEVICE T share_of(const Span &rows, const Span &columns) {
 }
 
 template <int N>
-DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Index *__restrict__ argmax,
+DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Argmax *__restrict__ argmax,
                       const T *__restrict__ x) {
     i64 channels = pool.channels.value, width = pool.columns.inputs.value;
     FOR_EACH(i, pool.size / N) {
@@ -57,7 +57,7 @@ DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Index *__restrict__ a
         Span rows = window_of(pool, pool.rows, peel(image, pool.rows.outputs));
         const T *from = x + image * pool.rows.inputs.value * width * channels + channel;
         Run<N> result;
-        Run<N, Index> best_at;
+        Run<N, Argmax> best_at;
         UNROLLED_FOR (int e = 0; e < N; e++) {
             result.at[e] = OF_MAX ? -INFINITY : 0;
             best_at.at[e] = rows.first * width + columns.first;
@@ -83,7 +83,7 @@ DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Index *__restrict__ a
 
 template <int N>
 DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
-                        const Index *__restrict__ argmax, const Epilogue &after) {
+                        const Argmax *__restrict__ argmax, const Epilogue &after) {
     i64 channels = pool.channels.value, width = pool.columns.outputs.value;
     FOR_EACH(i, pool.size / N) {
         i64 image = i * N;
@@ -97,7 +97,7 @@ DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
             _Pragma("unroll 1") for (int s = columns.first; s < columns.end; s++) {
                 Run<N> gradient = read<N>(dy + start + s * channels);
                 if constexpr (OF_MAX) {
-                    Run<N, Index> best_at = read<N>(argmax + start + s * channels);
+                    Run<N, Argmax> best_at = read<N>(argmax + start + s * channels);
                     UNROLLED_FOR (int e = 0; e < N; e++)
                         if (best_at.at[e] == pixel) total.at[e] += gradient.at[e];
                 } else {
@@ -112,7 +112,7 @@ DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
 }
 
 KERNEL(256)
-pool(const Pool job, T *y, Index *argmax, const T *x) {
+pool(const Pool job, T *y, Argmax *argmax, const T *x) {
     if (job.channels.value % WIDE == 0 && fit_packs(y, argmax, x))
         pool_runs<WIDE>(job, y, argmax, x);
     else
@@ -120,7 +120,7 @@ pool(const Pool job, T *y, Index *argmax, const T *x) {
 }
 
 KERNEL(256)
-spread(const Pool job, T *dx, const T *dy, const Index *argmax, const T *addend, bool relu,
+spread(const Pool job, T *dx, const T *dy, const Argmax *argmax, const T *addend, bool relu,
        const T *mask) {
     if (job.channels.value % WIDE == 0 && fit_packs(dx, dy, argmax, addend, mask))
         spread_runs<WIDE>(job, dx, dy, argmax, {addend, relu, mask});

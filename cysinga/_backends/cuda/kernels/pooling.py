@@ -29,7 +29,7 @@ def _launch(plan: Plan, name: str, x: View, y: View, result: View, *others: Any)
         }
     index = np.dtype(f"i{x.dtype.itemsize}")
     of_max, adapts = plan.name.startswith("max"), not plan.ints[0]
-    code = source("pooling", T=x.dtype, Index=index, OF_MAX=of_max, ADAPTS=adapts)
+    code = source("pooling", T=x.dtype, Argmax=index, OF_MAX=of_max, ADAPTS=adapts)
     plan.launch_each(code[name], run_count(result), job, result, *others)
 
 
