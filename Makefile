@@ -13,7 +13,7 @@ demo: env
 test: .venv/has-test-torch
 	$(BIN)/pytest $(TESTS)
 
-# On a card if there is one. Otherwise NVRTC compiles the kernels, and an emulator runs them.
+# On a GPU if there is one. Otherwise NVRTC compiles the kernels, and an emulator runs them.
 test-cuda: .venv/has-test-cuda
 	$(BIN)/pytest tests/backends/cuda
 

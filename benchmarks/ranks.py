@@ -83,7 +83,7 @@ def median_times(timers: dict[object, Timer], rounds: int) -> dict[object, float
     for _ in range(1 + rounds):
         for name, timer in timers.items():
             distributed.barrier()
-            times[name].append(statistics.harmonic_mean(GROUP.gather("a time", timer())))
+            times[name].append(statistics.harmonic_mean(GROUP.all_gather("a time", timer())))
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 

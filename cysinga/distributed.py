@@ -71,4 +71,4 @@ def mean(value: Tensor | float) -> float:
     current = shards.Shard(group.size) if parallel.active is None else parallel.active.shard
     current.on_mean()
     weighted = number * current.fraction if current.fraction else 0.0
-    return float(sum(group.gather("a mean", weighted)))
+    return float(sum(group.all_gather("a mean", weighted)))

@@ -61,9 +61,9 @@ def test_r2_of_constant_targets_and_of_nan():
 def test_r2_needs_outputs_of_one_shape():
     objective = Objective(loss.MSE(), metric.R2())
     totals = Totals(objective)
-    totals.add(objective.measure(tensor.ones((2, 3)), tensor.ones((2, 3))), 2)
+    totals.add(objective.compute(tensor.ones((2, 3)), tensor.ones((2, 3))), 2)
     with pytest.raises(ValueError, match="r2 needs outputs of one shape"):
-        totals.add(objective.measure(tensor.ones((2, 1)), tensor.ones((2, 1))), 2)
+        totals.add(objective.compute(tensor.ones((2, 1)), tensor.ones((2, 1))), 2)
 
 
 def test_a_subclass_with_its_own_call_is_called():

@@ -78,6 +78,6 @@ def _fail(error: BaseException, message: str, status: int = 1) -> int:
     message = "; ".join([message, *getattr(error, "__notes__", ())])
     if (group := process_group.joined()) is not None:
         message = f"rank {group.rank}: {message}" if group.rank else message
-        group.end_after(lambda: console.print_error(message), status)
+        group.abort_after(lambda: console.print_error(message), status)
     console.print_error(message)
     return status

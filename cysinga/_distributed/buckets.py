@@ -184,7 +184,7 @@ def _wait(
         bucket.all_reduce.finish()
     if is_unanimous:
         return
-    anywhere = bytes(map(any, zip(*group.gather(what, used), strict=True)))
+    anywhere = bytes(map(any, zip(*group.all_gather(what, used), strict=True)))
     if is_recorded and anywhere != used:
         raise ValueError(
             "backward: other ranks used parameters that this rank's recorded step does not; such "

@@ -175,7 +175,7 @@ class ProcessGroup:
     def all_agree(self, what: str, checksum: int) -> bool:
         return len(set(self.check(what, checksum))) == 1
 
-    def gather(self, what: str, value: _T) -> list[_T]:
+    def all_gather(self, what: str, value: _T) -> list[_T]:
         """Each rank's value, on every rank."""
         content = pickle.dumps(value)
         sizes = self.check(what, len(content))
@@ -213,7 +213,7 @@ class ProcessGroup:
         what = f"{caller}'s comparison of the ranks"
         if self.all_agree(what, zlib.crc32(repr(settings).encode())):
             return
-        first, *others = self.gather(what, settings)
+        first, *others = self.all_gather(what, settings)
         for rank, theirs in enumerate(others, 1):
             for name in {**first, **theirs}:
                 if repr(ours := first.get(name)) != repr(other := theirs.get(name)):
@@ -272,9 +272,9 @@ class ProcessGroup:
             raise
 
     def abort(self, message: str, status: int = 1) -> NoReturn:
-        self.end_after(lambda: print(message, file=sys.stderr), status)
+        self.abort_after(lambda: print(message, file=sys.stderr), status)
 
-    def end_after(self, report: Callable[[], object], status: int) -> NoReturn:
+    def abort_after(self, report: Callable[[], object], status: int) -> NoReturn:
         """End every rank. If they all have the same to report, rank 0 is the one to do so."""
         try:
             time.sleep(2 * _REPORT_SECONDS if self.rank else 0)
@@ -314,7 +314,7 @@ class ProcessGroup:
             return
         error.add_note(f"This was rank {self.rank} of {self.size}, which ends the job.")
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
-        self.end_after(lambda: self._old_excepthook(kind, error, traceback), status)
+        self.abort_after(lambda: self._old_excepthook(kind, error, traceback), status)
 
     def _finalize(self) -> None:
         """Python does not show SystemExit to any hook, so it is the others who notice one."""

@@ -45,9 +45,6 @@ class WarnOnce:
         warnings.warn(f"{self._name} runs eagerly, because it {reason}", EagerWarning, level)
 
 
-Notice = WarnOnce  # as _model/ imports it
-
-
 class Replayer(RecordingCache):
     def __init__(
         self, function: Callable[..., Any], origin: object, warning: WarnOnce | None

@@ -178,7 +178,7 @@ class Checkpoint:
 
     def _extra_parameters(self) -> dict[str, Tensor]:
         """What the optimizer trains besides the model, such as a weight of the loss."""
-        inside = set(self._state.model._census().parameters)
+        inside = set(self._state.model._cached_tree().parameters)
         trained = enumerate(self._state.optimizer._parameters())
         return {str(index): parameter for index, parameter in trained if parameter not in inside}
 

@@ -15,7 +15,7 @@ from cysinga._distributed.shards import count_of
 from cysinga._engine import parallel
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
-from cysinga._graph.replayer import Notice, Replayer
+from cysinga._graph.replayer import Replayer, WarnOnce
 from cysinga._model import fileformat
 from cysinga._model.class_names import ClassNames
 from cysinga._model.history import History
@@ -92,7 +92,7 @@ class Model(Layer):
     _objective: Objective | None = None
     _tree_cache: TreeCache | None = None
     _in_use: threading.RLock
-    _warn_once: Notice
+    _warn_once: WarnOnce
     _replayers: dict[object, Replayer]
     _unwatched = (*_TRANSIENT, "_class_names", "_optimizer", "_objective")
 
@@ -101,7 +101,7 @@ class Model(Layer):
         # Or one thread's predict could restore training mode under another's.
         model._in_use = threading.RLock()
         _MODELS[id(model)] = model
-        model._replayers, model._warn_once = {}, Notice(cls.__name__)
+        model._replayers, model._warn_once = {}, WarnOnce(cls.__name__)
         return model
 
     def __getstate__(self) -> dict[str, Any]:
@@ -268,7 +268,7 @@ class Model(Layer):
             [1.0, 0.25, 0.0625]
         """
         optimizer, objective = self._require_trainable("train_on_batch")
-        tree = self._census()
+        tree = self._cached_tree()
         device = tree.tensors[0].device if tree.tensors else self._input_device()
         inputs, targets = as_batch(x, device), as_batch(y, device)
         if isinstance(targets, Tensor) and not targets.size:
@@ -423,14 +423,14 @@ class Model(Layer):
         return means
 
     def _evaluate_step(self, objective: Objective, x: Any, y: Any) -> Means:
-        return objective.measure(self._predict_step(x), y, self._target_scaling())
+        return objective.compute(self._predict_step(x), y, self._target_scaling())
 
     def _target_scaling(self) -> Preprocessing | None:
         scaling = self.preprocessing
         return scaling if isinstance(scaling, Preprocessing) and scaling._scales_targets else None
 
     def _predict_step(self, inputs: Any) -> Any:
-        for layer in self._census().layers:
+        for layer in self._cached_tree().layers:
             layer._check_batching()
         if isinstance(inputs, Tensor):
             return self(inputs)
@@ -466,7 +466,7 @@ class Model(Layer):
             raise ValueError(f"{caller}: the model has no optimizer yet; call compile first")
         return self._optimizer, self._objective
 
-    def _census(self) -> TreeCache:
+    def _cached_tree(self) -> TreeCache:
         tree = self._tree_cache
         if tree is None or not tree.is_current():
             tree = vars(self)["_tree_cache"] = TreeCache(self)  # assigning would count as an edit
@@ -474,7 +474,7 @@ class Model(Layer):
 
     def _live_parameters(self) -> list[Parameter]:
         """The parameters that exist by now. It is the same list until the model changes."""
-        return self._census().parameters
+        return self._cached_tree().parameters
 
     def _follow(self, device: Device) -> None:
         super()._follow(device)

@@ -16,7 +16,7 @@ from cysinga.loss._base import BuiltInCriterion, Sums
 from cysinga.tensor import Tensor
 
 Criterion = Callable[[Any, Any], Tensor | tuple[Tensor, Tensor]]
-Means = list[Any]  # see Objective.measure
+Means = list[Any]  # see Objective.compute
 NamedSums = list[tuple[str, list[NDArray[Any]]]]
 Metrics = Criterion | Sequence[Criterion] | Mapping[str, Criterion] | None
 
@@ -47,7 +47,7 @@ class Objective:
                 )
             self.metrics[name] = metric
 
-    def measure(self, outputs: Any, targets: Any, scaling: Preprocessing | None = None) -> Means:
+    def compute(self, outputs: Any, targets: Any, scaling: Preprocessing | None = None) -> Means:
         """The batch's means: the loss, with its history, and then each metric.
 
         If any of them has `Sums`, a dict of those by name comes last.
@@ -119,7 +119,7 @@ class Totals:
 
     def global_means(self, group: ProcessGroup | None) -> dict[str, float]:
         """Each criterion's value over all the batches that were added, on any rank."""
-        by_rank = [self.sums()] if group is None else group.gather("the metrics", self.sums())
+        by_rank = [self.sums()] if group is None else group.all_gather("the metrics", self.sums())
         return self.means([entry for sums in by_rank for entry in sums])
 
     def means(self, sums: NamedSums) -> dict[str, float]:

@@ -64,6 +64,6 @@ def table(model: Layer, outputs: dict[int, str]) -> str:
     lines = ["  ".join([*map(str.ljust, row, widths), row[-1].rjust(last)]) for row in rows]
     total = sum(parameter.size for parameter in counted.values())
     trained = sum(parameter.size for parameter in counted.values() if parameter.requires_grad)
-    size = sum(state.size * state.dtype.itemsize for state in model._census().tensors)
+    size = sum(state.size * state.dtype.itemsize for state in model._cached_tree().tensors)
     shown = f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size:,} bytes"
     return "\n".join([*lines, f"{total:,} parameters, {trained:,} trainable, {shown}"])

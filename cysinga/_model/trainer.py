@@ -45,7 +45,7 @@ class Trainer:
                 raise TypeError(f"fit: expected an instance of callback.Callback, not {callback!r}")
         self._verbose = verbose and (self._group is None or self._group.rank == 0)
         self._checkpoint: Checkpoint | None = None
-        buffers = (value for value in state.model._census().tensors if type(value) is Buffer)
+        buffers = (value for value in state.model._cached_tree().tensors if type(value) is Buffer)
         self._masks = {value for value in buffers if not _finite(value)}  # they mean to be infinite
 
     def fit(self, epochs: int, path: str | os.PathLike[str] | None, resume: bool) -> History:
@@ -120,7 +120,7 @@ class Trainer:
             record |= {f"val_{name}": mean for name, mean in means.items()}
         record["seconds"] = time.perf_counter() - started
         if group is not None:
-            record["seconds"] = max(group.gather("the end of an epoch", record["seconds"]))
+            record["seconds"] = max(group.all_gather("the end of an epoch", record["seconds"]))
         state.history.append(record)
         if self._verbose:
             print(epoch_line(record, last), flush=True)
@@ -170,7 +170,7 @@ class Trainer:
 
     def _global_loss(self, group: ProcessGroup, means: Means, count: int) -> Tensor:
         weight = float(self._state.objective.loss_weight(means, count)) if count else 0.0
-        parts = group.gather("the loss", (means[0].item() * weight if weight else 0.0, weight))
+        parts = group.all_gather("the loss", (means[0].item() * weight if weight else 0.0, weight))
         total, weight = map(sum, zip(*parts, strict=True))
         return tensor.full((), total / (weight or 1), means[0].dtype, device=means[0].device)
 

@@ -55,14 +55,14 @@ def from_dlpack(source: Any) -> Tensor:
 
 
 def _from_interface(source: Any) -> Tensor:
-    from cysinga._backends.cuda.requirements import card_holding
+    from cysinga._backends.cuda.requirements import gpu_holding
 
     described = source.__cuda_array_interface__
     (address, read_only), dtype = described["data"], np.dtype(described["typestr"])
     strides = described.get("strides")
     if described.get("mask") is not None or any(n % dtype.itemsize for n in strides or ()):
         raise BufferError("from_dlpack: the array has a mask, or strides within its elements")
-    device = _device_at((_CUDA, card_holding(address) if address else 0))
+    device = _device_at((_CUDA, gpu_holding(address) if address else 0))
     device._wait_for(described.get("stream") or _DEFAULT_STREAM)
     strides = strides and [stride // dtype.itemsize for stride in strides]
     return host.borrow_at(address, dtype, described["shape"], strides, source, read_only, device)

@@ -103,7 +103,9 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[_Array, _Array]]:
         return prefetched((batch for _, batch in self._shards(0, 1)), self._prefetch)
 
-    def _of_rank(self, rank: int, size: int) -> Iterator[tuple[int, tuple[_Array, _Array]]]:
+    def _prefetched_shards(
+        self, rank: int, size: int
+    ) -> Iterator[tuple[int, tuple[_Array, _Array]]]:
         return prefetched(self._shards(rank, size), self._prefetch)
 
     def _fingerprint(self) -> list[Any]:

@@ -35,8 +35,9 @@ class Stream:
 
     def batches(self, size: int, device: Device, group: ProcessGroup | None = None) -> Epoch:
         source: Any = self._source
-        if group is not None and "_of_rank" in vars(type(source)):  # it makes only the shard
-            for total, batch in source._of_rank(group.rank, group.size):
+        # Batches makes only the shard.
+        if group is not None and "_prefetched_shards" in vars(type(source)):
+            for total, batch in source._prefetched_shards(group.rank, group.size):
                 yield total, Samples(self._caller, *batch).whole(device)
             return
         samples = None

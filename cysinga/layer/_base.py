@@ -127,7 +127,7 @@ class Layer(Node, Configurable):
             7850
         """
         self._require_built("parameters")
-        return list(self._census().parameters)
+        return list(self._cached_tree().parameters)
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """The same parameters, each with its dotted name.
@@ -173,7 +173,7 @@ class Layer(Node, Configurable):
         """Move the parameters, their gradients and the buffers, in place."""
         if not isinstance(device, Device):
             raise TypeError(f"to_device: expected one from cysinga.device, not {device!r}")
-        for state in self._census().tensors:
+        for state in self._cached_tree().tensors:
             state.to_device(device)
         for layer in self._layers():
             layer._follow(device)
@@ -278,14 +278,14 @@ class Layer(Node, Configurable):
         """Whether its arguments would make the layers inside it as they are now."""
         return True
 
-    def _census(self) -> TreeCache:
+    def _cached_tree(self) -> TreeCache:
         return TreeCache(self)
 
     def _layers(self) -> list[Any]:
-        return [self, *self._census().layers]
+        return [self, *self._cached_tree().layers]
 
     def _input_device(self) -> Device:
-        tensors = self._census().tensors
+        tensors = self._cached_tree().tensors
         return tensors[0].device if tensors else self._device or get_default_device()
 
     def _follow(self, device: Device) -> None:
@@ -311,7 +311,7 @@ class Layer(Node, Configurable):
     def _set_frozen(self, frozen: bool) -> Self:
         for layer in self._layers():
             layer._frozen = frozen
-        for parameter in self._census().parameters:
+        for parameter in self._cached_tree().parameters:
             parameter.requires_grad = not frozen
             if frozen:
                 parameter.grad = None

@@ -136,7 +136,7 @@ class DistOpt(Optimizer):
         model = None if self._model is None else self._model()
         if model is None and self._given is None and self._owner is None:
             return []
-        owned = [] if model is None else model._census().tensors
+        owned = [] if model is None else model._cached_tree().tensors
         return list(dict.fromkeys([*owned, *self._parameters()]))
 
     def _managed_tensors(self) -> Collection[Tensor]:
@@ -144,7 +144,7 @@ class DistOpt(Optimizer):
         model = None if self._model is None else self._model()
         if (self._model or self._owner) and getattr(model, "optimizer", None) is not self:
             return ()
-        tree = None if model is None else model._census()
+        tree = None if model is None else model._cached_tree()
         if self._managed[0] is not tree or not self._managed[1]:
             self._managed = tree, set(self._tensors())
         return self._managed[1]

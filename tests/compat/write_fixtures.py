@@ -33,7 +33,7 @@ from scenarios import labels, numbers, plain  # noqa: E402
 ROWS, SIGNALS, IMAGES = numbers(3, 4), numbers(2, 4, 4), numbers(2, 2, 4, 4)
 PHOTOS, HOUSES, TEXT = "data/photos", "data/houses.csv", "data/story.txt"
 INTERRUPT = 3  # as this epoch ends, so that a checkpoint holds the one before
-# What a CudaDevice, and so each tensor on one, is rebuilt by. Pickling one would need a card.
+# What a CudaDevice, and so each tensor on one, is rebuilt by. Pickling one would need a GPU.
 GPU_OPENER = b"ccysinga._cuda.device\nopen_device\n."
 
 DENSE = [{"type": "Linear", "out_features": 4}, {"type": "Tanh"}, {"type": "Linear"}]

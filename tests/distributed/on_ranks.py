@@ -44,7 +44,7 @@ def weights(net):
 
 
 def assert_same_everywhere(value):
-    first, *others = GROUP.gather("a test", value)
+    first, *others = GROUP.all_gather("a test", value)
     for other in others:
         np.testing.assert_equal(other, first)
 
@@ -266,7 +266,7 @@ def check_that_a_large_sum_proceeds_unattended():
 def check_dropout_differs_and_shuffling_agrees():
     built_pair()
     mask = functional.dropout(tensor.ones(64 + 4000 * RANK))
-    assert len(set(GROUP.gather("a test", tuple(mask[:64].tolist())))) == SIZE
+    assert len(set(GROUP.all_gather("a test", tuple(mask[:64].tolist())))) == SIZE
     assert_same_everywhere(tensor.permutation(20).tolist())
 
     class Noisy(cs.Model):
@@ -280,7 +280,7 @@ def check_dropout_differs_and_shuffling_agrees():
 
     net = Noisy().compile(opt.DistOpt(sgd()), loss.SoftmaxCrossEntropy())
     net.fit(X, Y, batch_size=11, verbose=False)
-    assert len(set().union(*GROUP.gather("a test", net.drawn))) == 5 * SIZE
+    assert len(set().union(*GROUP.all_gather("a test", net.drawn))) == 5 * SIZE
 
 
 def check_callbacks_decide_together_and_one_rank_prints():
@@ -359,7 +359,9 @@ def check_compression_converges_and_loses_nothing():
         optimizer = opt.DistOpt(opt.SGD([w]), **options)
         for _ in range(4):
             (w * tensor.from_numpy(sent)).sum().backward()
-        residual = sum(GROUP.gather("a test", tensor.to_numpy(optimizer._buckets.residuals()[w])))
+        residual = sum(
+            GROUP.all_gather("a test", tensor.to_numpy(optimizer._buckets.residuals()[w]))
+        )
         assert residual.any()
         assert_allclose(tensor.to_numpy(w.grad) + residual, 4 * sent, atol=2e-4)
 

@@ -1,6 +1,6 @@
 """A header that claims more than its file holds is refused, without allocating that much.
 
-The plainest claims of IDX, NumPy and pickle files are in tests/data/test_arrays.py.
+The plainest claims of IDX, NumPy and pickle files are in tests/data.
 """
 
 import gzip

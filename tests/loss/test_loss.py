@@ -262,11 +262,11 @@ def test_totals_of_several_processes_add_up(rng):
     objective = Objective(loss.SoftmaxCrossEntropy(weight=[1, 2, 3, 4]), metric.Accuracy())
     ranks = [Totals(objective) for _ in range(3)]  # the last gets no batch
     for totals, part in zip(ranks, (slice(0, 2), slice(2, 9)), strict=False):
-        means = objective.measure(x[part], t[part])
+        means = objective.compute(x[part], t[part])
         totals.add(means, len(x[part]))
         assert objective.loss_weight(means, len(x[part])).item() == (t[part] + 1).sum().item()
     pooled = ranks[2].means([entry for totals in ranks for entry in totals.sums()])
-    assert list(pooled.values()) == pytest.approx([m.item() for m in objective.measure(x, t)[:2]])
+    assert list(pooled.values()) == pytest.approx([m.item() for m in objective.compute(x, t)[:2]])
 
 
 @pytest.mark.parametrize(

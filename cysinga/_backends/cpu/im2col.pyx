@@ -8,7 +8,7 @@ from cython cimport floating
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from cysinga._blas cimport Lie, gemm
+from cysinga._blas cimport Layout, gemm
 from cysinga._backends.cpu.runtime cimport (
     CS_CALLS_BLAS,
     CS_DECLINE,
@@ -155,17 +155,17 @@ cdef void run_task(const Job* job, floating* rows, int64_t task) noexcept nogil:
         count = cs_min(job.block, end - first)
         y = <floating*>job.y.data + first * y_stride + group * filters
         if job.direction == INPUT_GRADIENT:
-            gemm(count, depth, filters, one, y, Lie(y_stride, False), w, Lie(depth, False),
+            gemm(count, depth, filters, one, y, Layout(y_stride, False), w, Layout(depth, False),
                  zero, rows, depth)
         exchange_windows(job, rows, group, first, count)
         if job.direction == FORWARD:
             for pixel in range(count):
                 for k in range(filters):
                     y[pixel * y_stride + k] = 0 if bias == NULL else bias[group * filters + k]
-            gemm(count, filters, depth, one, rows, Lie(depth, False), w, Lie(depth, True),
+            gemm(count, filters, depth, one, rows, Layout(depth, False), w, Layout(depth, True),
                  one, y, y_stride)
         elif job.direction == FILTER_GRADIENT:
-            gemm(filters, depth, count, one, y, Lie(y_stride, True), rows, Lie(depth, False),
+            gemm(filters, depth, count, one, y, Layout(y_stride, True), rows, Layout(depth, False),
                  one, w, depth)
         first += count
 

@@ -3,7 +3,7 @@
 from cython cimport floating
 from libc.stdint cimport int32_t, int64_t
 
-from cysinga._blas cimport Lie, dot, gemm, gemv
+from cysinga._blas cimport Layout, dot, gemm, gemv
 from cysinga._backends.cpu.runtime cimport CS_CALLS_BLAS, CS_DECLINE, parallel, register
 from cysinga._launch cimport (
     CS_FLOAT32,
@@ -48,23 +48,23 @@ cdef inline int64_t column_stride(const cs_view* view) noexcept nogil:
     return view.strides[view.ndim - 1]
 
 
-cdef inline Lie layout_of(const cs_view* view) noexcept nogil:
+cdef inline Layout layout_of(const cs_view* view) noexcept nogil:
     cdef int64_t rows = view.shape[view.ndim - 2], columns = view.shape[view.ndim - 1]
     if (columns == 1 or column_stride(view) == 1) and (rows == 1 or row_stride(view) >= columns):
-        return Lie(row_stride(view) if rows > 1 else columns, False)
-    return Lie(column_stride(view) if columns > 1 else rows, True)
+        return Layout(row_stride(view) if rows > 1 else columns, False)
+    return Layout(column_stride(view) if columns > 1 else rows, True)
 
 
-cdef inline Lie flipped(Lie layout) noexcept nogil:
-    return Lie(layout.step, not layout.transposed)
+cdef inline Layout flipped(Layout layout) noexcept nogil:
+    return Layout(layout.stride, not layout.transposed)
 
 
-cdef inline int64_t stride_down(Lie layout) noexcept nogil:
-    return 1 if layout.transposed else layout.step
+cdef inline int64_t stride_down(Layout layout) noexcept nogil:
+    return 1 if layout.transposed else layout.stride
 
 
-cdef inline int64_t stride_across(Lie layout) noexcept nogil:
-    return layout.step if layout.transposed else 1
+cdef inline int64_t stride_across(Layout layout) noexcept nogil:
+    return layout.stride if layout.transposed else 1
 
 
 cdef char* corner(const cs_view* view, int64_t matrix, int64_t row, int64_t column) noexcept nogil:
@@ -98,8 +98,8 @@ cdef void multiply_floats(
     const Job* job, floating* c, const floating* a, const floating* b, int64_t m, int64_t n,
     int64_t column
 ) noexcept nogil:
-    cdef Lie a_layout = layout_of(&job.views[A]), b_layout = layout_of(&job.views[B])
-    cdef int64_t c_stride = layout_of(&job.views[C]).step, i, j
+    cdef Layout a_layout = layout_of(&job.views[A]), b_layout = layout_of(&job.views[B])
+    cdef int64_t c_stride = layout_of(&job.views[C]).stride, i, j
     cdef const floating* bias = <const floating*>job.views[BIAS].data
     # Some gemv kernels scale the old values even by 0, and so keep a NaN among them.
     cdef floating one = 1, beta = bias != NULL or job.m == 1 or job.n == 1
@@ -119,7 +119,7 @@ cdef void multiply_floats(
 cdef void multiply_integers(
     const Job* job, integer* c, const integer* a, const integer* b, int64_t m, int64_t n
 ) noexcept nogil:
-    cdef Lie a_layout = layout_of(&job.views[A]), b_layout = layout_of(&job.views[B])
+    cdef Layout a_layout = layout_of(&job.views[A]), b_layout = layout_of(&job.views[B])
     cdef int64_t a_stride = stride_across(a_layout), j, p
     cdef integer value
     for _ in range(m):
@@ -127,7 +127,7 @@ cdef void multiply_integers(
             for j in range(n):
                 value = 0
                 for p in range(job.k):
-                    value += a[p * a_stride] * b[j * b_layout.step + p]
+                    value += a[p * a_stride] * b[j * b_layout.stride + p]
                 c[j] = value
         else:
             for j in range(n):
@@ -135,7 +135,7 @@ cdef void multiply_integers(
             for p in range(job.k):
                 value = a[p * a_stride]
                 for j in range(n):
-                    c[j] += value * b[p * b_layout.step + j]
+                    c[j] += value * b[p * b_layout.stride + j]
         a += stride_down(a_layout)
         c += row_stride(&job.views[C])
 

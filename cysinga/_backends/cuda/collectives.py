@@ -13,7 +13,7 @@ class ProcessGroup(Protocol):
     rank: int
     size: int
 
-    def gather(self, what: str, value: Any) -> list[Any]: ...
+    def all_gather(self, what: str, value: Any) -> list[Any]: ...
     def broadcast_from_root(self, what: str, make: Callable[[], Any]) -> Any: ...
 
 
@@ -47,11 +47,11 @@ def connect(device: Any, group: ProcessGroup) -> Communicator | None:
     """None, with a warning from rank 0, unless every rank has NCCL and a GPU to itself."""
     nccl = _import_nccl()
     gpu = socket.gethostname(), import_cupy().cuda.Device(device._index).pci_bus_id
-    gpus = group.gather("the start of NCCL", None if nccl is None else gpu)
+    gpus = group.all_gather("the start of NCCL", None if nccl is None else gpu)
     if None in gpus:
         reason = "NCCL is missing (pip install nvidia-nccl-cu13, or -cu12)"
     elif len(set(gpus)) < len(gpus):
-        reason = "NCCL does not let ranks share a card"
+        reason = "NCCL does not let ranks share a GPU"
     else:
         return Communicator(device, nccl, group)
     if group.rank == 0:

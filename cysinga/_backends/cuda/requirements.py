@@ -41,9 +41,6 @@ def gpu_holding(address: int) -> int:
     return int(import_cupy().cuda.runtime.pointerGetAttributes(address).device)
 
 
-card_count, card_holding = gpu_count, gpu_holding  # as _ops/ and the ranks' tests import them
-
-
 def _driver_trouble(runtime: Any, error: Exception) -> str:
     driver, needed = runtime.driverGetVersion() // 1000, runtime.runtimeGetVersion() // 1000
     if not driver:

@@ -6,7 +6,7 @@ needs no more code, and `Literal` limits an attribute's values. Whatever a mappi
 refused. Results are cast to the dtype that ONNX gives them.
 
 The interpreter fills in these keywords, where a mapping has them: `version`, `outputs` (how many),
-`result_type`, and `device`, `training` and `learning` from its `Run`.
+`result_type`, and `device`, `training` and `updates_stats` from its `Context`.
 """
 
 from __future__ import annotations
@@ -44,12 +44,11 @@ def as_stored(value: Value, device: Device) -> Tensor:
 
 def on_device(value: Value, device: Device) -> Tensor:
     """float16 is computed in float32, and rounded only by a Cast or at an output."""
-    result: Tensor = upcast(as_stored(value, device))
-    return result
+    return upcast(as_stored(value, device))
 
 
 def on_host(value: Value, _: object = None) -> Array:
-    """Reading a tensor makes graph mode step aside, so shapes that depend on data stay right."""
+    """Reading a tensor is a graph break, so shapes that depend on data stay right."""
     return tensor.to_numpy(value) if isinstance(value, Tensor) else value
 
 

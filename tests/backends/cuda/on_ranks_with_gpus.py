@@ -46,8 +46,8 @@ def check_nccl():
         compare(gpu, 1e-3, float16=True)
         compare(gpu, top_k=1)
     if IS_EMULATED:
-        assert emulator.CARD.counts["sums"]
-        assert emulator.CARD.counts["graphs"]
+        assert emulator.GPU.counts["sums"]
+        assert emulator.GPU.counts["graphs"]
 
 
 def check_going_through_the_host():

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from ranks import run_ranks
 
-from cysinga._backends.cuda.requirements import card_count
+from cysinga._backends.cuda.requirements import gpu_count
 
 
 def test_two_gpus_train_as_one_process_does(emulated, tmp_path):
-    if emulated is None and card_count() < 2:
+    if emulated is None and gpu_count() < 2:
         pytest.skip("NCCL needs a GPU for each rank")
     script = Path(__file__).with_name("on_ranks_with_gpus.py")
     variables = {} if emulated is None else {"EMULATED": "1"}

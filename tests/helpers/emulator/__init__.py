@@ -13,8 +13,6 @@ from emulator.gpu import GPU
 
 __all__ = ["GPU", "install"]
 
-CARD = GPU  # as the ranks' tests name it
-
 
 def install():
     """From now on, `import cupy` gives the stand-in, and cuBLAS has one too."""
