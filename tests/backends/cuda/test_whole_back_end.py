@@ -9,17 +9,20 @@ import pytest
 import cysinga
 from cysinga._backends.cuda.kernels.elementwise import TABLE, kernel_for
 from cysinga._backends.cuda.launcher import PLANNERS
+from cysinga._engine.op import OPS
 from cysinga._ops.row import KINDS, variables_in
 
 PACKAGE = Path(__file__).parents[3] / "cysinga"
 DTYPES = {"b": ["bool"], "i": ["uint8", "int32", "int64"], "f": ["float32", "float64"]}
 
 
-def test_every_kernel_of_the_cpu_has_one_on_the_gpu():
+def test_every_kernel_of_the_cpu_has_one_on_the_gpu_or_a_composite():
     names = cysinga._backends.cpu.runtime.kernel_names()
     assert {"conv2d", "add", "take"} <= names
+    optional = {name for name, op in OPS.items() if op.composite} - PLANNERS.keys()
+    missing = {n for n in names - PLANNERS.keys() if n.removesuffix("_gradient") not in optional}
     # These lay constant weights out for the CPU's registers. Graph mode does without them.
-    assert {name for name in names - PLANNERS.keys() if not name.endswith("_prepare")} == set()
+    assert {name for name in missing if not name.endswith("_prepare")} == set()
 
 
 @pytest.mark.parametrize("name", TABLE)
