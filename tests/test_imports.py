@@ -1,5 +1,6 @@
 """Imports point one way, and importing cysinga loads nothing heavy."""
 
+import graphlib
 import re
 import subprocess
 import sys
@@ -8,32 +9,62 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "cysinga"
 
 # From the bottom up. A part imports only those before it.
-ORDER = """
-    _launch _layout _blas _files _habits _prefetch _launchers _config _core _cpu _autograd _function
-    _teamwork _ops _graph _settings _validate tensor _ranks _cuda device autograd functional graph
-    distributed _tensor_file _state _measure initializer opt layer loss metric callback _model data
-    zoo _singa_states onnx _cli __main__
-""".split()  # noqa: SIM905
-UPWARD = {("_ops", "_graph.observer")}  # which imports only the core
+CORE = ["_dtypes", "_launch", "_layout", "_blas", "_core"]
+ORDER = f"""
+    _utils {" ".join(CORE)} _engine _ops _graph _backends tensor _distributed device autograd
+    functional graph distributed _io initializer opt layer loss metric data callback _model zoo
+    onnx _cli __main__
+""".split()
+
+# Taking in a CUDA array loads the GPU.
+LAZY = {("_ops.sharing", f"_backends.cuda.{name}") for name in ("device", "requirements")}
+# These may name a Model in annotations.
+NAME_MODELS = ("callback", "data")
 
 
-def imports_of(path):
-    """Those at the top level. One within a function is a hook that is only used on request."""
-    text = path.read_text("utf-8")
-    yield from re.findall(r"^from cysinga\.([\w.]+) c?import", text, re.M)
-    for names in re.findall(r"^from cysinga import (\([^)]*\)|.*)", text, re.M):
-        yield from re.findall(r"(\w+)(?: as \w+)?", re.sub("#.*", "", names))
+def sources():
+    for path in PACKAGE.rglob("*"):
+        if path.suffix in (".py", ".pyx", ".pxd", ".pxi"):
+            parts = path.relative_to(PACKAGE).with_suffix("").parts
+            module = ".".join(parts).removesuffix(".__init__")
+            if module != "__init__":
+                yield "_core" if path.suffix == ".pxi" else module, path
+
+
+def imports():
+    """(importer, imported), also from within functions and under TYPE_CHECKING."""
+    modules = {module for module, _ in sources()}
+    for importer, path in sources():
+        text = re.sub(r'""".*?"""|#[^\n]*', "", path.read_text("utf-8"), flags=re.S)
+        assert not re.search(r"^ *(c?import cysinga|from \.)", text, re.M), path
+        if importer.startswith(NAME_MODELS):
+            text = re.sub(r"if TYPE_CHECKING:\n +from cysinga._model import .*", "", text)
+        for package, names in re.findall(r"from cysinga([\w.]*) c?import (\([^)]*\)|.*)", text):
+            for name in re.findall(r"(\w+)(?: as \w+)?", names):
+                inner = f"{package}.{name}"[1:]
+                imported = inner if inner in modules else package[1:]
+                if imported and imported != importer:
+                    yield importer, imported
 
 
 def test_imports_point_down():
-    upward = set()
-    for path in PACKAGE.rglob("*"):
-        part = path.relative_to(PACKAGE).parts[0].partition(".")[0]
-        if path.suffix in (".py", ".pyx", ".pxd") and part != "__init__":
-            for module in imports_of(path):
-                if ORDER.index(module.partition(".")[0]) > ORDER.index(part):
-                    upward.add((part, module))
-    assert upward == UPWARD
+    def level(module):
+        return ORDER.index(module.partition(".")[0])
+
+    assert {pair for pair in imports() if level(pair[1]) > level(pair[0])} == LAZY
+
+
+def test_imports_have_no_cycle():
+    sorter = graphlib.TopologicalSorter()
+    for importer, imported in set(imports()) - LAZY:
+        sorter.add(importer, imported)
+    order = list(sorter.static_order())
+    assert order.index("_core") < order.index("_model.model")
+
+
+def test_the_only_private_modules_at_the_root_are_the_cores():
+    at_root = {module for module, path in sources() if path.parent == PACKAGE}
+    assert {module for module in at_root if re.match("_[^_]", module)} == set(CORE)
 
 
 def test_importing_cysinga_loads_no_extra():
