@@ -48,6 +48,7 @@ def use_every_kernel(dtype):
         functional.lrn(images, 3),
         functional.interpolate(images, scale_factor=2, mode="bilinear"),
         functional.layer_norm(rows, 4, vector, vector),
+        functional.rms_norm(rows, 4, vector),
         functional.linear(rows, leaf(4, 4), vector),
         functional.softmax(rows),
         functional.softmax_cross_entropy(rows, ids),
