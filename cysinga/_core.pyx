@@ -102,6 +102,7 @@ def host_device():
 
 @cython.final
 @cython.no_gc
+@cython.freelist(16)
 @cython.auto_pickle(False)
 cdef class Block:
     """A run of device memory: ``size`` bytes, starting ``offset`` bytes into an allocation."""
@@ -153,6 +154,7 @@ cdef class Block:
 
 
 @cython.no_gc_clear  # __dealloc__ needs the Block
+@cython.freelist(16)
 @cython.auto_pickle(False)
 cdef class Tensor:
     """Tensor(shape, device=None, dtype=float32, requires_grad=False)

@@ -11,11 +11,13 @@ cdef dict dtype_codes = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 cpdef int dtype_code(object dtype) except -1:
-    code = dtype_codes.get(dtype) if isinstance(dtype, np.dtype) else None
+    cdef int place
+    for place in range(len(dtypes)):  # far quicker than NumPy's hash
+        if dtype is dtypes[place]:
+            return place
     if isinstance(dtype, int):
         raise TypeError(f"{dtype} is not a dtype; the lengths of a shape go in one tuple")
-    if code is None and dtype is not None:
-        code = dtype_codes.get(np.dtype(dtype))
+    code = None if dtype is None else dtype_codes.get(np.dtype(dtype))
     if code is None:
         raise TypeError(
             f"dtype {dtype and np.dtype(dtype)} is not one of {', '.join(map(str, dtypes))}"

@@ -4,7 +4,7 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 
 from cysinga._core cimport Tensor, allocate
-from cysinga._engine.autograd cimport call_and_record, copy_into, record_view
+from cysinga._engine.autograd cimport call_and_record, copy_into, record_view, wants_record
 from cysinga._launch cimport cs_compute_dtype, cs_is_float, cs_promote
 
 
@@ -25,6 +25,29 @@ def set_tracer(new):
     Py_XDECREF(tracer)
     tracer = NULL if new is None else <PyObject*>new
     return previous
+
+
+cdef class NoContext:
+    """What `forward` gets if no gradient is wanted. It keeps nothing, so calls can share it."""
+
+    cdef readonly tuple needs_input_grad
+
+    def __setattr__(self, name, value):
+        pass
+
+    def save_for_backward(self, *tensors):
+        pass
+
+
+cdef dict no_contexts = {}
+
+
+cdef NoContext no_context(int arity):
+    cdef NoContext context = no_contexts.get(arity)
+    if context is None:
+        context = NoContext()
+        context.needs_input_grad, no_contexts[arity] = (False,) * arity, context
+    return context
 
 
 cdef class Op:
@@ -65,6 +88,8 @@ cdef class Op:
     cdef object dispatch(self, tuple arguments):
         if tracer != NULL:
             return (<object>tracer)(self, arguments)
+        if self.upcast is None:
+            return self.run(arguments, False)
         return self.run_upcast(arguments, False)
 
     cdef object run_upcast(self, tuple arguments, bint decompose):
@@ -90,7 +115,9 @@ cdef class Op:
         if self.backward is None:
             return self.forward(*arguments)
         if self.kind != "view":
-            return call_and_record(self, arguments)
+            if wants_record(arguments):
+                return call_and_record(self, arguments)
+            return self.forward(*((no_context(len(arguments)),) + arguments))
         view = self.forward(*arguments)
         if view is not None:
             record_view(<Tensor?>view, arguments, self.backward)

@@ -70,7 +70,7 @@ def _forward(
     inputs = *map(_with_dense_rows, (query, key, value)), mask, noise
     y = _empty_rows_like(query, value.shape[-1])
     context.settings = settings[:1], settings[1:]
-    launch("attention", (y,), inputs, *context.settings)
+    launch("attention", (y,), inputs, settings[:1], settings[1:])
     context.save_for_backward(*inputs)
     return y
 

@@ -113,7 +113,7 @@ def item(x: Tensor) -> Any:
     """The one element, as a Python number."""
     if x.size != 1:
         raise ValueError(f"item: a tensor of shape {x.shape} is not one number")
-    return to_numpy(x).item()
+    return read_on_host(x).item()
 
 
 @method

@@ -32,10 +32,11 @@ _PARTS_PER_LAUNCH = 11
 
 
 def _concatenate_forward(context: Any, axis: int, *parts: Tensor) -> Tensor:
-    context.axis, context.lengths = axis, [part.shape[axis] for part in parts]
+    lengths = [part.shape[axis] for part in parts]
+    context.axis, context.lengths = axis, lengths
     first = parts[0]
     result = empty(
-        replaced(first.shape, axis, sum(context.lengths)),
+        replaced(first.shape, axis, sum(lengths)),
         promote_types(*(part.dtype for part in parts)),
         first.device,
         channels_last=first.ndim == 4 and first._is_channels_last and not first.is_contiguous(),

@@ -33,8 +33,7 @@ def _axes(name: str, x: Tensor, axis: Axes) -> Shape:
 
 
 def _count(x: Tensor, axes: Shape) -> int:
-    shape = x.shape
-    return math.prod([shape[axis] for axis in axes])
+    return math.prod(map(x.shape.__getitem__, axes))
 
 
 def _finish(result: Tensor, axes: Shape, keepdims: bool) -> Tensor:
@@ -52,7 +51,7 @@ REDUCE = Op("reduce", reduce)
 def _sum_forward(
     context: Any, x: Tensor, axes: Shape, dtype: DType, divisor: float, keepdims: bool
 ) -> Tensor:
-    if context.needs_input_grad[0]:
+    if x.requires_grad:
         context.settings = x.shape, axes, divisor
     return reduce("sum", x, axes, dtype, None, divisor, keepdims)
 
@@ -79,7 +78,9 @@ def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         >>> x.sum().item(), x.sum(0).tolist(), x.sum(-1, keepdims=True).tolist()
         (15, [3, 5, 7], [[3], [12]])
     """
-    return SUM(x, _axes("sum", x, axis), x.dtype if x._is_float else int64, 1, keepdims)
+    if type(x) is not Tensor:  # on a small tensor, even this call would show
+        require_tensor("sum", x)
+    return SUM(x, some_axes("sum", axis, x.ndim), x.dtype if x._is_float else int64, 1, keepdims)
 
 
 @method

@@ -152,8 +152,11 @@ def reduce(
     str kernel, Tensor x not None, tuple axes, dtype, centre=None, divisor=1, bint keepdims=True
 ):
     """Launch a reduction."""
-    cdef cs_view shape = x.view
+    cdef cs_view shape
     cdef int axis
+    start(&shape, x)
+    for axis in range(x.view.ndim):
+        append(&shape, x.view.shape[axis], 0)
     for axis in axes:
         shape.shape[axis] = 1
     cdef Tensor result = allocate(x.memory.device, &shape, dtype_code(dtype), False)

@@ -60,9 +60,11 @@ def _diagonal(x: Tensor, offset: int, down: int, across: int) -> Tensor:
 
 
 def _flip(x: Tensor, axes: Shape) -> Tensor:
-    key = tuple([slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim)])
-    flipped: Tensor = shapes.sliced(x, key)
-    return flipped
+    strides, shift = list(x._strides), 0
+    for axis in axes:
+        shift += (x.shape[axis] - 1) * strides[axis]
+        strides[axis] = -strides[axis]
+    return x._view(x.shape, strides, shift)
 
 
 # RESHAPE gives None if no strides will do, and SLICE for a key that is not plain.
