@@ -11,6 +11,7 @@ _MOVED = {
     "cysinga._cuda": "cysinga._backends.cuda",
     "cysinga._cuda.device": "cysinga._backends.cuda.device",
     "cysinga._function": "cysinga._engine.function",
+    "cysinga._graph.observer": "cysinga._engine.observer",
     "cysinga._model.encodings": "cysinga.data._encodings",
     "cysinga._model.preprocessing": "cysinga.data._preprocessing",
     "cysinga._ranks": "cysinga._distributed",

@@ -91,6 +91,11 @@ def test_functions_classes_and_methods_pickled_by_reference(release):
 
 
 @each_release
+def test_a_pickled_profile_prints(release):
+    assert "(no layer) 2 " in " ".join(str(pickle.loads(pickled(release, "profile"))).split())
+
+
+@each_release
 def test_what_opens_a_pickled_gpu_is_found(release):
     # In a process of its own, since it loads the GPU's back end.
     code = "import pickle, sys; assert callable(pickle.load(sys.stdin.buffer))"

@@ -369,6 +369,12 @@ def write_foreign_graph():
     onnx.save(graph, "foreign.onnx")
 
 
+def a_profile():
+    with cs.profile() as profile:
+        cs.tensor.ones(3).exp()
+    return profile
+
+
 def write_pickles():
     by_name, refused = {}, []
     for name in references():
@@ -385,6 +391,7 @@ def write_pickles():
 
         add("references", pickle.dumps(by_name))
         add("gpu", GPU_OPENER)
+        add("profile", pickle.dumps(a_profile()))
         expected = {}
         for group, make in PICKLED.items():
             cs.seed(0)
