@@ -83,7 +83,7 @@ def _bmm_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | Non
     )
 
 
-BMM = Op("bmm", _bmm_forward, _bmm_backward)
+BMM = Op("matmul", _bmm_forward, _bmm_backward)
 
 
 def _pair(name: str, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
@@ -139,7 +139,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return as_type(BMM(as_type(a, working), as_type(b, working)), dtype)
 
 
-MATMUL = composite("matmul")(_matmul)
+MATMUL = composite("matmul_nd")(_matmul)
 
 
 def _matmul_in_place(a: Tensor, b: Operand) -> Tensor:
