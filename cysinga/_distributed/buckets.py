@@ -6,10 +6,18 @@ import functools
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cysinga import tensor
-from cysinga._core import Tensor, dtype_code, empty_like, host_device, launch, observer
+from cysinga._core import (
+    Tensor,
+    compute_dtype,
+    dtype_code,
+    empty_like,
+    host_device,
+    launch,
+    observer,
+)
 from cysinga._distributed.all_reduce import AllReduce, SparseAllReduce
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import on_host, unobserved
@@ -46,7 +54,7 @@ class Bucket:
     ) -> None:
         self.parameters, self._group = parameters, group
         size, device = sum(p.size for p in parameters), parameters[0].device
-        dtype = _summed_as(parameters[0])
+        dtype = compute_dtype(parameters[0].dtype)
         half, top_k, threshold = compression
         sent_as = tensor.float16 if half else dtype
         self._rounding_error: Tensor | None = None
@@ -117,18 +125,16 @@ class Buckets:
         return {p: part for bucket in self.buckets for p, part in bucket.residuals.items()}
 
 
-def _summed_as(parameter: Tensor) -> Any:
-    return tensor.float32 if parameter.dtype is tensor.float16 else parameter.dtype
-
-
 def _partition(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
     sizes = [p.size * p.dtype.itemsize for p in parameters]
     limit = min(max(sum(sizes) // BUCKETS, LEAST_BYTES), MOST_BYTES)
     members: list[Tensor] = []
     filled = 0
     for parameter, size in zip(parameters, sizes, strict=True):
-        kind = parameter.device, _summed_as(parameter)
-        if members and (filled >= limit or kind != (members[0].device, _summed_as(members[0]))):
+        kind = parameter.device, compute_dtype(parameter.dtype)
+        if members and (
+            filled >= limit or kind != (members[0].device, compute_dtype(members[0].dtype))
+        ):
             yield members
             members, filled = [], 0
         members.append(parameter)
