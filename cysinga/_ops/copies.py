@@ -3,25 +3,10 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cysinga._core import (
-    Device,
-    Tensor,
-    as_dtype,
-    copy_of,
-    empty,
-    empty_like,
-    host_device,
-)
+from cysinga._core import Device, Tensor, as_dtype, copy_of, empty, empty_like, host_device
 from cysinga._engine.autograd import check_writable, copy_into
 from cysinga._engine.op import Op
-from cysinga._ops.arguments import (
-    DType,
-    Operand,
-    broadcasts_to,
-    float64,
-    method,
-    require_tensor,
-)
+from cysinga._ops.arguments import DType, Operand, broadcasts_to, float64, method, require_tensor
 from cysinga._ops.elementwise import fit_number
 from cysinga._ops.exchange import as_tensor
 

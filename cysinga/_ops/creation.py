@@ -5,15 +5,7 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cysinga._core import (
-    Device,
-    Tensor,
-    as_dtype,
-    empty,
-    empty_like,
-    is_float,
-    launch,
-)
+from cysinga._core import Device, Tensor, as_dtype, empty, empty_like, is_float, launch
 from cysinga._engine.op import primitive
 from cysinga._ops.arguments import (
     Operand,

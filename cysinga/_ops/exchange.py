@@ -7,16 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from cysinga._core import (
-    DTYPES,
-    Device,
-    Tensor,
-    bind,
-    copy_of,
-    empty,
-    host_device,
-    launch,
-)
+from cysinga._core import DTYPES, Device, Tensor, bind, copy_of, empty, host_device, launch
 from cysinga._engine.observer import graph_break, host_read
 from cysinga._engine.op import primitive
 from cysinga._ops import host, transfers  # noqa: F401

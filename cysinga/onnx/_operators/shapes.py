@@ -11,14 +11,7 @@ from cysinga._core import empty
 from cysinga._engine.op import composite
 from cysinga._ops.arguments import broadcast_shapes, one_axis, some_axes
 from cysinga._ops.views import narrow
-from cysinga.onnx._operators.table import (
-    Array,
-    Either,
-    Number,
-    Numbers,
-    Setting,
-    operator,
-)
+from cysinga.onnx._operators.table import Array, Either, Number, Numbers, Setting, operator
 from cysinga.tensor import Tensor
 
 Order = Literal["DCR", "CRD"]

@@ -2,14 +2,7 @@
 
 from cysinga import functional, tensor
 from cysinga.device import Device
-from cysinga.onnx._operators.table import (
-    EitherSetting,
-    Number,
-    Numbers,
-    Setting,
-    on_host,
-    operator,
-)
+from cysinga.onnx._operators.table import EitherSetting, Number, Numbers, Setting, on_host, operator
 from cysinga.tensor import Tensor
 
 
