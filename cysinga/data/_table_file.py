@@ -197,12 +197,12 @@ def _rows(path: Path, lines: Sequence[str], separator: str) -> Iterator[_Row]:
                 return
             written = lines[line - 1 : reader.line_num]
             if reader.line_num > line and _swallows_rows(cells, written, separator):
-                raise csv.Error("a quote opens on it, and is not closed")
+                raise ValueError(f"{path}, line {line}: a quote opens on it, and is not closed")
             if any(cells := list(map(str.strip, cells))):
                 yield _Row(line, cells)
             line = reader.line_num + 1
-    except csv.Error as error:
-        cause = "a value is too long, or a quote is not closed" if "limit" in str(error) else error
+    except csv.Error:  # with no NUL or carriage return left, only its limit on a field's size
+        cause = "a value is too long, or a quote is not closed"
         raise ValueError(f"{path}, line {line}: {cause}") from None
 
 
