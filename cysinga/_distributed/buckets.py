@@ -125,16 +125,17 @@ class Buckets:
         return {p: part for bucket in self.buckets for p, part in bucket.residuals.items()}
 
 
+def _bucket_key(parameter: Tensor) -> tuple[object, object]:
+    return parameter.device, compute_dtype(parameter.dtype)
+
+
 def _partition(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
     sizes = [p.size * p.dtype.itemsize for p in parameters]
     limit = min(max(sum(sizes) // BUCKETS, LEAST_BYTES), MOST_BYTES)
     members: list[Tensor] = []
     filled = 0
     for parameter, size in zip(parameters, sizes, strict=True):
-        kind = parameter.device, compute_dtype(parameter.dtype)
-        if members and (
-            filled >= limit or kind != (members[0].device, compute_dtype(members[0].dtype))
-        ):
+        if members and (filled >= limit or _bucket_key(parameter) != _bucket_key(members[0])):
             yield members
             members, filled = [], 0
         members.append(parameter)
