@@ -27,6 +27,8 @@ docs: .venv/has-docs
 	$(BIN)/sphinx-build -q -W docs docs/_build
 
 bench: .venv/has-bench
+	$(BIN)/python benchmarks/published.py
+	$(BIN)/python benchmarks/products.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/training.py --others
 	$(BIN)/python benchmarks/tensors.py

@@ -1,11 +1,34 @@
-"""Timing several contenders fairly on a noisy machine."""
+"""Checking and timing several contenders fairly on a noisy machine."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import cysinga as cs
 
 # The peers' idle workers spin for a while, and would slow the next contender.
 PAUSE = 0.25
+
+
+class AtPrecision(NamedTuple):
+    """A call that sets its precision first."""
+
+    precision: Any
+    call: Callable[[], Any]
+
+    def __call__(self) -> Any:
+        cs.set_matmul_precision(self.precision)
+        return self.call()
+
+
+def require_close(what: str, ours: object, theirs: object, tolerance: float) -> None:
+    error = np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(theirs)
+    if not error < tolerance:
+        sys.exit(f"{what} differs from the peer's by {error:.2g}")
 
 
 def medians(

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 import numpy as np
-from contest import medians
+from contest import medians, require_close
 from nets import MAIN, OTHERS, RECIPE, Work
 from scipy.linalg.blas import sgemm
 
@@ -42,12 +42,6 @@ def in_float64(x: np.ndarray) -> np.ndarray:
 def our_step(net: cs.FeedForwardNet, x: np.ndarray, y: np.ndarray) -> Callable[[], object]:
     batch = tensor.from_numpy(x), tensor.from_numpy(y)
     return lambda: net.train_on_batch(*batch)
-
-
-def require_close(what: str, ours: object, theirs: object, tolerance: float) -> None:
-    error = np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(theirs)
-    if not error < tolerance:
-        sys.exit(f"{what} differs from the peer's by {error:.2g}")
 
 
 def training_calls(work: Work, compiled: bool) -> Calls:
