@@ -7,7 +7,6 @@ from cysinga._core import Tensor, empty, launch
 from cysinga._engine.op import ALL, Op
 from cysinga._ops.arguments import Shape, ShapeLike, require_floats
 from cysinga._ops.copies import channels_last, contiguous
-from cysinga._ops.joining import pad
 from cysinga._ops.reductions import sum
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
 from cysinga._ops.views import reshape
@@ -25,7 +24,9 @@ class Geometry(NamedTuple):
     strides: Shape
     pads: Shape
     dilations: Shape
-    extra: Shape  # more padding at the end: of x or, for a transpose, of the result
+    # More padding at the end: of x or, for a transpose, of the result. Kernels need not be told,
+    # as they see the shape of the result, and take x for zero outside its bounds.
+    extra: Shape
     groups: int
 
 
@@ -53,20 +54,16 @@ def _bias_gradient(context: Any, dy: Tensor) -> Tensor | None:
 def _forward(
     context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, geometry: Geometry
 ) -> Tensor:
-    if any(geometry.extra):
-        x = pad(x, [(0, n) for n in (0, 0, *geometry.extra)])
     _save(context, x, weight, geometry)
     return _run("conv2d", shape, geometry, x, weight, None if bias is None else contiguous(bias))
 
 
 def _backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), (x_shape, weight_shape, geometry) = context.saved_tensors, context.settings
-    dy, dx = channels_last(dy), None
+    dy = channels_last(dy)
     dbias = _bias_gradient(context, dy)
     dweight = None if x is None else _run("conv2d_filter_gradient", weight_shape, geometry, x, dy)
-    if weight is not None:
-        dx = _run("conv2d_input_gradient", x_shape, geometry, dy, weight)
-        dx = dx[(..., *(slice(-n or None) for n in geometry.extra))]
+    dx = None if weight is None else _run("conv2d_input_gradient", x_shape, geometry, dy, weight)
     return dx, dweight, dbias
 
 
@@ -138,7 +135,7 @@ def check_named_padding(name: str, padding: str, strides: Shape) -> None:
         raise ValueError(f"{name}: padding='same' needs a stride of 1, not {strides}")
 
 
-def _convolve(
+def convolve(
     name: str,
     axes: int,
     x: Tensor,
@@ -148,13 +145,14 @@ def _convolve(
     padding: Padding,
     dilation: ShapeLike,
     groups: int,
+    extra: Shape = (),
 ) -> Tensor:
     groups = whole_number(name, "groups", groups, least=1)
     filters = _check_operands(name, axes, x, weight, bias, groups, transposed=False)
     strides = per_axis(name, "stride", stride, 1, axes)
     dilations = per_axis(name, "dilation", dilation, 1, axes)
     spans = [gap * (taps - 1) for gap, taps in zip(dilations, weight.shape[2:], strict=True)]
-    extra = (0,) * axes
+    extra = extra or (0,) * axes
     if isinstance(padding, str):
         check_named_padding(name, padding, strides)
         if padding == "same":  # an odd zero goes at the end
@@ -190,7 +188,7 @@ def conv1d(
         >>> functional.conv1d(x, tensor.from_numpy([[[-1.0, 1.0]]])).tolist()
         [[[1.0, 2.0, 4.0]]]
     """
-    return _convolve("conv1d", 1, x, weight, bias, stride, padding, dilation, groups)
+    return convolve("conv1d", 1, x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -222,7 +220,7 @@ def conv2d(
         >>> functional.conv2d(x, weight, stride=2, padding=1).shape
         (8, 16, 16, 16)
     """
-    return _convolve("conv2d", 2, x, weight, bias, stride, padding, dilation, groups)
+    return convolve("conv2d", 2, x, weight, bias, stride, padding, dilation, groups)
 
 
 def check_output_padding(name: str, extra: Shape, strides: Shape, dilations: Shape) -> None:

@@ -13,6 +13,7 @@ from cysinga import functional, tensor
 from cysinga._core import is_float
 from cysinga._ops.arguments import broadcast_shapes, broadcasts_to
 from cysinga.onnx._graph import Graph, Node
+from cysinga.onnx._operators.convolution import convolve
 from cysinga.onnx._operators.reductions import log_softmax
 from cysinga.onnx._operators.table import Array, Either, Operator, Value
 from cysinga.tensor import Tensor
@@ -166,6 +167,33 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | None:
     if weight.ndim != 2 or bias.shape != weight.shape[1:] or x.shape[-1:] != weight.shape[:1]:
         return None
     return functional.linear(x, weight.T, bias)
+
+
+@_fused("padded conv", ("Conv:conv", ("Pad:pad", "x", "widths", "fill", "axes"), "weight", "bias"))
+def _padded_conv(
+    x: Tensor,
+    widths: Either | None,
+    fill: Either | None,
+    axes: Either | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    conv: Mapping[str, Any],
+    pad: Mapping[str, Any],
+) -> Tensor | None:
+    """As in nets that come from TensorFlow, whose padding may be uneven."""
+    is_zero = pad.get("value", 0) == 0 if fill is None else _scalar(fill, 1) == 0
+    if isinstance(widths, Tensor) or axes is not None or pad["mode"] != "constant" or not is_zero:
+        return None
+    outer = pad["pads"] if widths is None else widths.ravel().tolist()
+    own = conv.get("pads") or [0] * (2 * x.ndim - 4)
+    if conv["auto_pad"] != "NOTSET" or not len(outer) == 2 * x.ndim == len(own) + 4:
+        return None
+    before, after = outer[: x.ndim], outer[x.ndim :]
+    if min(*outer, *own) < 0 or any(before[:2] + after[:2]) or not x.size:
+        return None
+    pads = [a + b for a, b in zip(before[2:] + after[2:], own, strict=True)]
+    return convolve(x, weight, bias, **{**conv, "pads": pads})
 
 
 def fuse(graph: Graph, constants: Mapping[str, Array]) -> Graph:

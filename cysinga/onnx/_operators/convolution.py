@@ -3,6 +3,7 @@
 from functools import reduce
 
 from cysinga import functional, tensor
+from cysinga._ops import convolution
 from cysinga.onnx._operators.shapes import padded
 from cysinga.onnx._operators.table import Weight, operator
 from cysinga.onnx._operators.windows import AutoPad, Window, as_2d, windows_over
@@ -34,10 +35,11 @@ def _conv(
     if len(windows) == 1:
         return _conv(x[:, :, None], weight[:, :, None], bias, as_2d(windows), groups).squeeze(2)
     if len(windows) == 2:
-        _, strides, dilations, *_ = zip(*windows, strict=True)
-        pads = [min(window.before, window.after) for window in windows]
-        x = padded(x, [(w.before - p, w.after - p) for w, p in zip(windows, pads, strict=True)])
-        return functional.conv2d(x, weight, bias, strides, pads, dilations, groups)
+        _, strides, dilations, pads, _ = zip(*windows, strict=True)
+        extra = tuple([window.after - window.before for window in windows])
+        return convolution.convolve(
+            "conv2d", 2, x, weight, bias, strides, pads, dilations, groups, extra
+        )
     first, *rest = windows
     depth = first.count(x.shape[2])
     x = padded(x, [(first.before, first.after)] + [(0, 0)] * len(rest))
