@@ -56,8 +56,9 @@ rows = custom_target(
 )
 float_sources = [rows]
 foreach name : [
-  'casts', 'conv', 'conv_depthwise', 'conv_direct', 'conv_packing', 'matmul', 'reduce_integers',
-  'transpose', 'variant', 'winograd', 'winograd_products', 'winograd_transforms',
+  'casts', 'conv', 'conv_depthwise', 'conv_direct', 'conv_packing', 'gemm', 'gemm_packing',
+  'gemm_tiles', 'matmul', 'reduce_integers', 'transpose', 'variant', 'winograd',
+  'winograd_products', 'winograd_transforms',
 ]
   float_sources += files('cysinga/_backends/cpu/simd' / name + '.c')
 endforeach

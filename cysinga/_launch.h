@@ -27,7 +27,7 @@ typedef struct {
     double reals[CS_MAX_REALS];
 
     /* Filled in by the device. */
-    int threads;
+    int threads, precision;
     char *workspace;
     const void *table; /* for a driver that serves many kernels: which one this is */
 

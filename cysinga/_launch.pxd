@@ -19,7 +19,7 @@ cdef extern from "cysinga/_launch.h" nogil:
         int outputs, operands
         int64_t ints[CS_MAX_INTS]
         double reals[CS_MAX_REALS]
-        int threads
+        int threads, precision
         char* workspace
         const void* table
         int faulted

@@ -68,16 +68,17 @@ def _folded(conv: Node, norm: Node) -> list[Node]:
 def pack_weights(nodes: list[Node], device: Device) -> list[Node]:
     """Pack or transform constant filters and right operands of products, in nodes of their own."""
     constant, result = _constant_buffers(nodes), []
-    matrices: dict[BufferView, BufferView] = {}  # each is packed once, for all its uses
+    matrices: dict[tuple[BufferView, int], BufferView] = {}  # each is packed once for all uses
     for node in nodes:
         name = "weight" if node.kernel == "conv2d" else "b"
         weight = node.arguments.get(name)
         if weight and weight.buffer in constant and (prepare := _packing(node, weight, device)):
-            packed = matrices.get(weight, prepare.outputs[0])
+            key = weight, prepare.outputs[0].nbytes  # the size tells 16 bits from 32
+            packed = matrices.get(key, prepare.outputs[0])
             ready = node.with_arguments(**{name: weight._replace(buffer=None)}, packed=packed)
             if device._workspace(ready) is not None:
-                result += [] if weight in matrices else [prepare]
-                matrices |= {weight: packed} if node.kernel == "matmul" else {}
+                result += [] if key in matrices else [prepare]
+                matrices |= {key: packed} if node.kernel == "matmul" else {}
                 node = ready
         result.append(node)
     return result
@@ -89,7 +90,9 @@ def _packing(node: Node, weight: BufferView, device: Device) -> Node | None:
     if node.kernel == "conv2d":
         x, y = (view._replace(buffer=None) for view in (node.arguments["x"], node.outputs[0]))
         prepare.inputs, prepare.ints = [x, weight, y], node.with_arguments(packed=None).ints
-    elif len(weight.shape) != 2:
+    elif len(weight.shape) == 2:
+        prepare.inputs.append(node.arguments["a"]._replace(buffer=None))
+    else:
         return None
     count = (device._workspace(prepare) or 0) // weight.dtype.itemsize
     outputs = [new_view((count,), weight.dtype)]

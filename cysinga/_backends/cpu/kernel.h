@@ -72,6 +72,18 @@ typedef struct {
                       int64_t rows, int64_t columns);
 } cs_variant;
 
+typedef struct {
+    int64_t first_cache, second_cache; /* in bytes, of one core */
+    int has_vnni;
+    int adds_beside_products; /* integer additions have pipes of their own, as from Zen 3 on */
+} cs_processor;
+
+extern cs_processor cs_cpu;
+
+/* A launch's precision: whether float32 products may round their operands to 16-bit integers. The
+ * last is for tests, on processors where that is never quicker. */
+enum { CS_FLOAT32_PRODUCTS, CS_INT16_IF_QUICKER, CS_INT16_ALWAYS };
+
 /* The variants in this build that this processor can run, slowest first; NULL past the last. */
 const cs_variant *cs_runnable_variant(int index);
 

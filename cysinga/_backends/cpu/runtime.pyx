@@ -26,6 +26,7 @@ cdef list portable = []  # the kernels written in Cython, which serve every vari
 cdef dict tables = {}  # variant -> name -> Candidate. Never dropped: a thread may be using one
 cdef dict candidates = {}
 cdef int threads = 1
+cdef int precision = 0
 
 
 cdef const cs_variant* simd() noexcept nogil:
@@ -91,7 +92,7 @@ cdef dict build_table(const cs_variant* chosen):
 
 cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except NULL:
     cdef Candidate candidate = candidates.get(name)
-    launch.threads, launch.workspace = threads, NULL
+    launch.threads, launch.precision, launch.workspace = threads, precision, NULL
     while candidate is not None:
         if cs_takes_dtypes(&candidate.kernel, launch):
             launch.table = candidate.kernel.table
@@ -143,3 +144,11 @@ def set_threads(count):
 
 def get_threads():
     return threads
+
+
+FLOAT32_PRODUCTS, INT16_IF_QUICKER, INT16_ALWAYS = range(3)  # as in kernel.h
+
+
+def set_precision(int allowed):
+    global precision
+    precision = allowed

@@ -133,6 +133,7 @@ static int64_t convolve(const cs_launch *launch, char *memory) {
         .bias = direction == FORWARD ? (const float *)launch->views[3].data : NULL,
         .after = epilogue_of(launch, direction == INPUT_GRADIENT ? 3 : 4),
         .threads = launch->threads,
+        .precision = launch->precision,
     };
     int64_t groups = problem.depthwise ? 1 : ints[CS_GROUPS], most = 0;
     if (!(algorithms & CS_DIRECT)) return CS_DECLINE;

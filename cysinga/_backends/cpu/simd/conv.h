@@ -15,7 +15,7 @@ typedef struct {
     int depthwise; /* then filter k sees only channel k */
     const float *bias;
     epilogue after;
-    int threads;
+    int threads, precision;
     /* Constant filters can be packed ahead of time, into `prepared`, by a call that does no more.
      */
     enum { PACK_AND_RUN, PACK_ONLY, RUN_ONLY } stage;

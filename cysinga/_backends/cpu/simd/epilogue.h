@@ -18,6 +18,8 @@ INLINE epilogue epilogue_of(const cs_launch *launch, int first_operand) {
                       (int)launch->ints[CS_RELU]};
 }
 
+INLINE int has_work(const epilogue *after) { return after->addend || after->mask || after->relu; }
+
 INLINE void finish(const epilogue *after, real *out, int64_t offset, vec value, int64_t lanes) {
     if (after->addend) value += load_first(after->addend + offset, lanes);
     if (after->relu) value = keep(~(value <= 0), value);

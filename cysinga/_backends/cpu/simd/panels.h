@@ -6,7 +6,6 @@
 
 /* This much of a panel stays in the first cache while the rows pass over it. */
 enum { PANEL_DEPTH = 256 };
-enum { LINE = 64 / sizeof(real) };
 
 typedef struct {
     const real *data;
@@ -18,11 +17,6 @@ INLINE matrix from_corner(matrix a, int64_t row, int64_t column) {
 }
 
 INLINE matrix flipped(matrix a) { return (matrix){a.data, a.across, a.down}; }
-
-/* Start bringing `count` elements into the second cache. */
-INLINE void fetch(const real *from, int64_t count) {
-    for (int64_t i = 0; i < count; i += LINE) __builtin_prefetch(from + i, 0, 2);
-}
 
 /* One of a batch of matrices, which are the last two axes. */
 static inline matrix matrix_of(const cs_view *view, int64_t index) {
@@ -88,7 +82,6 @@ TILE_FUNCTION(tile_by_rows, TILE_ROWS, TILE_VECTORS, a->down, 1, TILE_ROWS)
 TILE_FUNCTION(tile_by_columns, TILE_ROWS, TILE_VECTORS, 1, a->across, TILE_ROWS)
 TILE_FUNCTION(any_tile, TILE_ROWS, TILE_VECTORS, a->down, a->across, rows)
 TILE_FUNCTION(low_tile, FEWER_ROWS, TILE_VECTORS, a->down, a->across, rows)
-TILE_FUNCTION(narrow_tile, TILE_ROWS, 1, a->down, a->across, rows)
 
 /* c = start + a @ panel, for up to TILE_ROWS rows. */
 INLINE void multiply_tile(real *c, int64_t c_stride, origin start, const matrix *a, int64_t rows,

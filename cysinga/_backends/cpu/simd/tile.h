@@ -34,6 +34,9 @@ INLINE vec multiply_add(vec a, vec b, vec sum) {
     /* The tile needs 15 of the 16 registers. Left to choose the form, GCC moves and spills sums. */
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
+#elif defined(__AVX512F__) && !defined(CS_DOUBLE)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
 #else
     return a * b + sum;
 #endif
@@ -59,13 +62,6 @@ INLINE void add_products(tile sums, int rows, int vectors, const real *const *a,
             add_outer_product(sums, rows, vectors, a, at, b);
     for (; depth > 0; depth--, at += stride, b += PANEL)
         add_outer_product(sums, rows, vectors, a, at, b);
-}
-
-/* The same, with `at` taken from a list. */
-INLINE void add_gathered_products(tile sums, int rows, int vectors, const real *const *a,
-                                  const int64_t *places, const real *b, int64_t depth) {
-    for (const int64_t *end = places + depth; places < end; places++, b += PANEL)
-        add_outer_product(sums, rows, vectors, a, *places, b);
 }
 
 /* Into consecutive rows of a panel. */

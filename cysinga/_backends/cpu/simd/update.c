@@ -39,11 +39,6 @@ static void run_sgd(cs_launch *launch) {
 
 enum { ADAGRAD, RMSPROP, ADAM };
 
-INLINE vec root(vec value) {
-    UNROLLED_FOR (int i = 0; i < LANES; i++) value[i] = sqrt(value[i]);
-    return value;
-}
-
 INLINE vec peak(vec a, vec b) {
     UNROLLED_FOR (int i = 0; i < LANES; i++) a[i] = a[i] < b[i] ? b[i] : a[i];
     return a;
@@ -83,7 +78,7 @@ static void adaptive_part(void *data, int64_t task, int thread) {
             step = momentum * load_first(velocity + i, end - i) + rest * step;
             store_first(velocity + i, step, end - i);
         }
-        step /= root(square) * unbias + eps;
+        step /= square_root(square) * unbias + eps;
         if (rule == RMSPROP && velocity) {
             step += momentum * load_first(velocity + i, end - i);
             store_first(velocity + i, step, end - i);

@@ -14,6 +14,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+/* GCC gives this to the loop around it, if it ends the body of one that has no increment. */
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
 /* A loop whose iterations may run at once, even if its output is one of its inputs. */
 #if defined(__clang__)
@@ -38,13 +39,15 @@ typedef int32_t integer;
 #define OF_REAL(name) OF_VARIANT(JOIN(name, float))
 #endif
 
-enum { LANES = CS_VECTOR_BYTES / sizeof(real) };
+enum { LANES = CS_VECTOR_BYTES / sizeof(real), LINE = 64 / sizeof(real) };
+enum { REGISTERS = CS_VECTOR_BYTES == 64 ? 32 : 16 };
 
 /* Elements worth handing to another thread. */
 enum { TASK_ELEMENTS = 16384 };
 
 typedef real vec __attribute__((vector_size(CS_VECTOR_BYTES)));
 typedef integer ivec __attribute__((vector_size(CS_VECTOR_BYTES)));
+typedef uint32_t uvec __attribute__((vector_size(CS_VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(CS_VECTOR_BYTES), aligned(4), may_alias));
 
 INLINE vec splat(real value) { return value - (vec){0}; }
@@ -63,10 +66,23 @@ INLINE vec swap_lanes(vec value, int distance) {
     return swapped;
 }
 
-INLINE ivec first_lanes(int64_t count) {
+INLINE ivec lane_numbers(void) {
     ivec lane;
     UNROLLED_FOR (int i = 0; i < LANES; i++) lane[i] = i;
-    return lane < (integer)count;
+    return lane;
+}
+
+INLINE ivec first_lanes(int64_t count) { return lane_numbers() < (integer)count; }
+
+INLINE vec square_root(vec value) {
+    UNROLLED_FOR (int i = 0; i < LANES; i++)
+        value[i] = sizeof(real) == 4 ? __builtin_sqrtf(value[i]) : __builtin_sqrt(value[i]);
+    return value;
+}
+
+/* Start bringing `count` elements into the second cache. */
+INLINE void fetch(const real *from, int64_t count) {
+    for (int64_t i = 0; i < count; i += LINE) __builtin_prefetch(from + i, 0, 2);
 }
 
 /* The first `count` lanes, or all if there are fewer. Memory beyond them is not touched. */
@@ -88,6 +104,9 @@ INLINE void store_first(real *to, vec value, int64_t count) {
         store(to, value);
         return;
     }
+#if defined(__AVX512F__) && !defined(CS_DOUBLE)
+    _mm512_mask_storeu_ps(to, (__mmask16)((1u << count) - 1), value);
+#else
     real lanes[LANES];
     const real *from = lanes;
     store(lanes, value);
@@ -96,6 +115,7 @@ INLINE void store_first(real *to, vec value, int64_t count) {
             memcpy(to, from, part * sizeof(real));
             to += part, from += part;
         }
+#endif
 }
 
 /* Calls body(..., channel, vectors, lanes) to cover `count` channels: four vectors at a time while

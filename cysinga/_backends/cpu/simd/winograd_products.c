@@ -1,7 +1,7 @@
 /* The matrix products between the transforms. */
 #include "winograd.h"
 
-enum { STEPS_PER_FETCH = 4, LINE = 16 };
+enum { STEPS_PER_FETCH = 4 };
 
 /* Where a tile of `depth` steps should fetch from; `idle` once all is fetched. */
 INLINE const float *take_fetches(upcoming *ahead, int64_t depth, const float *idle) {

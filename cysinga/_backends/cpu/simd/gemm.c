@@ -1,0 +1,488 @@
+/* Cutting a matrix product into tasks, and those into pieces that suit the caches.
+ *
+ * A slab is a few blocks of the depth. A group of b's panels, one slab deep, stays in the second
+ * cache while strips of a pass over it, each from the first. An operand that several tasks need is
+ * packed once, beforehand. A task packs any other just before use, having fetched it meanwhile. */
+#include "gemm.h"
+
+enum { TASK_PRODUCTS = 1 << 17, TASKS_PER_THREAD = 8 };
+enum { MOST_ROWS = 20 * BAND, MOST_SHARED = 1 << 24, MOST_SLAB_BLOCKS = 8 };
+/* A deep product with few results is summed in parts, which the threads share out. */
+enum { FEW_RESULTS = 3 << 15, PART_DEPTH = 1024, MOST_PARTS = 32, PARTS_ELEMENTS = 1 << 20 };
+enum { MOST_SHARE = 32 }; /* fetches that one tile makes for an operand */
+
+/* Bands of a or panels of b, from those with this first element, and from this block on. */
+typedef struct {
+    float *data;
+    int64_t stride, first, first_block;
+} packing;
+
+typedef struct {
+    product p;
+    const tile_table *tiles;
+    int64_t depth, blocks, slab, parts, batch; /* `depth` is that of a block */
+    int64_t width, band_size, panel_steps;     /* the last two for one block */
+    int64_t rows, columns, group;              /* of a task; and its columns that go together */
+    int64_t row_tasks, column_tasks, pieces, pieces_per_task;
+    int packs_a, shares_a, shares_b, fetches;
+    packing a, b;
+    float *sums; /* [part][m][n], if sums cannot wait in c */
+    cs_scratch scratch;
+    int64_t own_a, own_b; /* where they start in the scratch */
+} job;
+
+INLINE patch patch_of(const job *work, int64_t first, int64_t count, int64_t block) {
+    int64_t top = block * work->depth;
+    return (patch){first, count, top, cs_min(work->depth, work->p.k - top)};
+}
+
+INLINE float *band_at(const job *work, const packing *a, int64_t top, int64_t block) {
+    return a->data + (top - a->first) / BAND * a->stride + (block - a->first_block) * work->band_size;
+}
+
+/* The start of a panel's block, given that of the panel. */
+INLINE int64_t block_offset(const job *work, const packing *b, int64_t columns, int64_t block) {
+    return (block - b->first_block) * work->panel_steps * cs_round_up(columns, LANES);
+}
+
+INLINE float *panel_at(const job *work, const packing *b, int64_t left) {
+    return b->data + (left - b->first) / work->width * b->stride;
+}
+
+static void pack_one_panel(const job *work, const operand *b, const packing *to, int64_t left,
+                           int64_t block, float *scratch) {
+    int64_t columns = cs_min(work->width, work->p.n - left);
+    pack_panel(panel_at(work, to, left) + block_offset(work, to, columns, block), b,
+               patch_of(work, left, columns, block), work->p.int16, scratch);
+}
+
+/* The tasks follow the operand through memory. */
+INLINE void split_index(const job *work, const operand *x, int64_t task, int64_t count,
+                        int64_t *outer, int64_t *block) {
+    if (is_depth_major(x))
+        *outer = task % count, *block = task / count;
+    else
+        *outer = task / work->blocks, *block = task % work->blocks;
+}
+
+INLINE int64_t shared_bands(const job *work) {
+    return work->shares_a ? cs_ceil_div(work->p.m, BAND) : 0;
+}
+
+INLINE int64_t shared_panels(const job *work) {
+    return work->shares_b && !work->p.b_is_packed ? cs_ceil_div(work->p.n, work->width) : 0;
+}
+
+static void pack_shared(void *data, int64_t task, int thread) {
+    const job *work = data;
+    const product *p = &work->p;
+    float *scratch = cs_scratch_of(work->scratch, thread);
+    int64_t of_a = shared_bands(work) * work->blocks, outer, block;
+    if (task < of_a) {
+        split_index(work, &p->a, task, shared_bands(work), &outer, &block);
+        patch part = patch_of(work, outer * BAND, cs_min(BAND, p->m - outer * BAND), block);
+        pack_band(band_at(work, &work->a, part.first, block), &p->a, part, p->int16, scratch);
+    } else {
+        split_index(work, &p->b, task - of_a, shared_panels(work), &outer, &block);
+        pack_one_panel(work, &p->b, &work->b, outer * work->width, block, scratch);
+    }
+}
+
+static void run_shared_packing(job *work) {
+    int64_t elements = (shared_bands(work) * BAND + shared_panels(work) * work->width) * work->p.k;
+    cs_parallel(elements > TASK_ELEMENTS ? work->p.threads : 1,
+                (shared_bands(work) + shared_panels(work)) * work->blocks, pack_shared, work);
+}
+
+/* Where a task is: a piece of c, and within that a slab and a group of columns. */
+typedef struct {
+    int64_t number, matrix, part, top, bottom, left, right, first_block, end_block;
+    int64_t block, slab_end, group_left, group_right;
+    operand a, b;
+    int64_t c_offset;
+} piece;
+
+static int64_t matrix_offset(const cs_view *view, int64_t index) {
+    int64_t offset = 0;
+    for (int i = view->ndim - 3; index && i >= 0; index /= view->shape[i--])
+        offset += index % view->shape[i] * view->strides[i];
+    return offset;
+}
+
+INLINE void set_ends(const job *work, piece *at) {
+    at->slab_end = cs_min(at->block + work->slab, at->end_block);
+    at->group_right = cs_min(at->group_left + work->group, at->right);
+}
+
+static piece piece_at(const job *work, int64_t number) {
+    const product *p = &work->p;
+    int64_t index = number / (work->row_tasks * work->column_tasks);
+    piece at = {number, index, index % work->parts, .a = p->a, .b = p->b};
+    at.top = number / work->column_tasks % work->row_tasks * work->rows;
+    at.left = at.group_left = number % work->column_tasks * work->columns;
+    at.bottom = cs_min(at.top + work->rows, p->m), at.right = cs_min(at.left + work->columns, p->n);
+    at.first_block = at.block = work->blocks * at.part / work->parts;
+    at.end_block = work->blocks * (at.part + 1) / work->parts;
+    if (work->batch > 1) {
+        at.c_offset = matrix_offset(p->batches, index);
+        at.a.data += matrix_offset(p->batches + 1, index);
+        at.b.data += matrix_offset(p->batches + 2, index);
+    }
+    set_ends(work, &at);
+    return at;
+}
+
+/* After a piece's last group comes the next piece, which this thread will probably take. */
+static piece following(const job *work, piece at) {
+    if ((at.group_left = at.group_right) == at.right) {
+        at.group_left = at.left, at.block = at.slab_end;
+        if (at.block == at.end_block) return piece_at(work, at.number + 1);
+    }
+    set_ends(work, &at);
+    return at;
+}
+
+/* Memory that will be wanted soon: `count` runs of `length`, of which each tile takes a share. */
+typedef struct {
+    const float *run;
+    int64_t count, length, stride, share, at;
+} forecast;
+
+INLINE forecast spread_over(forecast soon, int64_t tiles) {
+    if (soon.stride <= soon.length) soon.length += (soon.count - 1) * soon.stride, soon.count = 1;
+    soon.share = cs_min(MOST_SHARE, cs_ceil_div(soon.count * cs_ceil_div(soon.length, WIDEST), tiles));
+    return soon;
+}
+
+/* For nested axes it is only a guess. */
+static forecast source_forecast(const job *work, const operand *x, int64_t first, int64_t count,
+                                const piece *at) {
+    int64_t top = at->block * work->depth;
+    int64_t depth = cs_min(at->slab_end * work->depth, work->p.k) - top;
+    const float *start = x->data + offset_at(&x->outer, first) + offset_at(&x->depth, top);
+    return is_depth_major(x)
+               ? (forecast){start, depth, cs_min(count, x->outer.inner), x->depth.stride}
+               : (forecast){start, count, cs_min(depth, x->depth.inner), x->outer.stride};
+}
+
+static forecast b_forecast(const job *work, const piece *at) {
+    int64_t columns = at->group_right - at->group_left, blocks = at->slab_end - at->block;
+    if (!work->shares_b) return source_forecast(work, &at->b, at->group_left, columns, at);
+    return (forecast){panel_at(work, &work->b, at->group_left) +
+                          block_offset(work, &work->b, work->width, at->block),
+                      cs_ceil_div(columns, work->width), blocks * work->panel_steps * work->width,
+                      work->b.stride};
+}
+
+static forecast a_forecast(const job *work, const piece *at, int64_t top, const packing *a) {
+    int64_t rows = cs_min(BAND, at->bottom - top);
+    if (!work->shares_a && (!work->packs_a || at->group_left == at->left))
+        return source_forecast(work, &at->a, top, rows, at);
+    return (forecast){band_at(work, a, top, at->block), 1,
+                      (at->slab_end - at->block) * work->band_size};
+}
+
+INLINE const float **take_share(const float **to, forecast *soon) {
+    for (int64_t left = soon->share; left && soon->count > 0; left--) {
+        *to++ = soon->run + soon->at;
+        if ((soon->at += WIDEST) >= soon->length)
+            soon->at = 0, soon->run += soon->stride, soon->count--;
+    }
+    return to;
+}
+
+static const int64_t SAME_ROW[TILE_ROWS];
+static const int64_t BUFFER_ROWS[TILE_ROWS] = {0,          WIDEST,     2 * WIDEST,
+                                               3 * WIDEST, 4 * WIDEST, 5 * WIDEST};
+static const float ZEROS[WIDEST];
+
+/* A band of rows on its way through a slab. The tables of c's rows go one strip further. */
+typedef struct {
+    const job *work;
+    const piece *at;
+    const packing *b;
+    const float *a, *bias;
+    const int64_t *a_places;
+    float *sums, *c; /* where earlier slabs left their sums, and where this one's go */
+    int64_t a_rows[BAND + TILE_ROWS], sum_rows[BAND + TILE_ROWS], c_rows[BAND + TILE_ROWS];
+    int is_first, finishes;
+    epilogue after;
+    forecast next_a, next_b;
+} band;
+
+INLINE void write_tile(const band *on, const epilogue after, const float *from, int64_t row,
+                       int64_t rows, int64_t left, int64_t columns) {
+    float *c = on->c;
+    for (int64_t i = 0; i < rows; i++, from += WIDEST) {
+        int64_t offset = on->c_rows[row + i] + left;
+        for (int64_t j = 0; j < columns; j += LANES)
+            finish(&after, c, offset + j, load(from + j), columns - j);
+    }
+}
+
+INLINE const float **list_fetches(band *on, const float **to, int64_t row, int64_t left) {
+    const int64_t *next = on->c_rows + row + TILE_ROWS;
+    const float *tensors[] = {on->c, on->after.addend, on->after.mask};
+    UNROLLED_FOR (int n = 0; n < 3; n++)
+        if (tensors[n] && (!n || tensors[n] != on->c))
+            UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++) *to++ = tensors[n] + next[i] + left;
+    return take_share(take_share(to, &on->next_a), &on->next_b);
+}
+
+/* One tile through the slab. If c has no space for it, or there is an epilogue, it uses a buffer. */
+INLINE void multiply_tile(band *on, int64_t row, int64_t rows, const float *panel, int64_t left,
+                          int64_t columns) {
+    const job *work = on->work;
+    const int int16 = work->p.int16, is_tall = rows > FEWER_ROWS;
+    const int64_t vectors = cs_ceil_div(columns, LANES);
+    const int is_whole = rows == (is_tall ? TILE_ROWS : FEWER_ROWS) && columns == vectors * LANES;
+    const int is_direct = is_whole && !on->finishes;
+    _Alignas(64) float buffer[TILE_ROWS * WIDEST];
+    const float *fetches[3 * TILE_ROWS + 2 * MOST_SHARE];
+    int64_t strip_rows[TILE_ROWS];
+    tile_job tile;
+    tile.soon = fetches, tile.end = work->fetches ? list_fetches(on, fetches, row, left) : fetches;
+    tile.c = is_direct ? on->c + left : buffer;
+    tile.c_rows = is_direct ? on->c_rows + row : BUFFER_ROWS;
+    tile.start = !on->is_first ? on->sums + left : on->bias ? on->bias + left : ZEROS;
+    tile.start_rows = on->is_first ? SAME_ROW : on->sum_rows + row;
+    if (!is_whole && tile.start != ZEROS) {
+        for (int64_t i = 0; i < TILE_ROWS; i++)
+            for (int64_t j = 0; j < columns; j += LANES)
+                store(buffer + i * WIDEST + j,
+                      load_first(tile.start + tile.start_rows[i < rows ? i : 0] + j, columns - j));
+        tile.start = buffer, tile.start_rows = BUFFER_ROWS;
+    }
+    tile_function *multiply = (*work->tiles)[is_tall][vectors - 1];
+    tile.b = panel + block_offset(work, on->b, columns, on->at->block);
+    for (int64_t n = 0, block = on->at->block; block < on->at->slab_end; n++, block++) {
+        patch part = patch_of(work, 0, 0, block);
+        tile.steps = steps_in(part.depth, int16);
+        if (work->packs_a) {
+            int by_depth = is_depth_major(&work->p.a);
+            int64_t pitch = by_depth ? tile.steps : band_pitch(tile.steps);
+            tile.a_roots = on->a + n * work->band_size + row;
+            tile.a = on->a + n * work->band_size + BAND + row * pitch;
+            UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++)
+                strip_rows[i] = i < rows ? i * (by_depth ? 1 : pitch) : 0;
+            tile.a_rows = strip_rows, tile.a_stride = by_depth ? TILE_ROWS : 1;
+        } else {
+            tile.a_stride = on->a_places ? 0 : work->p.a.depth.stride;
+            tile.a = on->a + part.top * tile.a_stride, tile.a_rows = on->a_rows + row;
+            tile.a_places = on->a_places ? on->a_places + n * work->depth : NULL;
+        }
+        multiply(&tile);
+        tile.start = tile.c, tile.start_rows = tile.c_rows;
+        tile.b += work->panel_steps * vectors * LANES;
+    }
+    for (; tile.soon < tile.end; tile.soon++) fetch(*tile.soon, WIDEST);
+    if (is_whole && columns == WIDEST && on->finishes)
+        write_tile(on, on->after, buffer, row, rows, left, WIDEST);
+    else if (!is_direct)
+        write_tile(on, on->after, buffer, row, rows, left, columns);
+}
+
+static void multiply_band(band *on, int64_t rows) {
+    const job *work = on->work;
+    const piece *at = on->at;
+    const float *first_panel = panel_at(work, on->b, at->group_left);
+    int is_in_strips = work->packs_a && is_depth_major(&work->p.a);
+    for (int64_t row = 0, height; row < rows; row += height) {
+        height = cs_min(is_in_strips ? TILE_ROWS : rows_to_take(rows - row), rows - row);
+        const float *panel = first_panel;
+        for (int64_t left = at->group_left; left < at->group_right;
+             left += work->width, panel += on->b->stride)
+            multiply_tile(on, row, height, panel, left, cs_min(work->width, at->group_right - left));
+    }
+}
+
+/* Rows past the end of the matrix repeat the first, and are never stored. */
+INLINE void list_rows(int64_t *to, const axis *along, int64_t top, int64_t m, int64_t start) {
+    int64_t count = cs_min(BAND + TILE_ROWS, m - top);
+    list_offsets(to, along, top, count);
+    for (int64_t i = 0; start && i < count; i++) to[i] += start;
+    for (int64_t i = count; i < cs_min(BAND + TILE_ROWS, count + 2 * TILE_ROWS); i++) to[i] = to[0];
+}
+
+static void multiply_group(const job *work, const piece *at, const piece *next, float *scratch) {
+    const product *p = &work->p;
+    packing a = work->a, b = work->b;
+    if (!work->shares_a) a = (packing){scratch + work->own_a, a.stride, at->top, at->block};
+    if (!work->shares_b) {
+        b = (packing){scratch + work->own_b, b.stride, at->group_left, at->block};
+        for (int64_t block = at->block; block < at->slab_end; block++)
+            for (int64_t left = at->group_left; left < at->group_right; left += work->width)
+                pack_one_panel(work, &at->b, &b, left, block, scratch);
+    }
+    int is_last = at->slab_end == at->end_block && work->parts == 1;
+    band on;
+    on.work = work, on.at = at, on.b = &b, on.a = at->a.data, on.a_places = NULL;
+    on.bias = at->part ? NULL : p->bias, on.is_first = at->block == at->first_block;
+    on.sums = work->sums ? work->sums : p->c, on.c = is_last ? p->c : on.sums;
+    on.after = is_last ? p->after : (epilogue){0}, on.finishes = has_work(&on.after);
+    on.next_a = on.next_b = (forecast){0};
+
+    int64_t places[MOST_SLAB_BLOCKS * BLOCK_DEPTH], top = at->block * work->depth;
+    if (!work->packs_a && p->a.depth.inner < p->k) {
+        list_offsets(places, &p->a.depth, top, cs_min(at->slab_end * work->depth, p->k) - top);
+        on.a_places = places;
+    }
+    int64_t panels = cs_ceil_div(at->group_right - at->group_left, work->width);
+    int has_next = work->fetches && next->number < work->pieces;
+    if (has_next && (!work->shares_b || next->block != at->block || next->group_left != at->group_left))
+        on.next_b = spread_over(b_forecast(work, next),
+                                panels * cs_ceil_div(at->bottom - at->top, TILE_ROWS));
+    const axis sum_rows = work->sums ? plain_axis(p->n) : p->c_rows;
+    int64_t sums_start = work->sums ? at->matrix * p->m * p->n : at->c_offset;
+    for (top = at->top; top < at->bottom; top += BAND) {
+        int64_t rows = cs_min(BAND, at->bottom - top), tiles = panels * cs_ceil_div(rows, TILE_ROWS);
+        if (work->packs_a)
+            on.a = band_at(work, &a, top, at->block);
+        else
+            list_rows(on.a_rows, &p->a.outer, top, p->m, 0);
+        if (work->packs_a && !work->shares_a && at->group_left == at->left)
+            for (int64_t block = at->block; block < at->slab_end; block++)
+                pack_band(band_at(work, &a, top, block), &at->a, patch_of(work, top, rows, block),
+                          p->int16, scratch);
+        if (!on.is_first) list_rows(on.sum_rows, &sum_rows, top, p->m, sums_start);
+        list_rows(on.c_rows, is_last ? &p->c_rows : &sum_rows, top, p->m,
+                  is_last ? at->c_offset : sums_start);
+        if (work->fetches && top + BAND < at->bottom)
+            on.next_a = spread_over(a_forecast(work, at, top + BAND, &a), tiles);
+        else if (has_next)
+            on.next_a = spread_over(a_forecast(work, next, next->top, &a), tiles);
+        multiply_band(&on, rows);
+    }
+}
+
+static void multiply_pieces(void *data, int64_t task, int thread) {
+    const job *work = data;
+    int64_t end = cs_min((task + 1) * work->pieces_per_task, work->pieces);
+    for (piece at = piece_at(work, task * work->pieces_per_task), next; at.number < end; at = next) {
+        next = following(work, at);
+        multiply_group(work, &at, &next, cs_scratch_of(work->scratch, thread));
+    }
+}
+
+static void add_up_band(void *data, int64_t task, int thread) {
+    const job *work = data;
+    const product *p = &work->p;
+    for (int64_t row = task * TILE_ROWS; row < cs_min((task + 1) * TILE_ROWS, p->m); row++) {
+        int64_t offset = offset_at(&p->c_rows, row);
+        for (int64_t j = 0; j < p->n; j += LANES) {
+            const float *part = work->sums + row * p->n + j;
+            vec sum = load_first(part, p->n - j);
+            for (int64_t n = 1; n < work->parts; n++)
+                sum += load_first(part + n * p->m * p->n, p->n - j);
+            finish(&p->after, p->c, offset + j, sum, p->n - j);
+        }
+    }
+}
+
+static job with_blocks(const product *p) {
+    job work = {*p, .depth = even_piece(p->k, BLOCK_DEPTH, 32), .width = panel_width(p->n)};
+    work.depth = cs_min(work.depth, p->k), work.blocks = cs_ceil_div(p->k, work.depth);
+    int64_t steps = steps_in(work.depth, p->int16);
+    work.band_size = BAND * (1 + band_pitch(steps)) + 2 * LANES, work.panel_steps = steps + p->int16;
+    work.b.stride = (p->int16 ? work.blocks * work.panel_steps : p->k) * work.width;
+    return work;
+}
+
+static int64_t parts_for(const job *work) {
+    const product *p = &work->p;
+    if (work->batch > 1 || p->m * p->n > FEW_RESULTS) return 1;
+    int64_t most = cs_min(cs_min(MOST_PARTS, p->k / PART_DEPTH), PARTS_ELEMENTS / (p->m * p->n));
+    int64_t parts = 1;
+    while (2 * parts <= most) parts *= 2;
+    return parts;
+}
+
+/* No sum depends on any of this. */
+static void cut_tasks(job *work) {
+    product *p = &work->p;
+    int64_t step_bytes = work->panel_steps * sizeof(float), matrices = work->batch * work->parts;
+    int64_t slab = cs_min(MOST_SLAB_BLOCKS, 2 * cs_cpu.first_cache / 5 / (TILE_ROWS * step_bytes));
+    work->slab = even_piece(cs_ceil_div(work->blocks, work->parts), slab, 1);
+    int64_t held = cs_cpu.second_cache / 4 / (work->slab * step_bytes); /* rows, or columns */
+    int64_t panels = cs_ceil_div(p->n, work->width), group = cs_max(1, held / work->width);
+
+    double products = (double)p->m * cs_max(p->n, LANES) * p->k * work->batch;
+    if (products < 2 * TASK_PRODUCTS) p->threads = 1;
+    int64_t threads = p->threads, down = 1, across = 1;
+    int64_t wanted = products / TASK_PRODUCTS < TASKS_PER_THREAD * threads || threads == 1
+                         ? threads
+                         : TASKS_PER_THREAD * threads;
+    int may_share = matrices == 1 && threads > 1 && cs_min(p->m, p->n) * p->k <= MOST_SHARED;
+    if (!may_share) wanted = cs_ceil_div(threads, matrices);
+    if (p->m >= p->n) {
+        down = cs_max(cs_min(wanted, p->m / BAND), may_share ? cs_ceil_div(p->m, cs_max(held, BAND)) : 1);
+        down = may_share && (down > 1 || panels % threads) ? cs_round_up(down, threads) : down;
+        across = down < threads ? cs_ceil_div(cs_min(wanted, threads), down) : 1;
+    } else {
+        across = cs_min(panels, cs_max(wanted, may_share ? cs_ceil_div(panels, group) : 1));
+        across = cs_ceil_div(panels, panels / across);
+        if (across < 4 * threads && across % cs_min(wanted, threads)) down = cs_min(wanted, threads);
+    }
+    if (!may_share) down = cs_max(down, cs_ceil_div(p->m, MOST_ROWS));
+    work->columns = cs_ceil_div(panels, across) * work->width;
+    work->column_tasks = cs_ceil_div(p->n, work->columns);
+    work->group = even_piece(work->columns, group * work->width, work->width);
+    work->shares_a = may_share && work->packs_a && work->column_tasks > 1;
+    work->rows = cs_round_up(cs_ceil_div(p->m, down), work->shares_a ? BAND : TILE_ROWS);
+    work->row_tasks = cs_ceil_div(p->m, work->rows);
+    work->shares_b = p->b_is_packed || (may_share && work->row_tasks > 1);
+    work->pieces = matrices * work->row_tasks * work->column_tasks;
+    work->pieces_per_task = (int64_t)(TASK_PRODUCTS * work->pieces / products / 2) + 1;
+    work->fetches = (p->m * p->n + (p->m + p->n) * p->k) * work->batch * (int64_t)sizeof(float) >
+                    cs_cpu.second_cache / 2;
+}
+
+INLINE int64_t packed_b_size(const job *work) {
+    return cs_ceil_div(work->p.n, work->width) * work->b.stride;
+}
+
+void gemm(const product *p, cs_arena *arena) {
+    job work = with_blocks(p);
+    work.batch = p->batches ? cs_size(p->batches) / (p->m * p->n) : 1;
+    work.parts = parts_for(&work);
+    /* A strip of a depth-major a uses little of each cache line that it touches. */
+    work.packs_a = p->int16 || (is_depth_major(&p->a) && p->a.depth.stride > 4 * LINE && p->n > LANES);
+    work.tiles = tiles_for(p->int16, !work.packs_a && p->a.depth.inner < p->k);
+    cut_tasks(&work);
+
+    int64_t scratch = packing_scratch(work.depth);
+    if (work.shares_a) {
+        work.a.stride = work.blocks * work.band_size;
+        work.a.data = cs_take(arena, shared_bands(&work) * work.a.stride * sizeof(float));
+    } else if (work.packs_a) { /* with one group, no band is needed twice */
+        int64_t size = work.slab * work.band_size;
+        work.a.stride = work.group < work.columns ? size : 0, work.own_a = scratch;
+        scratch += size + (cs_ceil_div(work.rows, BAND) - 1) * work.a.stride;
+    }
+    if (p->b_is_packed) {
+        work.b.data = (float *)p->b.data;
+    } else if (work.shares_b) {
+        work.b.data = cs_take(arena, packed_b_size(&work) * sizeof(float));
+    } else {
+        work.b.stride = work.slab * work.panel_steps * work.width, work.own_b = scratch;
+        scratch += work.group / work.width * work.b.stride;
+    }
+    /* The epilogue's tensors may be c's own memory. */
+    if (work.parts > 1 || (work.blocks > work.slab && (p->after.addend || p->after.mask)))
+        work.sums = cs_take(arena, work.parts * work.batch * p->m * p->n * sizeof(float));
+    work.scratch = cs_take_scratch(arena, work.p.threads, scratch * sizeof(float));
+    if (!arena->memory) return;
+    run_shared_packing(&work);
+    cs_parallel(work.p.threads, cs_ceil_div(work.pieces, work.pieces_per_task), multiply_pieces, &work);
+    if (work.parts > 1)
+        cs_parallel(work.parts * p->m * p->n > TASK_ELEMENTS ? p->threads : 1,
+                    cs_ceil_div(p->m, TILE_ROWS), add_up_band, &work);
+}
+
+int64_t gemm_pack_b(const product *p, float *to, cs_arena *arena) {
+    job work = with_blocks(p);
+    work.shares_b = 1, work.b.data = to;
+    work.scratch = cs_take_scratch(arena, p->threads, packing_scratch(work.depth) * sizeof(float));
+    if (to && arena->memory) run_shared_packing(&work);
+    return packed_b_size(&work);
+}

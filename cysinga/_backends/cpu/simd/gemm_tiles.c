@@ -1,0 +1,120 @@
+/* The register tiles of the matrix product. */
+#include "gemm.h"
+
+enum { STRIDED, GATHERED, PAIRS, VNNI };
+enum { UNROLLED = 4, B_AHEAD = 8 }; /* steps */
+
+/* sum + the products of the low halves and of the high halves. The lanes hold integers. */
+INLINE vec add_pairs(int kind, vec a, vec b, vec sum) {
+#if defined(__AVX2__) && (CS_VECTOR_BYTES == 32 || defined(__AVX512BW__))
+    vec products;
+    if (kind == VNNI)
+        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    else
+        __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                : "+v"(sum), "=&v"(products)
+                : "v"(a), "v"(b));
+    return sum;
+#else
+    ivec x = (ivec)a, y = (ivec)b, low_x = (ivec)((uvec)x << 16), low_y = (ivec)((uvec)y << 16);
+    return (vec)((ivec)sum + (low_x >> 16) * (low_y >> 16) + (x >> 16) * (y >> 16));
+#endif
+}
+
+INLINE vec splat_bits(const float *from) {
+    int32_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return (vec)(bits + (ivec){0});
+}
+
+INLINE void take_step(int kind, int rows, int vectors, vec sums[][MOST_VECTORS],
+                      const float *const *a, int64_t at, const float *b) {
+    vec right[MOST_VECTORS];
+    UNROLLED_FOR (int v = 0; v < vectors; v++) {
+        right[v] = load(b + v * LANES);
+        if (LANES == LINE) __builtin_prefetch(b + (B_AHEAD * vectors + v) * LANES);
+    }
+    UNROLLED_FOR (int i = 0; i < rows; i++) {
+        vec left = kind < PAIRS ? splat(a[i][at]) : splat_bits(a[i] + at);
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+            sums[i][v] = kind < PAIRS ? multiply_add(left, right[v], sums[i][v])
+                                      : add_pairs(kind, left, right[v], sums[i][v]);
+    }
+}
+
+INLINE void multiply(int kind, int rows, int vectors, tile_job *job) {
+    vec sums[TILE_ROWS][MOST_VECTORS] = {0};
+    const float *a[TILE_ROWS], *b = job->b, **soon = job->soon;
+    const int64_t *places = job->a_places, stride = job->a_stride;
+    int64_t at = 0;
+    UNROLLED_FOR (int i = 0; i < rows; i++) a[i] = job->a + job->a_rows[i];
+    int64_t steps = job->steps;
+    for (; steps >= UNROLLED; steps -= UNROLLED) {
+        if (soon < job->end) fetch(*soon++, WIDEST);
+        UNROLLED_FOR (int step = 0; step < UNROLLED; step++, at += stride, b += vectors * LANES)
+            take_step(kind, rows, vectors, sums, a, kind == GATHERED ? *places++ : at, b);
+    }
+    __asm__("" : "+r"(steps)); /* or the few that are left would be unrolled too */
+    for (; steps; steps--, at += stride, b += vectors * LANES)
+        take_step(kind, rows, vectors, sums, a, kind == GATHERED ? *places++ : at, b);
+    job->soon = soon;
+    const tile_job own = *job;
+    UNROLLED_FOR (int i = 0; i < rows; i++) {
+        const float *start = own.start + own.start_rows[i];
+        float *c = own.c + own.c_rows[i];
+        UNROLLED_FOR (int v = 0; v < vectors; v++) {
+            vec before = load(start + v * LANES);
+            if (kind < PAIRS) {
+                store(c + v * LANES, before + sums[i][v]);
+            } else { /* in this order, nothing overflows or underflows unless the result does */
+                vec root = own.a_roots[i] * load(b + v * LANES);
+                vec sum = __builtin_convertvector((ivec)sums[i][v], vec);
+                store(c + v * LANES, multiply_add(sum * root, root, before));
+            }
+        }
+    }
+}
+
+#define TILE(kind, rows, vectors)                                 \
+    static void kind##_##rows##_##vectors(tile_job *job) {        \
+        if (vectors <= MOST_VECTORS) multiply(kind, rows, vectors, job); \
+    }
+#define WIDTHS(EACH, kind, rows) \
+    EACH(kind, rows, 1) EACH(kind, rows, 2) EACH(kind, rows, 3) EACH(kind, rows, 4)
+#define ENTRY(kind, rows, vectors) kind##_##rows##_##vectors,
+#define TABLE(name, kind)                                            \
+    WIDTHS(TILE, kind, FEWER_ROWS)                                   \
+    WIDTHS(TILE, kind, TILE_ROWS)                                    \
+    static tile_table name = {{WIDTHS(ENTRY, kind, FEWER_ROWS)}, {WIDTHS(ENTRY, kind, TILE_ROWS)}}
+
+TABLE(strided, STRIDED);
+TABLE(gathered, GATHERED);
+TABLE(pairs, PAIRS);
+#if defined(__AVX512BW__)
+TABLE(vnni, VNNI);
+#endif
+
+const tile_table *tiles_for(int int16, int is_gathered) {
+#if defined(__AVX512BW__)
+    if (int16 && cs_cpu.has_vnni) return &vnni;
+#endif
+    return int16 ? &pairs : is_gathered ? &gathered : &strided;
+}
+
+/* How many times the rate of float32 this variant multiplies 16-bit integers at. */
+static double int16_gain(void) {
+#if defined(__AVX512BW__)
+    return cs_cpu.has_vnni ? 2 : 1;
+#elif defined(__AVX2__) && CS_VECTOR_BYTES == 32
+    return cs_cpu.adds_beside_products ? 1.4 : 1;
+#else
+    return 1;
+#endif
+}
+
+int int16_pays(int precision, int64_t m, int64_t n, int64_t k) {
+    if (precision != CS_INT16_IF_QUICKER) return precision == CS_INT16_ALWAYS;
+    /* In products of float32: rounding an element, and scaling a sum. */
+    const double rounding = 12, scaling = 8;
+    return 1 / int16_gain() + rounding / m + rounding / n + scaling / k < 0.95;
+}
