@@ -33,7 +33,13 @@ from cysinga import (
     tensor,
     zoo,
 )
-from cysinga._backends.settings import get_num_threads, set_num_threads, set_winograd
+from cysinga._backends.settings import (
+    get_matmul_precision,
+    get_num_threads,
+    set_matmul_precision,
+    set_num_threads,
+    set_winograd,
+)
 from cysinga._graph.profiler import profile
 from cysinga._model import FeedForwardNet, History, Model, load
 from cysinga._model.singa_states import read_singa_states
@@ -56,6 +62,7 @@ __all__ = [
     "device",
     "distributed",
     "functional",
+    "get_matmul_precision",
     "get_num_threads",
     "graph",
     "initializer",
@@ -68,6 +75,7 @@ __all__ = [
     "profile",
     "read_singa_states",
     "seed",
+    "set_matmul_precision",
     "set_num_threads",
     "set_winograd",
     "tensor",

@@ -31,6 +31,7 @@ def _same_start_for_every_test():
     yield
     cs.set_num_threads(threads)
     cs.set_winograd(True)
+    cs.set_matmul_precision("highest")
 
 
 @pytest.fixture

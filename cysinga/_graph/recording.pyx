@@ -26,7 +26,7 @@ import os
 import weakref
 
 cdef bint enabled = os.environ.get("CYSINGA_GRAPH") != "0"
-cdef Py_ssize_t settings_changes = 0
+cdef tuple settings = (0, "highest")  # how often they have changed, and the precision
 
 # Every plan asks the pool for an arena as large as the largest living plan's. They then take turns
 # with one block, and the pages that a small plan never touches cost nothing.
@@ -140,7 +140,7 @@ cdef dict shared_packings(Plan preparation):
         if node.kernel == "matmul_prepare":
             source, packing = node.inputs[0], node.outputs[0].buffer
             if source.buffer.role == "fixed" and packing.role == "constant":
-                key = settings_changes, source.buffer.block, source[1:]
+                key = settings, source.buffer.block, source[1:], packing.size
                 found[packing] = packed_matrices.setdefault(key, Packed())
     return found
 
@@ -344,8 +344,14 @@ def set_enabled(bint wanted):
 
 def forget_recordings():
     """For a change of settings that makes a device choose other kernels."""
-    global settings_changes
-    settings_changes += 1
+    global settings
+    settings = settings[0] + 1, settings[1]
+
+
+def use_precision(str name):
+    """Each precision has its own recordings, so that a program can go back and forth."""
+    global settings
+    settings = settings[0], name
 
 
 @cython.final
@@ -380,7 +386,7 @@ cdef class RecordingCache:
             return self.within_recording(arguments)
         if not enabled:
             return self.function(*arguments)
-        key = settings_changes, is_grad_enabled(), describe(arguments, tensors)
+        key = settings, is_grad_enabled(), describe(arguments, tensors)
         for entry in entries:
             if entry.key != key or not entry.applies():
                 continue
