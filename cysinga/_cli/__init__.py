@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from cysinga import __version__
+from cysinga._backends.settings import restoring_precision
 from cysinga._cli import console, evaluate, export, info, predict, train
 from cysinga._distributed import process_group
 from cysinga._utils.launchers import launch_of
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         return 0
     try:
-        with console.attached():
+        with console.attached(), restoring_precision():
             options.run(options)
     except KeyboardInterrupt as interrupt:
         return _fail(interrupt, "interrupted", 130)

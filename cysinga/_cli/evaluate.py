@@ -31,7 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> None:
     saved = open_model(given.model)
-    model = saved.model.to_device(options.open_device(given.device))
+    model = saved.model.to_device(options.open_device(given))
     if given.data is None:
         for name in options.reading(given):
             raise ValueError(f"--{name} needs --data, as the run's own are read as they were")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from cysinga import device
+from cysinga._backends.settings import PRECISIONS, set_matmul_precision
 
 _TABLE_FORMAT = ("encoding", "separator", "decimal", "header")
 _READING = (*_TABLE_FORMAT, "target", "task", "ignore", "categorical", "layout")
@@ -50,10 +51,18 @@ def add_device(parser: argparse.ArgumentParser) -> None:
         return text
 
     parser.add_argument("--device", type=name, metavar="D", help="cpu (default), cuda or cuda:N")
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="of products and convolutions: high is quicker, and keeps about four digits "
+        "(default: highest)",
+    )
 
 
-def open_device(name: str | None) -> device.Device:
-    if name in (None, "cpu"):
+def open_device(given: Any) -> device.Device:
+    """The device that the options name, with their precision set."""
+    set_matmul_precision(given.precision or "highest")
+    if (name := given.device) in (None, "cpu"):
         return device.get_default_device()
     index = str(name).partition(":")[2]
     return device.create_cuda_gpu(int(index) if index else None)

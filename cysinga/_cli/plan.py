@@ -36,8 +36,8 @@ def make_plan(settings: Settings) -> Plan:
     if settings.freeze and not settings.weights:
         raise ValueError("--freeze needs --weights, as it trains only their classifier")
     dataset, seed = settings.data or "digits", settings.seed or 0
-    settings = replace(settings, data=dataset, seed=seed)
-    device = options.open_device(settings.device)
+    settings = replace(settings, data=dataset, seed=seed, precision=settings.precision or "highest")
+    device = options.open_device(settings)
     weights = Weights(settings.weights, settings.image_size) if settings.weights else None
     model = settings.model
     if model is None and weights is not None and not weights.has_architecture:
@@ -92,6 +92,7 @@ def make_plan(settings: Settings) -> Plan:
         f"{type(optimizer).__name__} at up to {lr:g}"
         + (f", augmented by {', '.join(augment)}" if augment else "")
         + f", on {settings.device or 'cpu'}"
+        + (f" at {settings.precision} precision" if settings.precision != "highest" else "")
         + (f", shared among {ranks} ranks" if ranks > 1 else "")
     )
     settings = replace(

@@ -40,7 +40,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> None:
     saved = open_model(given.model)
-    saved.model.to_device(options.open_device(given.device))
+    saved.model.to_device(options.open_device(given))
     modality, target = task_of(saved.expects, saved.shape, saved.classifies or bool(given.top))
     target.predict(saved, modality, given)
 

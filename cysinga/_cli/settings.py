@@ -9,6 +9,8 @@ from math import inf
 from types import UnionType
 from typing import Any, Self, get_args, get_origin
 
+from cysinga._backends.settings import PRECISIONS
+
 NAMED_DATA = ("digits", "cifar10")
 
 
@@ -25,6 +27,7 @@ class Settings:
     batch_size: int | None = None
     seed: int | None = None
     device: str | None = None
+    precision: str | None = None
     validation: float | str | None = None
     patience: int | None = None
     freeze: bool | None = None
@@ -67,6 +70,8 @@ class Settings:
         for field in dataclasses.fields(cls):
             if not _is_of(getattr(settings, field.name), field.type):
                 raise ValueError(f"{field.name} is not of {field.type}")
+        if settings.precision not in (None, *PRECISIONS):
+            raise ValueError("there is no such precision")
         return settings
 
     def given(self) -> dict[str, Any]:
@@ -81,6 +86,8 @@ class Settings:
         changes, conflicts = {}, []
         for name, value in asked.given().items():
             saved = getattr(self, name)
+            if name == "precision" and has_trained:
+                saved = saved or "highest"  # as in every run of a release that had no other
             if saved == value:
                 continue
             is_path = name in ("data", "weights", "validation") and isinstance(saved, str)

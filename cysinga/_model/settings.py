@@ -2,11 +2,13 @@
 
 import inspect
 import json
+import warnings
 import zlib
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
+from cysinga._backends.settings import get_matmul_precision, set_matmul_precision
 from cysinga._io.config import Configurable, decode, is_saveable
 from cysinga._model.fileformat import checked_class_names
 from cysinga._model.state import TrainState
@@ -45,6 +47,7 @@ def of_training(state: TrainState) -> Settings:
         _CALLBACKS: list(map(_plain, state.stateful_callbacks)),
         "class_names": _plain(checked_class_names(state.model.class_names)),
         _PREPROCESSING: _checksum(_plain(state.model.preprocessing)),
+        "precision": get_matmul_precision(),
         "frozen": [name for name, layer in layers if layer._frozen],
         "untrained": [n for n, p in parts if isinstance(p, Parameter) and not p.requires_grad],
         **{_layer_key(name): _layer_settings(layer) for name, layer in layers},
@@ -61,6 +64,7 @@ def conflicts(first: Settings, latest: Settings, given: Settings) -> list[str]:
         for name in first | given
         if given.get(name) not in (first.get(name), latest.get(name))
         and (name in first or name.startswith(_LAYER))  # not one of a later release
+        and name != "precision"  # `restore` sets it
         and not (name in ("frozen", "untrained") and not given[name])
         and (name in given or not name.startswith(_PARAMETER))  # its size is not known yet
     ]
@@ -79,6 +83,9 @@ def restore(state: TrainState, given: Settings, latest: Settings) -> None:
             if found.get("type") == type(part).__name__:
                 defaults = _defaults(type(part)) if is_saveable(part) else {}
                 _assign(part, _layer_settings(part), found, defaults)
+    if (precision := latest.get("precision", "highest")) != given["precision"]:
+        set_matmul_precision(precision)
+        warnings.warn(f"fit: the run goes on at its own precision, {precision!r}", stacklevel=2)
     for name in state.optimizer._settings():
         if name in latest and latest[name] != given[name] and not _is_users(latest[name]):
             setattr(state.optimizer, name, decode(latest[name], object))

@@ -9,6 +9,7 @@ from contextlib import closing, nullcontext
 from typing import Any, NoReturn
 
 from cysinga import tensor
+from cysinga._backends.settings import restoring_precision
 from cysinga._core import host_device
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._distributed.shards import count_of
@@ -51,7 +52,10 @@ class Trainer:
     def fit(self, epochs: int, path: str | os.PathLike[str] | None, resume: bool) -> History:
         """Train until the history has this many epochs."""
         state, optimizer = self._state, self._state.optimizer
-        with self._group.reporting_failure() if self._group else nullcontext():
+        with (
+            self._group.reporting_failure() if self._group else nullcontext(),
+            restoring_precision() if resume else nullcontext(),
+        ):
             if self._group is not None:
                 asked = {"epochs": epochs, "checkpoint": path is not None, "resume": resume}
                 self._sync_at_start(self._group, asked)
