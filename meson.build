@@ -90,7 +90,10 @@ foreach variant, flags : variants
 endforeach
 
 pool = declare_dependency(
-  sources: ['cysinga/_backends/cpu/pool.c', 'cysinga/_backends/cpu/variants.c'],
+  sources: [
+    'cysinga/_backends/cpu/followers.c', 'cysinga/_backends/cpu/pool.c',
+    'cysinga/_backends/cpu/variants.c',
+  ],
   compile_args: 'wide' in variants ? ['-DCS_HAS_WIDE'] : [],
   link_with: simd,
 )

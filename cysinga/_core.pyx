@@ -70,6 +70,10 @@ cdef class Device:
         """The scratch bytes that a recorded node needs, or None if no kernel here takes it."""
         raise NotImplementedError
 
+    def _row_length(self, node):
+        """If the node is worth running a block of rows at a time, their length, or 0 for any."""
+        return None
+
     def _program(self, nodes, addresses, arena_size):
         """Recorded nodes made ready to run many times, and the bytes that each run needs."""
         raise NotImplementedError

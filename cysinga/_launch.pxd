@@ -22,6 +22,7 @@ cdef extern from "cysinga/_launch.h" nogil:
         int threads, precision
         char* workspace
         const void* table
+        const void* followers
         int faulted
         int64_t fault_value
         cs_view views[CS_MAX_OPERANDS]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cysinga._core import Device
-from cysinga._graph import constants, dce, fusion
+from cysinga._graph import constants, dce, followers, fusion
 from cysinga._graph.memory import plan_memory
 from cysinga._graph.nodes import Buffer, BufferView, Node
 from cysinga._graph.recorder import Recorder, clear
@@ -73,14 +73,15 @@ def _improved(nodes: list[Node], device: Device, *, exact: bool) -> tuple[list[N
     if not exact:
         nodes = constants.pack_weights(nodes, device)
     once, always = constants.hoist_constants(nodes)
-    return once, fusion.chain_elementwise(always)
+    always = followers.recompute_batch_norm(fusion.chain_elementwise(always), device)
+    return once, followers.gather_followers(always, device)
 
 
 def _plan(nodes: list[Node], device: Device) -> Plan:
     workspaces = [0 if node.host else device._workspace(node) or 0 for node in nodes]
     offsets, arena_size = plan_memory(nodes, workspaces, device._alignment)
     used = dict.fromkeys(b for node in nodes for b in (*node.read(), *node.written()))
-    outside = [buffer for buffer in used if buffer.role != "temporary"]
+    outside = [buffer for buffer in used if buffer.role not in ("temporary", "local")]
     addresses: dict[Any, tuple[int, int]] = {key: (0, offset) for key, offset in offsets.items()}
     addresses |= {buffer: (slot, 0) for slot, buffer in enumerate(outside, 1)}
     return Plan(device, *device._program(nodes, addresses, arena_size), outside, nodes)

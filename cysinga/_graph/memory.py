@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterator
 
 from cysinga._graph.dce import overwrites
+from cysinga._graph.followers import used_by_rows
 from cysinga._graph.nodes import Buffer, BufferView, Node
 
 
@@ -59,6 +60,21 @@ def _replaceable(node: Node) -> Iterator[Buffer]:
                 yield value.buffer
 
 
+def _reusable(node: Node, number: int) -> list[Buffer]:
+    """The buffers whose memory the first output of one stage may take, if the node is their last
+    user. A follower is best served by one that has just passed through the cache."""
+    stages = node.stages
+    if not node.followers:
+        return list(_replaceable(node))
+    output, rows = stages[number].outputs[0].buffer, used_by_rows(node)
+    later = {b for stage in stages[number + 1 :] for b in (*stage.read(), *stage.written())}
+    if number == 0:
+        return [b for b in _replaceable(stages[0]) if b not in later]
+    earlier = [b for stage in stages[:number] for b in stage.written()][::-1]
+    earlier += [b for stage in stages[: number + 1] for b in stage.read()]
+    return [b for b in earlier if {b, output} <= rows and b.size == output.size and b not in later]
+
+
 def plan_memory(
     nodes: list[Node], workspaces: list[int], alignment: int
 ) -> tuple[dict[object, int], int]:
@@ -76,16 +92,17 @@ def plan_memory(
     offsets: dict[object, int] = {}
     for position, (node, workspace) in enumerate(zip(nodes, workspaces, strict=True)):
         dying = [buffer for buffer in used[position] if last_use[buffer] == position]
-        output = node.outputs[0] if node.outputs else None
-        if output and output.is_whole_temporary and output.buffer not in offsets:
-            for buffer in _replaceable(node):
-                if buffer in dying and buffer in offsets:
-                    offsets[output.buffer] = offsets[buffer]
-                    dying.remove(buffer)
-                    break
-        for buffer in used[position]:
-            if buffer not in offsets:
-                offsets[buffer] = arena.take(padded(buffer.size))
+        for number, stage in enumerate(node.stages):
+            output = stage.outputs[0] if stage.outputs else None
+            if output and output.is_whole_temporary and output.buffer not in offsets:
+                for buffer in _reusable(node, number):
+                    if buffer in dying and buffer in offsets:
+                        offsets[output.buffer] = offsets[buffer]
+                        dying.remove(buffer)
+                        break
+            for buffer in (*stage.read(), *stage.written()):
+                if buffer.role == "temporary" and buffer not in offsets:
+                    offsets[buffer] = arena.take(padded(buffer.size))
         offsets[node] = arena.take(padded(workspace))
         arena.give_back(offsets[node], padded(workspace))
         for buffer in dying:

@@ -15,6 +15,7 @@ from cysinga._graph.schemas import SCHEMAS
 
 Role = Literal[
     "temporary",  # lives only within the step, in the arena
+    "local",  # passes from one follower to the next, a block at a time, and never exists whole
     "result",  # made afresh by each replay, and handed out
     "given",  # an argument or an existing gradient: other memory on each replay
     "fixed",  # the same memory on each replay, such as a parameter
@@ -44,8 +45,12 @@ class BufferView(NamedTuple):
 
     @property
     def is_whole_temporary(self) -> bool:
-        """Whether it covers a temporary buffer, each element once."""
-        if self.buffer is None or self.buffer.role != "temporary" or self.offset:
+        return self.buffer is not None and self.buffer.role == "temporary" and self.is_whole
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it covers a buffer, each element once."""
+        if self.buffer is None or self.offset:
             return False
         expected = 1
         for stride, length in sorted(self._layout()):
@@ -95,6 +100,12 @@ class Node:
     # Of a "chain": rows of the elementwise table, each with the values that it reads. Values are
     # numbered through the inputs, and then through the results of the rows.
     chain: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    followers: tuple[Node, ...] = ()  # they run on each block of rows that this one has made
+
+    @property
+    def stages(self) -> tuple[Node, ...]:
+        """This node by itself, and then its followers."""
+        return (replace(self, followers=()), *self.followers) if self.followers else (self,)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -114,10 +125,10 @@ class Node:
         return replace(self, inputs=inputs, ints=tuple(named[name] for name in ints))
 
     def written(self) -> Iterator[Buffer]:
-        return buffers_in(self.outputs)
+        return buffers_in([x for node in (self, *self.followers) for x in node.outputs])
 
     def read(self) -> Iterator[Buffer]:
-        return buffers_in(self.inputs)
+        return buffers_in([x for node in (self, *self.followers) for x in node.inputs])
 
 
 def buffers_in(operands: list[Any]) -> Iterator[Buffer]:

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
@@ -43,6 +44,13 @@ def _flops(kernel: str, outputs: Any, inputs: Any) -> int:
     return int(2 * math.prod(y.shape) * math.prod(weight.shape[1:]))
 
 
+def _name(node: Node) -> str:
+    """The kernels in it. After the first, a prime marks an elementwise gradient."""
+    names = [x for s in node.stages for x in (s.absorbed if s.chain else (s.kernel, *s.absorbed))]
+    short = [re.sub("_gradient_[abc]$", "'", name) for name in names]
+    return " + ".join(short) if len(names) > 1 else node.kernel
+
+
 class _Timer(Observer):
     def __init__(self, events: list[Event]) -> None:
         super().__init__()
@@ -62,20 +70,18 @@ class _Timer(Observer):
         return functools.partial(self._add, plan.device)
 
     def _add(self, device: Device, node: Node, start: float, end: float) -> None:
-        outputs = [x for x in node.outputs if x is not None]
-        fused = [
-            name.partition("_gradient")[0] + "'" * ("_gradient" in name) for name in node.absorbed
-        ]
+        views = [x for stage in node.stages for x in stage.outputs if x is not None]
+        outputs = [x for x in views if not (node.followers and x.buffer.role == "local")]
         self.events.append(
             Event(
-                " + ".join(fused if node.chain else [node.kernel, *fused]),
+                _name(node),
                 node.scope,
                 start,
                 end - start,
                 _flops(node.kernel, node.outputs, node.inputs),
                 sum(math.prod(x.shape) * x.dtype.itemsize for x in outputs),
                 device.memory_stats()["in_use"],
-                [x.shape for x in (*outputs, *node.inputs) if hasattr(x, "shape")],
+                [x.shape for x in (*node.outputs, *node.inputs) if hasattr(x, "shape")],
             )
         )
 

@@ -63,5 +63,8 @@ cdef class CpuDevice(Device):
     def _workspace(self, node):
         return program.workspace_of(node)
 
+    def _row_length(self, node):
+        return program.row_length_of(node)
+
     def _program(self, nodes, addresses, arena_size):
         return program.CpuProgram(nodes, addresses), arena_size

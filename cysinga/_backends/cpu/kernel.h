@@ -3,6 +3,7 @@
 #define CS_KERNEL_H
 
 #include "cysinga/_launch.h"
+#include "followers.h"
 #include "pool.h"
 
 enum { CS_ANY_DTYPE = -1, CS_DECLINE = -1 };
@@ -21,7 +22,11 @@ typedef struct {
     void (*run)(cs_launch *);
     const void *table;
     const char *signature;
+    const cs_blockwise *blockwise; /* or NULL, if it cannot follow another kernel */
 } cs_kernel;
+
+/* The fields from `run` on, for a kernel that always works in blocks. */
+#define CS_IN_BLOCKS(steps) cs_run_blocks, &steps, NULL, &steps
 
 static inline int cs_takes_dtypes(const cs_kernel *kernel, const cs_launch *launch) {
     static const char fixed[128] = {['b'] = CS_BOOL, ['l'] = CS_INT64, ['d'] = CS_FLOAT64};

@@ -6,7 +6,19 @@ another dtype passes through a small buffer, a tile at a time.
 
 from libc.stdint cimport int64_t
 
-from cysinga._backends.cpu.runtime cimport CS_DECLINE, cs_loop, cs_row, parallel, register, simd
+from cysinga._backends.cpu.runtime cimport (
+    CS_DECLINE,
+    cs_block,
+    cs_block_data,
+    cs_blockwise,
+    cs_is_local,
+    cs_loop,
+    cs_row,
+    cs_rows,
+    parallel,
+    register,
+    simd,
+)
 from cysinga._backends.cpu.strided cimport (
     MAX_TILED,
     TASK,
@@ -177,28 +189,62 @@ cdef inline bint is_same_patch(const Tile* a, const Tile* b, int operand) noexce
     return a.rows == b.rows and a.columns == b.columns and a.data[operand] == b.data[operand]
 
 
-cdef void run_row(cs_launch* launch) noexcept nogil:
-    """ints: the dtype to compute in. The inputs are broadcast to the output's shape."""
+cdef inline void choose_loop(Job* job, const cs_launch* launch) noexcept nogil:
     cdef const cs_row* row = <const cs_row*>launch.table
-    cdef Job job
-    cdef Tiling* tiling = &job.tiling
     cdef int operand, dtype = <int>launch.ints[0]
-    cdef int64_t columns
     job.views, job.chain = launch.views, launch.ints
     job.loop = NULL if row == NULL else row.loops[dtype]
     for operand in range(launch.operands):
         job.dtypes[operand] = CS_BOOL if operand == 0 and row and row.gives_bool else dtype
-    if run_at_once(&job, launch.operands):
-        return
-    merge_axes(tiling, launch.views, launch.operands, True)
-    job.piece = long_row_piece(&job)
+
+
+cdef void run_tiling(Job* job, int threads) noexcept nogil:
+    cdef Tiling* tiling = &job.tiling
+    cdef int64_t columns = tiling.shape[tiling.ndim - 1]
+    job.piece = long_row_piece(job)
     if job.piece:
         cut_tiles(tiling, TASK)
-        parallel(launch.threads, tiling.tasks, run_long_rows, &job)
-        return
-    columns = tiling.shape[tiling.ndim - 1]
-    cut_tiles(tiling, columns if LONG_ROW <= columns < TILE and not tiling.crossed else TILE)
-    parallel(launch.threads, tiling.tasks, run_tiles, &job)
+        parallel(threads, tiling.tasks, run_long_rows, job)
+    else:
+        cut_tiles(tiling, columns if LONG_ROW <= columns < TILE and not tiling.crossed else TILE)
+        parallel(threads, tiling.tasks, run_tiles, job)
+
+
+cdef void run_row(cs_launch* launch) noexcept nogil:
+    """ints: the dtype to compute in. The inputs are broadcast to the output's shape."""
+    cdef Job job
+    choose_loop(&job, launch)
+    if not run_at_once(&job, launch.operands):
+        merge_axes(&job.tiling, launch.views, launch.operands, True)
+        run_tiling(&job, launch.threads)
+
+
+cdef cs_rows rows_of(const cs_launch* launch) noexcept nogil:
+    cdef Tiling tiling
+    cdef int64_t size = cs_itemsize(launch.views[0].dtype)
+    merge_axes(&tiling, launch.views, launch.operands, True)
+    if tiling.ndim > 2 or tiling.crossed or tiling.strides[0][1] != size:
+        return cs_rows(0, 0, 0)
+    if tiling.shape[0] == 1:
+        return cs_rows(1, tiling.shape[1], 0)
+    return cs_rows(tiling.strides[0][0] == tiling.shape[1] * size, tiling.shape[0], tiling.shape[1])
+
+
+cdef void run_block(const cs_launch* launch, const cs_block* block) noexcept nogil:
+    cdef Job job
+    cdef Tiling* tiling = &job.tiling
+    cdef int operand
+    choose_loop(&job, launch)
+    merge_axes(tiling, launch.views, launch.operands, True)
+    cdef int axis = tiling.shape[0] == 1  # the one that blocks cut
+    cdef int64_t width = 1 if axis else tiling.shape[1]
+    tiling.shape[axis] = block.count // width
+    for operand in range(launch.operands):
+        if cs_is_local(block, operand):
+            tiling.data[operand] = <char*>cs_block_data(launch, block, operand)
+        else:
+            tiling.data[operand] += block.first // width * tiling.strides[operand][axis]
+    run_tiling(&job, 1)
 
 
 cdef int64_t plan_row(const cs_launch* launch) noexcept nogil:
@@ -206,4 +252,6 @@ cdef int64_t plan_row(const cs_launch* launch) noexcept nogil:
     return CS_DECLINE if row != NULL and row.loops[launch.ints[0]] == NULL else 0
 
 
-register(b"chain", run_row, b"*", None, plan_row)
+cdef cs_blockwise in_blocks
+in_blocks.rows, in_blocks.run = rows_of, run_block
+register(b"chain", run_row, b"*", None, plan_row, 0, 0, &in_blocks)

@@ -14,6 +14,39 @@ cdef extern from "cysinga/_backends/cpu/kernel.h" nogil:
     ctypedef void (*cs_task)(void* job, int64_t index, int thread) noexcept nogil
     ctypedef void (*cs_loop)(int64_t count, char** operands) noexcept nogil
 
+    enum:
+        CS_NOT_LOCAL, CS_MOST_FOLLOWERS, CS_MOST_COLD
+
+    ctypedef struct cs_rows:
+        int64_t sets, rows, width
+
+    ctypedef struct cs_block:
+        int64_t first, count
+
+    ctypedef struct cs_blockwise:
+        cs_rows (*rows)(const cs_launch*) noexcept nogil
+        void (*run)(const cs_launch*, const cs_block*) noexcept nogil
+
+    ctypedef struct cs_follower:
+        const cs_blockwise* steps
+        const cs_launch* launch
+        const int64_t* locals
+        bint flushes_denormals
+
+    ctypedef struct cs_followers:
+        int count
+        cs_follower list[CS_MOST_FOLLOWERS]
+        int64_t size, block_size
+        const float* output
+        const float* cold[CS_MOST_COLD]
+        int64_t* finished
+        char* scratch
+        int64_t scratch_stride
+
+    int64_t cs_block_rows(cs_rows shape)
+    bint cs_is_local(const cs_block* block, int operand)
+    void* cs_block_data(const cs_launch* launch, const cs_block* block, int operand)
+
     ctypedef struct cs_kernel:
         const char* name
         int dtype, flags
@@ -21,6 +54,7 @@ cdef extern from "cysinga/_backends/cpu/kernel.h" nogil:
         void (*run)(cs_launch*) noexcept nogil
         const void* table
         const char* signature
+        const cs_blockwise* blockwise
 
     ctypedef struct cs_row:
         const char* name
@@ -58,8 +92,11 @@ ctypedef void (*Runner)(cs_launch*) noexcept nogil
 cdef const cs_variant* simd() noexcept nogil
 cdef void parallel(int threads, int64_t count, cs_task task, void* job) noexcept nogil
 cdef void execute(const cs_kernel* kernel, cs_launch* launch) noexcept nogil
+cdef void execute_with(
+    const cs_kernel* kernel, cs_launch* launch, cs_followers* followers
+) noexcept nogil
 cdef int register(
     bytes name, Runner run, const char* signature, dtypes=*, Planner plan=*, int flags=*,
-    size_t table=*,
+    size_t table=*, const cs_blockwise* blockwise=*,
 ) except -1
 cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except NULL

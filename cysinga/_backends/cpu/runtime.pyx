@@ -12,6 +12,8 @@ cdef extern from "cysinga/_backends/cpu/kernel.h" nogil:
     void cs_set_float_mode(uint64_t mode)
     bint cs_takes_dtypes(const cs_kernel* kernel, const cs_launch* launch)
     const cs_variant* cs_runnable_variant(int index)
+    void cs_start_followers(cs_followers* followers)
+    void cs_end_followers(cs_followers* followers, int threads)
 
 
 @cython.final
@@ -47,16 +49,29 @@ cdef void execute(const cs_kernel* kernel, cs_launch* launch) noexcept nogil:
         kernel.run(launch)
 
 
+cdef void execute_with(
+    const cs_kernel* kernel, cs_launch* launch, cs_followers* followers
+) noexcept nogil:
+    """With no kernel, the followers run by themselves."""
+    cs_start_followers(followers)
+    if kernel != NULL:
+        launch.followers = followers
+        execute(kernel, launch)
+    cs_end_followers(followers, launch.threads)
+
+
 cdef int register(
     bytes name, Runner run, const char* signature, dtypes=None, Planner plan=NULL, int flags=0,
-    size_t table=0,
+    size_t table=0, const cs_blockwise* blockwise=NULL,
 ) except -1:
     """`dtypes` are those that the first output may have: by default, any."""
     cdef Candidate candidate
     for dtype in dtypes or [CS_ANY_DTYPE]:
         candidate = Candidate()
         candidate.name = name
-        candidate.kernel = cs_kernel(name, dtype, flags, plan, run, <void*>table, signature)
+        candidate.kernel = cs_kernel(
+            name, dtype, flags, plan, run, <void*>table, signature, blockwise
+        )
         portable.append(candidate)
     return 0
 
@@ -92,7 +107,8 @@ cdef dict build_table(const cs_variant* chosen):
 
 cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except NULL:
     cdef Candidate candidate = candidates.get(name)
-    launch.threads, launch.precision, launch.workspace = threads, precision, NULL
+    launch.threads, launch.precision = threads, precision
+    launch.workspace, launch.followers = NULL, NULL
     while candidate is not None:
         if cs_takes_dtypes(&candidate.kernel, launch):
             launch.table = candidate.kernel.table

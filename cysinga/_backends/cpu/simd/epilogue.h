@@ -9,16 +9,30 @@
 typedef struct {
     const real *addend, *mask;
     int relu;
+    const cs_followers *followers; /* or NULL. A kernel may tell them what it has finished */
 } epilogue;
 
 INLINE epilogue epilogue_of(const cs_launch *launch, int first_operand) {
-    if (launch->operands <= first_operand) return (epilogue){0};
+    if (launch->operands <= first_operand) return (epilogue){.followers = launch->followers};
     const cs_view *views = launch->views + first_operand;
     return (epilogue){(const real *)views[0].data, (const real *)views[1].data,
-                      (int)launch->ints[CS_RELU]};
+                      (int)launch->ints[CS_RELU], launch->followers};
 }
 
 INLINE int has_work(const epilogue *after) { return after->addend || after->mask || after->relu; }
+
+/* The tensors that will be touched wherever `out` is written, for fetching ahead. */
+enum { MOST_ALONGSIDE = 3 + CS_MOST_COLD };
+
+INLINE int list_alongside(const real **to, const epilogue *after, const real *out) {
+    int count = 0;
+    to[count++] = out;
+    if (after->addend && after->addend != out) to[count++] = after->addend;
+    if (after->mask && after->mask != out) to[count++] = after->mask;
+    for (int n = 0; after->followers && n < CS_MOST_COLD && after->followers->cold[n]; n++)
+        to[count++] = (const real *)after->followers->cold[n] + (out - (const real *)after->followers->output);
+    return count;
+}
 
 INLINE void finish(const epilogue *after, real *out, int64_t offset, vec value, int64_t lanes) {
     if (after->addend) value += load_first(after->addend + offset, lanes);

@@ -207,6 +207,8 @@ typedef struct {
     int64_t a_rows[BAND + TILE_ROWS], sum_rows[BAND + TILE_ROWS], c_rows[BAND + TILE_ROWS];
     int is_first, finishes;
     epilogue after;
+    const float *alongside[MOST_ALONGSIDE];
+    int tensors_alongside;
     forecast next_a, next_b;
 } band;
 
@@ -222,10 +224,8 @@ INLINE void write_tile(const band *on, const epilogue after, const float *from, 
 
 INLINE const float **list_fetches(band *on, const float **to, int64_t row, int64_t left) {
     const int64_t *next = on->c_rows + row + TILE_ROWS;
-    const float *tensors[] = {on->c, on->after.addend, on->after.mask};
-    UNROLLED_FOR (int n = 0; n < 3; n++)
-        if (tensors[n] && (!n || tensors[n] != on->c))
-            UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++) *to++ = tensors[n] + next[i] + left;
+    for (int n = 0; n < on->tensors_alongside; n++)
+        UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++) *to++ = on->alongside[n] + next[i] + left;
     return take_share(take_share(to, &on->next_a), &on->next_b);
 }
 
@@ -238,7 +238,7 @@ INLINE void multiply_tile(band *on, int64_t row, int64_t rows, const float *pane
     const int is_whole = rows == (is_tall ? TILE_ROWS : FEWER_ROWS) && columns == vectors * LANES;
     const int is_direct = is_whole && !on->finishes;
     _Alignas(64) float buffer[TILE_ROWS * WIDEST];
-    const float *fetches[3 * TILE_ROWS + 2 * MOST_SHARE];
+    const float *fetches[MOST_ALONGSIDE * TILE_ROWS + 2 * MOST_SHARE];
     int64_t strip_rows[TILE_ROWS];
     tile_job tile;
     tile.soon = fetches, tile.end = work->fetches ? list_fetches(on, fetches, row, left) : fetches;
@@ -304,8 +304,9 @@ INLINE void list_rows(int64_t *to, const axis *along, int64_t top, int64_t m, in
     for (int64_t i = count; i < cs_min(BAND + TILE_ROWS, count + 2 * TILE_ROWS); i++) to[i] = to[0];
 }
 
-static void multiply_group(const job *work, const piece *at, const piece *next, float *scratch) {
+static void multiply_group(const job *work, const piece *at, const piece *next, int thread) {
     const product *p = &work->p;
+    float *scratch = cs_scratch_of(work->scratch, thread);
     packing a = work->a, b = work->b;
     if (!work->shares_a) a = (packing){scratch + work->own_a, a.stride, at->top, at->block};
     if (!work->shares_b) {
@@ -320,6 +321,9 @@ static void multiply_group(const job *work, const piece *at, const piece *next, 
     on.bias = at->part ? NULL : p->bias, on.is_first = at->block == at->first_block;
     on.sums = work->sums ? work->sums : p->c, on.c = is_last ? p->c : on.sums;
     on.after = is_last ? p->after : (epilogue){0}, on.finishes = has_work(&on.after);
+    if (work->column_tasks > 1 || p->c_rows.inner < p->m || p->c_rows.stride != p->n)
+        on.after.followers = NULL; /* they take whole rows */
+    on.tensors_alongside = list_alongside(on.alongside, &on.after, on.c);
     on.next_a = on.next_b = (forecast){0};
 
     int64_t places[MOST_SLAB_BLOCKS * BLOCK_DEPTH], top = at->block * work->depth;
@@ -352,6 +356,8 @@ static void multiply_group(const job *work, const piece *at, const piece *next, 
         else if (has_next)
             on.next_a = spread_over(a_forecast(work, next, next->top, &a), tiles);
         multiply_band(&on, rows);
+        if (on.after.followers && at->group_right == p->n)
+            cs_report_finished(on.after.followers, p->c + on.c_rows[0], rows * p->n, thread);
     }
 }
 
@@ -360,7 +366,7 @@ static void multiply_pieces(void *data, int64_t task, int thread) {
     int64_t end = cs_min((task + 1) * work->pieces_per_task, work->pieces);
     for (piece at = piece_at(work, task * work->pieces_per_task), next; at.number < end; at = next) {
         next = following(work, at);
-        multiply_group(work, &at, &next, cs_scratch_of(work->scratch, thread));
+        multiply_group(work, &at, &next, thread);
     }
 }
 

@@ -3,7 +3,6 @@
 #include "lanes.h"
 #include "scalar_math.h"
 
-enum { MOST_PARTS = 64 };  /* of the sums down the columns */
 enum { RUN = 64 * LANES }; /* this many terms are summed in vectors, and such sums in double */
 
 /* Sets `total` to the sum of an expression in `i` and `lanes`, which is 0 in the other lanes. */
@@ -25,21 +24,18 @@ INLINE vec centred(const real *x, int64_t lanes, real mean) {
 
 INLINE vec squared(vec value) { return value * value; }
 
-INLINE int64_t rows_per_task(const cs_view *x) {
-    return cs_max(cs_ceil_div(TASK_ELEMENTS, x->shape[1]), cs_ceil_div(x->shape[0], MOST_PARTS));
+static cs_rows rows_of(const cs_launch *launch) {
+    return (cs_rows){1, launch->views[0].shape[0], launch->views[0].shape[1]};
 }
-
-INLINE int64_t tasks_for(const cs_view *x) { return cs_ceil_div(x->shape[0], rows_per_task(x)); }
 
 #define OPERAND(index) ((real *)launch->views[index].data)
 
-static void normalize_rows(void *data, int64_t task, int thread) {
-    const cs_launch *launch = data;
-    int64_t length = launch->views[0].shape[1], rows = rows_per_task(launch->views);
-    const real *weight = OPERAND(4), *bias = OPERAND(5);
-    for (int64_t r = task * rows; r < cs_min((task + 1) * rows, launch->views[0].shape[0]); r++) {
-        const real *x = OPERAND(3) + r * length;
-        real *y = OPERAND(0) + r * length;
+/* y, mean, scale (1 / std) <- x, weight, bias. reals: eps. */
+static void normalize_block(const cs_launch *launch, const cs_block *block) {
+    int64_t length = launch->views[0].shape[1], first = block->first / length;
+    const real *x = cs_block_data(launch, block, 3), *weight = OPERAND(4), *bias = OPERAND(5);
+    real *y = cs_block_data(launch, block, 0);
+    for (int64_t r = first; r < first + block->count / length; r++, x += length, y += length) {
         /* Measuring from the first value keeps a large mean from rounding the sum. */
         real origin = isfinite(x[0]) ? x[0] : 0;
         double sum = 0, squares = 0;
@@ -58,20 +54,19 @@ static void normalize_rows(void *data, int64_t task, int thread) {
     }
 }
 
-/* y, mean, scale (1 / std) <- x, weight, bias. reals: eps. */
-static void run_forward(cs_launch *launch) {
-    cs_parallel(launch->threads, tasks_for(launch->views), normalize_rows, launch);
-}
+static const cs_blockwise forward = {rows_of, NULL, normalize_block};
 
-static void differentiate_rows(void *data, int64_t task, int thread) {
-    const cs_launch *launch = data;
-    int64_t length = launch->views[0].shape[1], rows = rows_per_task(launch->views);
+/* dx, dweight, dbias <- x, mean, scale, weight, dy */
+static void differentiate_block(const cs_launch *launch, const cs_block *block) {
+    int64_t length = launch->views[0].shape[1], first = block->first / length;
+    const real *x = cs_block_data(launch, block, 3), *dy = cs_block_data(launch, block, 7);
     const real *means = OPERAND(4), *weight = OPERAND(6);
-    real *dweight = (real *)launch->workspace + 2 * task * length, *dbias = dweight + length;
+    real *dx = cs_block_data(launch, block, 0);
+    real *dweight = (real *)launch->workspace + 2 * block->index * length, *dbias = dweight + length;
     memset(dweight, 0, 2 * length * sizeof(real));
-    for (int64_t r = task * rows; r < cs_min((task + 1) * rows, launch->views[0].shape[0]); r++) {
-        const real *x = OPERAND(3) + r * length, *dy = OPERAND(7) + r * length;
-        real *dx = OPERAND(0) + r * length, mean = means ? means[r] : 0, scale = OPERAND(5)[r];
+    for (int64_t r = first; r < first + block->count / length;
+         r++, x += length, dy += length, dx += length) {
+        real mean = means ? means[r] : 0, scale = OPERAND(5)[r];
         double sum = 0, moment = 0;
 #define WEIGHTED (load_first(dy + i, lanes) * load_first(weight + i, lanes))
         if (means) SUM_OF_ROW(sum, length, WEIGHTED);
@@ -86,25 +81,30 @@ static void differentiate_rows(void *data, int64_t task, int thread) {
 }
 
 static int64_t plan_gradient(const cs_launch *launch) {
-    return 2 * tasks_for(launch->views) * launch->views[0].shape[1] * sizeof(real);
+    return 2 * cs_blocks_per_set(rows_of(launch)) * launch->views[0].shape[1] * sizeof(real);
 }
 
-/* dx, dweight, dbias <- x, mean, scale, weight, dy */
-static void run_gradient(cs_launch *launch) {
-    int64_t length = launch->views[0].shape[1], tasks = tasks_for(launch->views);
-    real *totals = (real *)launch->workspace;
-    cs_parallel(launch->threads, tasks, differentiate_rows, launch);
-    for (int64_t task = 1; task < tasks; task++)
-        INDEPENDENT_FOR (int64_t i = 0; i < 2 * length; i++)
-            totals[i] += totals[2 * task * length + i];
-    memcpy(OPERAND(1), totals, length * sizeof(real));
-    if (OPERAND(2)) memcpy(OPERAND(2), totals + length, length * sizeof(real));
+static void add_up_blocks(const cs_launch *launch) {
+    enum { WIDTH = 512 };
+    int64_t length = launch->views[0].shape[1], blocks = cs_blocks_per_set(rows_of(launch));
+    for (int kind = 0; kind < 2 && OPERAND(1 + kind); kind++)
+        for (int64_t start = 0; start < length; start += WIDTH) {
+            const real *sums = (const real *)launch->workspace + kind * length + start;
+            int64_t width = cs_min(WIDTH, length - start);
+            double totals[WIDTH];
+            for (int64_t i = 0; i < width; i++) totals[i] = 0;
+            for (int64_t block = 0; block < blocks; block++, sums += 2 * length)
+                for (int64_t i = 0; i < width; i++) totals[i] += sums[i];
+            for (int64_t i = 0; i < width; i++) OPERAND(1 + kind)[start + i] = (real)totals[i];
+        }
 }
+
+static const cs_blockwise gradient = {rows_of, NULL, differentiate_block, add_up_blocks};
 
 const cs_kernel OF_REAL(layer_norm)[] = {
-    {"layer_norm", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, run_forward, NULL},
-    {"layer_norm_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_gradient, run_gradient, NULL},
-    {"rms_norm", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, run_forward, NULL},
-    {"rms_norm_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_gradient, run_gradient, NULL},
+    {"layer_norm", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, CS_IN_BLOCKS(forward)},
+    {"layer_norm_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_gradient, CS_IN_BLOCKS(gradient)},
+    {"rms_norm", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, CS_IN_BLOCKS(forward)},
+    {"rms_norm_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_gradient, CS_IN_BLOCKS(gradient)},
     {0},
 };

@@ -224,12 +224,28 @@ static void share_tiles(void *data, int64_t task, int thread) {
     spread_block(job, block, 2 * task % job->block, 2, inputs_in(job, block));
 }
 
+static void report_block(const forward *job, int64_t block, int thread) {
+    const tiling *t = &job->t;
+    const grid *y = &t->p.y;
+    int64_t side = t->scheme->outputs, end = cs_min((block + 1) * job->block, t->tiles);
+    for (int64_t first = block * job->block, run; first < end; first += run) {
+        position at = position_of(first, t->tile_rows, t->tile_columns);
+        run = cs_min(end - first, t->tile_columns - at.w);
+        int64_t count = cs_min(run * side, y->w - at.w * side) * y->c;
+        for (int64_t h = at.h * side; h < cs_min((at.h + 1) * side, y->h); h++)
+            cs_report_finished(t->p.after.followers, y->data + pixel_offset(y, at.n, h, at.w * side),
+                               count, thread);
+    }
+}
+
 static void block_task(void *data, int64_t block, int thread) {
     const forward *job = data;
     float *inputs = own_operand(job, thread);
     spread_block(job, block, 0, job->block, inputs);
     for (int64_t group = 0; group < job->groups; group++)
         finish_block(job, block, group, inputs, filters_in(job, group * job->group), thread);
+    if (job->t.p.after.followers && job->t.p.y.w_stride == job->t.p.y.c)
+        report_block(job, block, thread);
 }
 
 static void group_task(void *data, int64_t group, int thread) {
