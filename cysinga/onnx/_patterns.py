@@ -122,7 +122,7 @@ _SOFTMAX = ("Softmax:softmax", [("Add", _FILLED, "mask"), _FILLED])
 _MAX_MASK_FILL = -1e30  # adding a score to this, or to anything lower, leaves it as it is
 
 
-@_fused("attention", ("MatMul", [("Where", ("IsNaN", _SOFTMAX), 0.0, _SOFTMAX), _SOFTMAX], "v"))
+@_fused("attention", ("MatMul", [("Where", ("IsNaN", _SOFTMAX), "zero", _SOFTMAX), _SOFTMAX], "v"))
 def _attention(
     q: Tensor,
     k: Tensor,
@@ -135,12 +135,15 @@ def _attention(
     k_factor: Either | None,
     factor: Either | None,
     divisor: Either | None,
+    zero: Either | None,
     *,
     softmax: Mapping[str, Any],
 ) -> Tensor | None:
     """`k` comes transposed. Where every score of a row is -inf, this gives 0 and not NaN."""
     rank = max(q.ndim, k.ndim)
     if min(q.ndim, k.ndim, v.ndim) < 2 or softmax["axis"] not in (-1, rank - 1):
+        return None
+    if zero is not None and _scalar(zero, 2) != 0:
         return None
     if q.shape[-1] != k.shape[-2] or k.shape[-1] != v.shape[-2]:
         return None
