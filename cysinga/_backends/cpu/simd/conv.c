@@ -7,7 +7,7 @@ enum { PREPARED_OPERAND = 6 };
 
 static conv_method *choose(const conv *problem, int algorithms, int direction) {
     int filters = direction == FILTER_GRADIENT;
-    if (problem->depthwise) return filters ? depthwise_filter_gradient : depthwise_forward;
+    if (problem->groups > 1) return filters ? depthwise_filter_gradient : depthwise_forward;
     if (algorithms & CS_WINOGRAD && winograd_pays(problem))
         return filters ? winograd_filter_gradient : winograd_forward;
     return filters ? direct_filter_gradient : direct_forward;
@@ -40,7 +40,7 @@ static phase phase_of(int64_t first, int64_t inputs, int64_t taps, int64_t strid
     return part;
 }
 
-static conv gradient_problem(const conv *forward, int64_t top, int64_t left) {
+conv gradient_problem(const conv *forward, int64_t top, int64_t left) {
     const grid *x = &forward->x, *w = &forward->w;
     phase rows = phase_of(top, x->h, w->h, forward->stride_h, forward->pad_h, forward->dilation_h);
     phase columns =
@@ -58,18 +58,14 @@ static conv gradient_problem(const conv *forward, int64_t top, int64_t left) {
                        x->h_stride * forward->stride_h,
                        x->w_stride * forward->stride_w};
     problem.w = (grid){w->data + pixel_offset(w, 0, rows.last_tap, columns.last_tap),
-                       w->n,
                        w->c,
+                       w->n,
                        rows.taps,
                        columns.taps,
-                       w->n_stride,
                        w->c_stride,
+                       w->n_stride,
                        -w->h_stride * rows.tap_stride,
                        -w->w_stride * columns.tap_stride};
-    if (!forward->depthwise) {
-        problem.w.n = w->c, problem.w.n_stride = w->c_stride;
-        problem.w.c = w->n, problem.w.c_stride = w->n_stride;
-    }
     problem.stride_h = problem.stride_w = 1;
     problem.pad_h = rows.pad, problem.dilation_h = rows.dilation;
     problem.pad_w = columns.pad, problem.dilation_w = columns.dilation;
@@ -87,6 +83,11 @@ static void zero_row(void *data, int64_t row, int thread) {
 }
 
 static int64_t solve_input_gradient(const conv *forward, int algorithms, char *memory) {
+    if (forward->groups > 1) {
+        cs_arena arena = {memory};
+        depthwise_input_gradient(forward, &arena);
+        return arena.used;
+    }
     int64_t most = 0;
     for (int64_t top = 0; top < cs_min(forward->stride_h, forward->x.h); top++)
         for (int64_t left = 0; left < cs_min(forward->stride_w, forward->x.w); left++) {
@@ -99,12 +100,12 @@ static int64_t solve_input_gradient(const conv *forward, int algorithms, char *m
     return most;
 }
 
-static conv group_of(conv problem, int64_t group, int64_t groups, int direction) {
-    problem.x.c /= groups, problem.y.c /= groups, problem.w.n /= groups;
+static conv group_of(conv problem, int64_t group, int direction) {
+    problem.x.c = problem.w.c, problem.y.c = problem.w.n, problem.groups = 1;
     int64_t channel = group * problem.x.c, filter = group * problem.y.c;
     problem.x.data += channel * problem.x.c_stride;
     problem.y.data += filter;
-    problem.w.data += filter * problem.w.n_stride;
+    problem.w.data += group * problem.group_stride;
     if (problem.bias) problem.bias += filter;
     if (problem.after.addend)
         problem.after.addend += direction == INPUT_GRADIENT ? channel : filter;
@@ -129,24 +130,25 @@ static int64_t convolve(const cs_launch *launch, char *memory) {
         ints[CS_PAD_W],
         ints[CS_DILATION_H],
         ints[CS_DILATION_W],
-        .depthwise = ints[CS_GROUPS] > 1 && w->shape[0] == ints[CS_GROUPS] && w->shape[1] == 1,
+        ints[CS_GROUPS],
         .bias = direction == FORWARD ? (const float *)launch->views[3].data : NULL,
         .after = epilogue_of(launch, direction == INPUT_GRADIENT ? 3 : 4),
         .threads = launch->threads,
         .precision = launch->precision,
     };
-    int64_t groups = problem.depthwise ? 1 : ints[CS_GROUPS], most = 0;
+    problem.w.n /= problem.groups, problem.group_stride = problem.w.n * problem.w.n_stride;
+    int at_once = depthwise_pays(&problem);
+    int64_t most = 0;
     if (!(algorithms & CS_DIRECT)) return CS_DECLINE;
 
     cs_arena prepared = {NULL, 0};
     if (direction == PREPARE || launch->operands > PREPARED_OPERAND) {
-        if (problem.depthwise) return CS_DECLINE;
         prepared.memory = launch->views[direction == PREPARE ? 0 : PREPARED_OPERAND].data;
         problem.stage = direction == PREPARE ? PACK_ONLY : RUN_ONLY;
         problem.prepared = &prepared;
     }
-    for (int64_t group = 0; group < groups; group++) {
-        conv part = group_of(problem, group, groups, direction);
+    for (int64_t group = 0; group < (at_once ? 1 : problem.groups); group++) {
+        conv part = at_once ? problem : group_of(problem, group, direction);
         most = cs_max(most, direction == INPUT_GRADIENT
                                 ? solve_input_gradient(&part, algorithms, memory)
                                 : solve(&part, algorithms, direction, memory));

@@ -12,7 +12,8 @@
 typedef struct {
     grid x, w, y;
     int64_t stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
-    int depthwise; /* then filter k sees only channel k */
+    /* Only the depthwise method has several groups at once. Then w is the first group's filters. */
+    int64_t groups, group_stride;
     const float *bias;
     epilogue after;
     int threads, precision;
@@ -34,6 +35,9 @@ typedef void conv_method(const conv *problem, cs_arena *arena);
 #define direct_forward OF_VARIANT(direct_forward)
 #define direct_filter_gradient OF_VARIANT(direct_filter_gradient)
 #define depthwise_forward OF_VARIANT(depthwise_forward)
+#define depthwise_input_gradient OF_VARIANT(depthwise_input_gradient)
+#define depthwise_pays OF_VARIANT(depthwise_pays)
+#define gradient_problem OF_VARIANT(gradient_problem)
 #define depthwise_filter_gradient OF_VARIANT(depthwise_filter_gradient)
 #define winograd_forward OF_VARIANT(winograd_forward)
 #define winograd_filter_gradient OF_VARIANT(winograd_filter_gradient)
@@ -43,9 +47,14 @@ typedef void conv_method(const conv *problem, cs_arena *arena);
 #define scatter_filters OF_VARIANT(scatter_filters)
 
 conv_method direct_forward, direct_filter_gradient;
-conv_method depthwise_forward, depthwise_filter_gradient;
+conv_method depthwise_forward, depthwise_input_gradient, depthwise_filter_gradient;
+int depthwise_pays(const conv *problem);
 conv_method winograd_forward, winograd_filter_gradient;
 int winograd_pays(const conv *problem);
+
+/* The gradient of the pixels of x at (top, left) + multiples of the stride, as a convolution of dy
+ * with stride 1. It may have no taps. */
+conv gradient_problem(const conv *forward, int64_t top, int64_t left);
 
 /* The same problem, on a channels-last copy of x if it is not one already. With `padded`, the
  * padding is part of the copy, so that every window lies inside x. */
