@@ -5,11 +5,11 @@
  * packed once, beforehand. A task packs any other just before use, having fetched it meanwhile. */
 #include "gemm.h"
 
-enum { TASK_PRODUCTS = 1 << 17, TASKS_PER_THREAD = 8 };
-enum { MOST_ROWS = 20 * BAND, MOST_SHARED = 1 << 24, MOST_SLAB_BLOCKS = 8 };
+enum { TASK_PRODUCTS = 1 << 17, TASKS_PER_THREAD = 2, WIDE_SHARE = 256 };
+enum { MOST_ROWS = 20 * BAND, MOST_SHARED = 1 << 24, MOST_SLAB_BLOCKS = 4 };
 /* A deep product with few results is summed in parts, which the threads share out. */
 enum { FEW_RESULTS = 3 << 15, PART_DEPTH = 1024, MOST_PARTS = 32, PARTS_ELEMENTS = 1 << 20 };
-enum { MOST_SHARE = 32 }; /* fetches that one tile makes for an operand */
+enum { MOST_SHARE = 96 }; /* fetches that one tile makes for an operand */
 
 /* Bands of a or panels of b, from those with this first element, and from this block on. */
 typedef struct {
@@ -209,6 +209,7 @@ typedef struct {
     epilogue after;
     const float *alongside[MOST_ALONGSIDE];
     int tensors_alongside;
+    int64_t turns; /* of a tile's loop, through the slab */
     forecast next_a, next_b;
 } band;
 
@@ -241,7 +242,9 @@ INLINE void multiply_tile(band *on, int64_t row, int64_t rows, const float *pane
     const float *fetches[MOST_ALONGSIDE * TILE_ROWS + 2 * MOST_SHARE];
     int64_t strip_rows[TILE_ROWS];
     tile_job tile;
-    tile.soon = fetches, tile.end = work->fetches ? list_fetches(on, fetches, row, left) : fetches;
+    tile.soon = fetches, tile.line = 0;
+    tile.lines = work->fetches ? (list_fetches(on, fetches, row, left) - fetches) * LINES_PER_FETCH : 0;
+    for (tile.pace = 1; tile.pace * on->turns < tile.lines;) tile.pace *= 2;
     tile.c = is_direct ? on->c + left : buffer;
     tile.c_rows = is_direct ? on->c_rows + row : BUFFER_ROWS;
     tile.start = !on->is_first ? on->sums + left : on->bias ? on->bias + left : ZEROS;
@@ -275,7 +278,7 @@ INLINE void multiply_tile(band *on, int64_t row, int64_t rows, const float *pane
         tile.start = tile.c, tile.start_rows = tile.c_rows;
         tile.b += work->panel_steps * vectors * LANES;
     }
-    for (; tile.soon < tile.end; tile.soon++) fetch(*tile.soon, WIDEST);
+    for (; tile.line < tile.lines; tile.line++) fetch_line(&tile, tile.line);
     if (is_whole && columns == WIDEST && on->finishes)
         write_tile(on, on->after, buffer, row, rows, left, WIDEST);
     else if (!is_direct)
@@ -323,6 +326,7 @@ static void multiply_group(const job *work, const piece *at, const piece *next, 
     on.after = is_last ? p->after : (epilogue){0}, on.finishes = has_work(&on.after);
     if (work->column_tasks > 1 || p->c_rows.inner < p->m || p->c_rows.stride != p->n)
         on.after.followers = NULL; /* they take whole rows */
+    on.turns = cs_max(1, (at->slab_end - at->block) * steps_in(work->depth, p->int16) / UNROLLED);
     on.tensors_alongside = list_alongside(on.alongside, &on.after, on.c);
     on.next_a = on.next_b = (forecast){0};
 
@@ -386,7 +390,7 @@ static void add_up_band(void *data, int64_t task, int thread) {
 }
 
 static job with_blocks(const product *p) {
-    job work = {*p, .depth = even_piece(p->k, BLOCK_DEPTH, 32), .width = panel_width(p->n)};
+    job work = {*p, .depth = even_piece(p->k, p->int16 ? INT16_DEPTH : BLOCK_DEPTH, 32), .width = panel_width(p->n)};
     work.depth = cs_min(work.depth, p->k), work.blocks = cs_ceil_div(p->k, work.depth);
     int64_t steps = steps_in(work.depth, p->int16);
     work.band_size = BAND * (1 + band_pitch(steps)) + 2 * LANES, work.panel_steps = steps + p->int16;
@@ -407,10 +411,10 @@ static int64_t parts_for(const job *work) {
 static void cut_tasks(job *work) {
     product *p = &work->p;
     int64_t step_bytes = work->panel_steps * sizeof(float), matrices = work->batch * work->parts;
-    int64_t slab = cs_min(MOST_SLAB_BLOCKS, 2 * cs_cpu.first_cache / 5 / (TILE_ROWS * step_bytes));
+    int64_t slab = cs_min(MOST_SLAB_BLOCKS, cs_cpu.first_cache / 5 / (TILE_ROWS * step_bytes));
     work->slab = even_piece(cs_ceil_div(work->blocks, work->parts), slab, 1);
-    int64_t held = cs_cpu.second_cache / 4 / (work->slab * step_bytes); /* rows, or columns */
-    int64_t panels = cs_ceil_div(p->n, work->width), group = cs_max(1, held / work->width);
+    int64_t held = cs_cpu.second_cache / 2 / (work->slab * step_bytes); /* rows, or columns */
+    int64_t panels = cs_ceil_div(p->n, work->width), group = cs_max(1, held * 3 / 4 / work->width);
 
     double products = (double)p->m * cs_max(p->n, LANES) * p->k * work->batch;
     if (products < 2 * TASK_PRODUCTS) p->threads = 1;
@@ -418,7 +422,9 @@ static void cut_tasks(job *work) {
     int64_t wanted = products / TASK_PRODUCTS < TASKS_PER_THREAD * threads || threads == 1
                          ? threads
                          : TASKS_PER_THREAD * threads;
-    int may_share = matrices == 1 && threads > 1 && cs_min(p->m, p->n) * p->k <= MOST_SHARED;
+    /* Threads that each have a wide enough share do better to pack for themselves, into their cache. */
+    int may_share = matrices == 1 && (p->int16 || cs_max(p->m, p->n) < WIDE_SHARE * threads) &&
+                    cs_min(p->m, p->n) * p->k <= MOST_SHARED && threads > 1;
     if (!may_share) wanted = cs_ceil_div(threads, matrices);
     if (p->m >= p->n) {
         down = cs_max(cs_min(wanted, p->m / BAND), may_share ? cs_ceil_div(p->m, cs_max(held, BAND)) : 1);
@@ -429,7 +435,7 @@ static void cut_tasks(job *work) {
         across = cs_ceil_div(panels, panels / across);
         if (across < 4 * threads && across % cs_min(wanted, threads)) down = cs_min(wanted, threads);
     }
-    if (!may_share) down = cs_max(down, cs_ceil_div(p->m, MOST_ROWS));
+    if (!may_share) down *= cs_ceil_div(p->m, down * MOST_ROWS);
     work->columns = cs_ceil_div(panels, across) * work->width;
     work->column_tasks = cs_ceil_div(p->n, work->columns);
     work->group = even_piece(work->columns, group * work->width, work->width);

@@ -10,8 +10,8 @@
 /* The register tile is TILE_ROWS by at most WIDEST. */
 enum { MOST_VECTORS = REGISTERS / 8, WIDEST = MOST_VECTORS * LANES };
 
-/* The error bound of 16-bit products allows no deeper block. */
-enum { BLOCK_DEPTH = 256 };
+/* The error bound of 16-bit products allows no deeper block of those. */
+enum { BLOCK_DEPTH = 384, INT16_DEPTH = 256 };
 
 /* Rows of a that are packed together. */
 enum { BAND = 8 * TILE_ROWS };
@@ -115,15 +115,23 @@ void pack_band(float *to, const operand *a, patch part, int int16, float *scratc
 void pack_panel(float *to, const operand *b, patch part, int int16, float *scratch);
 
 /* c = start + a b, for one tile and one block. Row i of c is at c + c_rows[i], and so for the others.
- * Meanwhile it fetches WIDEST floats from each address between `soon` and `end`, as time allows. */
+ * Meanwhile it fetches WIDEST floats from each address in `soon`, at `pace` cache lines for every
+ * UNROLLED steps. Many at once would hold up the loads of b. */
 typedef struct {
     const float *a, *a_roots, *b, *start;
     float *c;
     const int64_t *a_rows, *start_rows, *c_rows;
     int64_t steps, a_stride;
     const int64_t *a_places; /* if gathered, the offset of each step in a row of a */
-    const float **soon, **end;
+    const float **soon;
+    int64_t line, lines, pace;
 } tile_job;
+
+enum { UNROLLED = 4, LINES_PER_FETCH = (WIDEST + LINE - 1) / LINE };
+
+INLINE void fetch_line(const tile_job *job, uint64_t line) {
+    fetch(job->soon[line / LINES_PER_FETCH] + line % LINES_PER_FETCH * LINE, 1);
+}
 
 typedef void tile_function(tile_job *job);
 typedef tile_function *const tile_table[2][4]; /* [FEWER_ROWS or TILE_ROWS][vectors - 1] */

@@ -2,7 +2,7 @@
  *
  * A row of a block gets the scale max(norm / LARGEST_NORM, largest magnitude / 32767). By Cauchy and
  * Schwarz, no sum of products of two such rows then overflows 32 bits. Rounding moves an element by
- * at most norm / 65534, and so a sum by at most sqrt(BLOCK_DEPTH) / 32767 of the norms' product. */
+ * at most norm / 65534, and so a sum by at most sqrt(INT16_DEPTH) / 32767 of the norms' product. */
 #include <math.h>
 
 #include "gemm.h"
@@ -10,7 +10,7 @@
 
 /* Rounding adds at most 8 to it, and 46,340 squared still fits. */
 enum { LARGEST_NORM = 46300 };
-enum { LINES_AHEAD = 12 };
+enum { LINES_AHEAD = 12, DEALT_STEPS = 8 };
 
 /* A patch as lines, each made of the same runs of adjacent elements. */
 typedef struct {
@@ -55,14 +55,14 @@ INLINE const float *adjacent_line(float *space, const lines *x, int64_t line) {
 }
 
 /* Lines that are far apart are too short for the processor to fetch ahead by itself. */
-INLINE void fetch_line(const lines *x, int64_t line) {
+INLINE void fetch_source(const lines *x, int64_t line) {
     if (line >= x->count) return;
     fetch(x->data + x->offsets[line] + x->run[0].offset, x->run[0].length);
 }
 
 static void copy_lines(float *to, int64_t pitch, const lines *x) {
     for (int64_t line = 0; line < x->count; line++, to += pitch) {
-        fetch_line(x, line + LINES_AHEAD);
+        fetch_source(x, line + LINES_AHEAD);
         copy_line(to, x, line);
     }
 }
@@ -178,7 +178,7 @@ static void round_rows(float *to, int64_t pitch, float *roots, const lines *x, f
         const float *rows[LANES];
         vec largests[LANES] = {0}, squares[LANES] = {0}, unused;
         for (int64_t i = 0; i < count; i++) {
-            fetch_line(x, first + i + LINES_AHEAD / 4);
+            fetch_source(x, first + i + LINES_AHEAD / 4);
             rows[i] = adjacent_line(scratch + i * (band_pitch(length) + LANES), x, first + i);
             measure_row(rows[i], length, 1, largests + i, squares + i);
         }
@@ -200,11 +200,15 @@ static void round_rows(float *to, int64_t pitch, float *roots, const lines *x, f
     }
 }
 
-/* One step of each strip. The words past `rows` are never used. */
-INLINE void deal_to_strips(float *to, int64_t steps, const float *from, int64_t rows) {
-    for (; rows >= TILE_ROWS; rows -= TILE_ROWS, from += TILE_ROWS, to += steps * TILE_ROWS)
-        memcpy(to, from, TILE_ROWS * sizeof(float));
-    for (int64_t i = 0; i < rows; i++) memcpy(to + i, from + i, sizeof(float));
+/* Some steps of each strip, which are few enough to stay in cache. Words past `rows` are unused. */
+INLINE void deal_to_strips(float *to, int64_t steps, const float *const *from, int64_t count,
+                           int64_t rows) {
+    int64_t row = 0;
+    for (; row + TILE_ROWS <= rows; row += TILE_ROWS, to += steps * TILE_ROWS)
+        for (int64_t s = 0; s < count; s++)
+            memcpy(to + s * TILE_ROWS, from[s] + row, TILE_ROWS * sizeof(float));
+    for (; row < rows; row++, to++)
+        for (int64_t s = 0; s < count; s++) memcpy(to + s * TILE_ROWS, from[s] + row, sizeof(float));
 }
 
 void pack_band(float *to, const operand *a, patch part, int int16, float *scratch) {
@@ -218,15 +222,18 @@ void pack_band(float *to, const operand *a, patch part, int int16, float *scratc
             round_rows(to, band_pitch(steps), roots, &x, scratch);
         else
             copy_lines(to, band_pitch(steps), &x);
-    } else if (int16) {
-        round_columns(scratch, roots, &x, scratch);
-        for (int64_t s = 0; s < steps; s++)
-            deal_to_strips(to + s * TILE_ROWS, steps, scratch + s * width, part.count);
-    } else {
-        for (int64_t s = 0; s < steps; s++) {
-            fetch_line(&x, s + LINES_AHEAD);
-            deal_to_strips(to + s * TILE_ROWS, steps, adjacent_line(scratch, &x, s), part.count);
+        return;
+    }
+    if (int16) round_columns(scratch, roots, &x, scratch);
+    for (int64_t first = 0; first < steps; first += DEALT_STEPS) {
+        const float *from[DEALT_STEPS];
+        int64_t count = cs_min(DEALT_STEPS, steps - first);
+        for (int64_t s = 0; s < count; s++) {
+            if (!int16) fetch_source(&x, first + s + DEALT_STEPS);
+            from[s] = int16 ? scratch + (first + s) * width
+                            : adjacent_line(scratch + s * (width + LANES), &x, first + s);
         }
+        deal_to_strips(to + first * TILE_ROWS, steps, from, count, part.count);
     }
 }
 

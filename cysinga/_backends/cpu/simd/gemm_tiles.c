@@ -2,7 +2,7 @@
 #include "gemm.h"
 
 enum { STRIDED, GATHERED, PAIRS, VNNI };
-enum { UNROLLED = 4, B_AHEAD = 8 }; /* steps */
+enum { B_AHEAD = 8 }; /* steps */
 
 /* sum + the products of the low halves and of the high halves. The lanes hold integers. */
 INLINE vec add_pairs(int kind, vec a, vec b, vec sum) {
@@ -44,20 +44,21 @@ INLINE void take_step(int kind, int rows, int vectors, vec sums[][MOST_VECTORS],
 
 INLINE void multiply(int kind, int rows, int vectors, tile_job *job) {
     vec sums[TILE_ROWS][MOST_VECTORS] = {0};
-    const float *a[TILE_ROWS], *b = job->b, **soon = job->soon;
+    const float *a[TILE_ROWS], *b = job->b;
+    int64_t line = job->line;
     const int64_t *places = job->a_places, stride = job->a_stride;
     int64_t at = 0;
     UNROLLED_FOR (int i = 0; i < rows; i++) a[i] = job->a + job->a_rows[i];
     int64_t steps = job->steps;
     for (; steps >= UNROLLED; steps -= UNROLLED) {
-        if (soon < job->end) fetch(*soon++, WIDEST);
+        for (int64_t n = job->pace; n && line < job->lines; n--, line++) fetch_line(job, line);
         UNROLLED_FOR (int step = 0; step < UNROLLED; step++, at += stride, b += vectors * LANES)
             take_step(kind, rows, vectors, sums, a, kind == GATHERED ? *places++ : at, b);
     }
     __asm__("" : "+r"(steps)); /* or the few that are left would be unrolled too */
     for (; steps; steps--, at += stride, b += vectors * LANES)
         take_step(kind, rows, vectors, sums, a, kind == GATHERED ? *places++ : at, b);
-    job->soon = soon;
+    job->line = line;
     const tile_job own = *job;
     UNROLLED_FOR (int i = 0; i < rows; i++) {
         const float *start = own.start + own.start_rows[i];
