@@ -210,7 +210,7 @@ static void add_by_key(const job *work, const scratch *own, block at, real *sums
                        const real *scores, const real *lines, int64_t length) {
     pack_panels(own->packed_block, (matrix){lines, work->line_pitch, 1}, at.rows, length);
     multiply_packed(sums, work->line_pitch, (matrix){scores, 1, work->score_pitch}, at.keys,
-                    own->packed_block, at.rows, at.rows, length, 1);
+                    own->packed_block, at.rows, at.rows, length, ACCUMULATE);
 }
 
 static void differentiate(const job *work, const scratch *own, int64_t head) {

@@ -71,9 +71,17 @@ INLINE int64_t tap_direction(const grid *w) {
     return cs_abs(w->w_stride) == 1 && w->h_stride == w->w * w->w_stride ? w->w_stride : 0;
 }
 
+/* Callers go through the channels in order, which takes only a little from each filter at a time. */
+INLINE void fetch_later_channel(const grid *w, const float *first, int64_t filters) {
+    int is_near = cs_abs(w->c_stride) < cs_abs(w->n_stride);
+    first += (is_near ? 8 : 2) * w->c_stride;
+    for (int64_t i = 0; i < filters; i++) fetch(first + i * w->n_stride, 1);
+}
+
 void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t tap_stride) {
     const float *from = w->data + k * w->n_stride + c * w->c_stride;
     int64_t filters = cs_min(PANEL, w->n - k), count = w->h * w->w, direction = tap_direction(w);
+    fetch_later_channel(w, from, filters);
     if (filters < PANEL)
         for (int64_t tap = 0; tap < count; tap++)
             memset(taps + tap * tap_stride, 0, PANEL * sizeof(float));
@@ -91,6 +99,7 @@ void gather_filters(const grid *w, int64_t k, int64_t c, float *taps, int64_t ta
 void scatter_filters(const grid *w, int64_t k, int64_t c, const float *taps, int64_t tap_stride) {
     float *to = w->data + k * w->n_stride + c * w->c_stride;
     int64_t filters = cs_min(PANEL, w->n - k);
+    fetch_later_channel(w, to, filters);
     if (tap_direction(w) == 1) {
         OF_VARIANT(transpose)(to, w->n_stride, taps, tap_stride, filters, w->h * w->w);
         return;

@@ -7,9 +7,6 @@
 
 #include "tile.h"
 
-/* The register tile is TILE_ROWS by at most WIDEST. */
-enum { MOST_VECTORS = REGISTERS / 8, WIDEST = MOST_VECTORS * LANES };
-
 /* The error bound of 16-bit products allows no deeper block of those. */
 enum { BLOCK_DEPTH = 384, INT16_DEPTH = 256 };
 
@@ -127,7 +124,7 @@ typedef struct {
     int64_t line, lines, pace;
 } tile_job;
 
-enum { UNROLLED = 4, LINES_PER_FETCH = (WIDEST + LINE - 1) / LINE };
+enum { LINES_PER_FETCH = (WIDEST + LINE - 1) / LINE };
 
 INLINE void fetch_line(const tile_job *job, uint64_t line) {
     fetch(job->soon[line / LINES_PER_FETCH] + line % LINES_PER_FETCH * LINE, 1);

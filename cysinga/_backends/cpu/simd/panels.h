@@ -4,7 +4,7 @@
 
 #include "tile.h"
 
-/* This much of a panel stays in the first cache while the rows pass over it. */
+/* This much of the depth is summed at a time. */
 enum { PANEL_DEPTH = 256 };
 
 typedef struct {
@@ -47,72 +47,75 @@ static inline void pack_panels(real *to, matrix b, int64_t depth, int64_t column
     }
 }
 
-/* What the sums of a tile are added to. A stride of 0 repeats one row. */
+/* c = start + a @ b, for one tile. A stride of 0 repeats one row of `start`. */
 typedef struct {
-    const real *data;
-    int64_t stride;
-} origin;
+    real *c;
+    const real *start, *b, *soon;
+    matrix a;
+    int64_t c_stride, start_stride, apart, rows, depth;
+} panel_tile;
 
-static const real NO_SUMS[PANEL];
+static const real NO_SUMS[WIDEST];
 
-INLINE void sum_tile(int height, int vectors, real *c, int64_t c_stride, origin start,
-                     const real *a, int64_t down, int64_t across, int64_t rows, const real *panel,
-                     int64_t depth) {
+INLINE void sum_tile(int height, int panels, int fetches, const panel_tile *job, int64_t down,
+                     int64_t across, int64_t rows) {
     const real *from[TILE_ROWS];
     tile sums;
-    UNROLLED_FOR (int i = 0; i < height; i++) from[i] = a + (i < rows ? i : 0) * down;
+    UNROLLED_FOR (int i = 0; i < height; i++) from[i] = job->a.data + (i < rows ? i : 0) * down;
     clear_tile(sums, height);
-    add_products(sums, height, vectors, from, 0, across, panel, depth);
-    UNROLLED_FOR (int i = 0; i < height; i++, c += c_stride, start.data += start.stride) {
+    add_products(sums, height, panels, from, across, job->b, job->apart, job->depth, job->soon,
+                 fetches * panels * 2);
+    panel_tile own = *job;
+    UNROLLED_FOR (int i = 0; i < height; i++, own.c += own.c_stride, own.start += own.start_stride) {
         if (i >= rows) break;
-        UNROLLED_FOR (int v = 0; v < vectors; v++)
-            store(c + v * LANES, sums[i][v] + load(start.data + v * LANES));
+        UNROLLED_FOR (int v = 0; v < panels * TILE_VECTORS; v++)
+            store(own.c + v * LANES, sums[i][v] + load(own.start + v * LANES));
     }
 }
 
 /* The tile needs nearly every register. Inlined into a larger loop, it spills. */
-#define TILE_FUNCTION(name, height, vectors, down, across, rows_used)                           \
-    static __attribute__((noinline, unused)) void name(real *c, int64_t c_stride, origin start, \
-                                                       const matrix *a, int64_t rows,           \
-                                                       const real *panel, int64_t depth) {      \
-        sum_tile(height, vectors, c, c_stride, start, a->data, down, across, rows_used, panel,  \
-                 depth);                                                                        \
+#define TILE_FUNCTION(name, height, fetches, down, across, rows)                            \
+    static __attribute__((noinline, unused)) void name(const panel_tile *job, int panels) { \
+        if (panels < MOST_PANELS)                                                           \
+            sum_tile(height, 1, fetches, job, down, across, rows);                          \
+        else                                                                                \
+            sum_tile(height, MOST_PANELS, fetches, job, down, across, rows);                \
     }
-TILE_FUNCTION(tile_by_rows, TILE_ROWS, TILE_VECTORS, a->down, 1, TILE_ROWS)
-TILE_FUNCTION(tile_by_columns, TILE_ROWS, TILE_VECTORS, 1, a->across, TILE_ROWS)
-TILE_FUNCTION(any_tile, TILE_ROWS, TILE_VECTORS, a->down, a->across, rows)
-TILE_FUNCTION(low_tile, FEWER_ROWS, TILE_VECTORS, a->down, a->across, rows)
+TILE_FUNCTION(fetching_tile, TILE_ROWS, 1, job->a.down, 1, TILE_ROWS)
+TILE_FUNCTION(tile_by_rows, TILE_ROWS, 0, job->a.down, 1, TILE_ROWS)
+TILE_FUNCTION(tile_by_columns, TILE_ROWS, 0, 1, job->a.across, TILE_ROWS)
+TILE_FUNCTION(any_tile, TILE_ROWS, 0, job->a.down, job->a.across, job->rows)
+TILE_FUNCTION(low_tile, FEWER_ROWS, 0, job->a.down, job->a.across, job->rows)
 
-/* c = start + a @ panel, for up to TILE_ROWS rows. */
-INLINE void multiply_tile(real *c, int64_t c_stride, origin start, const matrix *a, int64_t rows,
-                          const real *panel, int64_t depth) {
-    if (rows == TILE_ROWS && a->across == 1)
-        tile_by_rows(c, c_stride, start, a, rows, panel, depth);
-    else if (rows == TILE_ROWS && a->down == 1)
-        tile_by_columns(c, c_stride, start, a, rows, panel, depth);
-    else if (rows > FEWER_ROWS)
-        any_tile(c, c_stride, start, a, rows, panel, depth);
-    else
-        low_tile(c, c_stride, start, a, rows, panel, depth);
-}
-
-INLINE int64_t tile_height(int64_t rows_left) { return cs_min(rows_to_take(rows_left), rows_left); }
+/* With FETCH_NEXT, b is far away, and whatever follows it in memory will be wanted next. */
+enum { ACCUMULATE = 1, FETCH_NEXT = 2 };
 
 /* c = a @ b, or c += a @ b. The rows of `c` have space for whole panels. Those of `b` were packed
  * `packed_depth` deep, of which `depth` is used. */
-static inline void multiply_packed(real *c, int64_t c_stride, matrix a, int64_t rows, const real *b,
-                                   int64_t packed_depth, int64_t depth, int64_t columns,
-                                   int accumulate) {
-    for (int64_t j = 0; j < columns; j += PANEL) /* so that b is read from start to end */
+INLINE void multiply_packed(real *c, int64_t c_stride, matrix a, int64_t rows, const real *b,
+                            int64_t packed_depth, int64_t depth, int64_t columns, int options) {
+    panel_tile job = {.c_stride = c_stride, .apart = packed_depth * PANEL};
+    for (int64_t j = 0; j < columns; j += WIDEST) { /* so that b is read from start to end */
+        int panels = (int)cs_min(MOST_PANELS, cs_ceil_div(columns - j, PANEL));
+        job.soon = b + j * packed_depth + panels * job.apart;
+        const real *fetched = job.soon + (options & FETCH_NEXT ? panels * job.apart : 0);
         for (int64_t p = 0; p < depth; p += PANEL_DEPTH)
-            for (int64_t i = 0, height; i < rows; i += height) {
-                real *to = c + i * c_stride + j;
-                matrix strip = from_corner(a, i, p);
-                origin start = accumulate || p ? (origin){to, c_stride} : (origin){NO_SUMS};
-                height = tile_height(rows - i);
-                multiply_tile(to, c_stride, start, &strip, height, b + j * packed_depth + p * PANEL,
-                              cs_min(PANEL_DEPTH, depth - p));
+            for (int64_t i = 0; i < rows; i += job.rows) {
+                int adds = options & ACCUMULATE || p;
+                job.c = c + i * c_stride + j, job.a = from_corner(a, i, p);
+                job.start = adds ? job.c : NO_SUMS, job.start_stride = adds ? c_stride : 0;
+                job.b = b + j * packed_depth + p * PANEL, job.depth = cs_min(PANEL_DEPTH, depth - p);
+                job.rows = cs_min(rows_to_take(rows - i), rows - i);
+                if (job.rows < TILE_ROWS)
+                    (job.rows > FEWER_ROWS ? any_tile : low_tile)(&job, panels);
+                else if (a.across != 1)
+                    (a.down == 1 ? tile_by_columns : any_tile)(&job, panels);
+                else if (!(options & FETCH_NEXT) || job.soon >= fetched)
+                    tile_by_rows(&job, panels);
+                else
+                    fetching_tile(&job, panels), job.soon += job.depth / UNROLLED * panels * 2 * LINE;
             }
+    }
 }
 
 #endif

@@ -12,7 +12,7 @@ enum { LARGE_WEIGHTS = 1 << 20 };
 enum { SUMS_STRIDE = MOST_GATES * UNITS + 16, SCRATCH = MOST_ROWS * SUMS_STRIDE };
 
 typedef struct {
-    int cell, reverse, backward, fetches;
+    int cell, reverse, backward, fetches, has_far_weights;
     int64_t steps, batch, hidden, gate_count, width; /* width is that of all the gates */
     int64_t rows, unit_blocks, turn;
     real *y, *gates, *states, *cells; /* going back, y is its gradient */
@@ -50,16 +50,18 @@ static int64_t lay_out(job *net, const cs_launch *launch) {
 #undef OPERAND
     net->gate_count = net->width / net->hidden;
     net->unit_blocks = cs_ceil_div(net->hidden, UNITS);
+    net->has_far_weights = net->hidden * net->width * (int64_t)sizeof(real) > cs_cpu.second_cache / 2;
     cs_arena arena = {launch->workspace};
     net->packed = cs_take(&arena, net->width * cs_round_up(net->hidden, PANEL) * sizeof(real));
     net->scratch = cs_take_scratch(&arena, launch->threads, SCRATCH * sizeof(real));
     return arena.used;
 }
 
-/* Going forward, each gate's weights are a matrix of their own. */
+/* In the order of their use. Going forward, each gate of a block of units has a matrix. */
 INLINE real *packed_at(const job *net, int64_t gate, int64_t unit) {
     if (net->backward) return net->packed + unit * net->width;
-    return net->packed + (gate * cs_round_up(net->hidden, PANEL) + unit) * net->hidden;
+    int64_t columns = cs_round_up(cs_min(UNITS, net->hidden - unit), PANEL);
+    return net->packed + (unit * net->gate_count + gate * columns) * net->hidden;
 }
 
 static void pack_block(void *data, int64_t block, int thread) {
@@ -203,11 +205,12 @@ static void run_block(const job *net, int64_t turn, int64_t top, int64_t unit, i
     int64_t rows = cs_min(net->rows, net->batch - top), count = cs_min(UNITS, net->hidden - unit);
     int64_t step = step_at(net, turn);
     real *sums = cs_scratch_of(net->scratch, thread);
+    int options = net->has_far_weights ? FETCH_NEXT : 0;
     if (!net->backward) {
         matrix h = {net->states + place_of(net, step, top, 0).before, net->hidden, 1};
         for (int64_t gate = 0; gate < net->gate_count; gate++)
             multiply_packed(sums + gate * UNITS, SUMS_STRIDE, h, rows, packed_at(net, gate, unit),
-                            net->hidden, net->hidden, count, 0);
+                            net->hidden, net->hidden, count, options);
         for (int64_t i = 0; i < rows; i++) {
             fetch_next(net, turn, top + i, unit);
             apply_cell(net, place_of(net, step, top + i, unit), sums + i * SUMS_STRIDE);
@@ -217,7 +220,7 @@ static void run_block(const job *net, int64_t turn, int64_t top, int64_t unit, i
     if (turn) {
         int64_t later = place_of(net, step_at(net, turn - 1), top, 0).gates;
         multiply_packed(sums, SUMS_STRIDE, (matrix){net->drecurrent + later, net->width, 1}, rows,
-                        packed_at(net, 0, unit), net->width, net->width, count, 0);
+                        packed_at(net, 0, unit), net->width, net->width, count, options);
     }
     for (int64_t i = 0; i < rows; i++, sums += SUMS_STRIDE) {
         real *dh = net->dh + (top + i) * net->hidden + unit;

@@ -4,8 +4,9 @@
 
 #include "epilogue.h"
 
-/* The register tile is TILE_ROWS by PANEL. */
+/* The register tile is TILE_ROWS by at most WIDEST, which is one PANEL or two. */
 enum { TILE_ROWS = 6, TILE_VECTORS = 2, PANEL = TILE_VECTORS * LANES };
+enum { MOST_VECTORS = REGISTERS / 8, WIDEST = MOST_VECTORS * LANES, MOST_PANELS = WIDEST / PANEL };
 
 /* Four rows still keep the multipliers busy; one or two would not. */
 enum { FEWER_ROWS = 4 };
@@ -22,11 +23,11 @@ INLINE void copy_panel_row(real *to, const real *from, int64_t count) {
         store(to + c, c < count ? load_first(from + c, count - c) : splat(0));
 }
 
-typedef vec tile[TILE_ROWS][TILE_VECTORS];
+typedef vec tile[TILE_ROWS][MOST_VECTORS];
 
 INLINE void clear_tile(tile sums, int rows) {
     UNROLLED_FOR (int i = 0; i < rows; i++)
-        UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = splat(0);
+        UNROLLED_FOR (int v = 0; v < MOST_VECTORS; v++) sums[i][v] = splat(0);
 }
 
 INLINE vec multiply_add(vec a, vec b, vec sum) {
@@ -42,35 +43,39 @@ INLINE vec multiply_add(vec a, vec b, vec sum) {
 #endif
 }
 
-/* sums[i] += a[i][at] * b[0..PANEL] */
-INLINE void add_outer_product(tile sums, int rows, int vectors, const real *const *a, int64_t at,
-                              const real *b) {
-    vec right[TILE_VECTORS];
-    UNROLLED_FOR (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
+/* Where a vector of a tile's row is, if its panels are `apart`. */
+INLINE int64_t vector_offset(int v, int64_t apart) {
+    return v / TILE_VECTORS * apart + v % TILE_VECTORS * LANES;
+}
+
+/* sums[i] += a[i][at] * a row of the panels at b */
+INLINE void add_outer_product(tile sums, int rows, int panels, const real *const *a, int64_t at,
+                              const real *b, int64_t apart) {
+    vec right[MOST_VECTORS];
+    UNROLLED_FOR (int v = 0; v < panels * TILE_VECTORS; v++)
+        right[v] = load(b + vector_offset(v, apart));
     UNROLLED_FOR (int i = 0; i < rows; i++) {
         vec left = splat(a[i][at]);
-        UNROLLED_FOR (int v = 0; v < vectors; v++)
+        UNROLLED_FOR (int v = 0; v < panels * TILE_VECTORS; v++)
             sums[i][v] = multiply_add(left, right[v], sums[i][v]);
     }
 }
 
-/* The same for `depth` consecutive rows of a panel, with `at` moving on by `stride` for each. */
-INLINE void add_products(tile sums, int rows, int vectors, const real *const *a, int64_t at,
-                         int64_t stride, const real *b, int64_t depth) {
-    for (; depth >= 4; depth -= 4)
-        UNROLLED_FOR (int i = 0; i < 4; i++, at += stride, b += PANEL)
-            add_outer_product(sums, rows, vectors, a, at, b);
-    for (; depth > 0; depth--, at += stride, b += PANEL)
-        add_outer_product(sums, rows, vectors, a, at, b);
-}
+enum { UNROLLED = 4 }; /* steps */
 
-/* Into consecutive rows of a panel. */
-INLINE void store_tile(real *c, tile sums, int rows, int accumulate) {
-    UNROLLED_FOR (int i = 0; i < rows; i++)
-        UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++) {
-            real *to = c + i * PANEL + v * LANES;
-            store(to, accumulate ? load(to) + sums[i][v] : sums[i][v]);
-        }
+/* The same for `depth` consecutive rows, with `at` moving on by `stride` for each. It fetches a few
+ * cache lines from `soon` on for every UNROLLED steps. */
+INLINE void add_products(tile sums, int rows, int panels, const real *const *a, int64_t stride,
+                         const real *b, int64_t apart, int64_t depth, const real *soon, int lines) {
+    int64_t at = 0;
+    for (; depth >= UNROLLED; depth -= UNROLLED, soon += lines * LINE) {
+        fetch(soon, lines * LINE);
+        UNROLLED_FOR (int i = 0; i < UNROLLED; i++, at += stride, b += PANEL)
+            add_outer_product(sums, rows, panels, a, at, b, apart);
+    }
+    __asm__("" : "+r"(depth)); /* or the few that are left would be unrolled too */
+    for (; depth > 0; depth--, at += stride, b += PANEL)
+        add_outer_product(sums, rows, panels, a, at, b, apart);
 }
 
 /* The size of equal pieces of `total`, each about `most` or less, in whole `unit`s. */

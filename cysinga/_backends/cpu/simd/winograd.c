@@ -191,12 +191,11 @@ static void finish_block(const forward *job, int64_t block, int64_t group, const
          i++, inputs += job->input_plane, filters += job->filter_plane) {
         if (job->is_far)
             ahead[NEXT_A] = (upcoming){inputs + job->input_plane, inputs + 2 * job->input_plane};
-        for (int64_t panel = 0; panel < panels; panel++) {
-            const float *next =
-                filters + (panel + 1 < panels ? (panel + 1) * filter_panel : job->filter_plane);
-            if (job->is_far) ahead[NEXT_B] = (upcoming){next, next + depth * PANEL};
-            multiply_rows(count, inputs, job->channels, filters + panel * filter_panel, depth,
-                          products + panel * product_panel + i * job->product_plane, ahead);
+        panel_product p = {count, depth, panels, filters, products + i * job->product_plane,
+                           filter_panel, product_panel};
+        for (; p.panels > 0; take_next_panels(&p)) {
+            if (job->is_far) expect_next_b(ahead, &p, filters + job->filter_plane);
+            multiply_rows(inputs, job->channels, &p, ahead);
         }
     }
     position at = position_of(first, t->tile_rows, t->tile_columns);
@@ -350,13 +349,12 @@ static void backward_task(void *data, int64_t task, int thread) {
         for (int64_t i = 0; i < t->area; i++) {
             const float *a = inputs.data + i * inputs.plane;
             if (job->is_far) ahead[NEXT_A] = (upcoming){a + inputs.plane, a + 2 * inputs.plane};
-            for (int64_t plane = i; plane < panels * t->area; plane += t->area) {
-                int64_t next = plane + t->area < panels * t->area ? plane + t->area : i + 1;
-                const float *b = gradients.data + next * gradients.plane;
-                if (job->is_far) ahead[NEXT_B] = (upcoming){b, b + count * PANEL};
-                multiply_columns(channels, a, inputs.tile_stride,
-                                 gradients.data + plane * gradients.plane, count,
-                                 sums + plane * job->sum_plane, first > start, ahead);
+            const float *b = gradients.data + i * gradients.plane;
+            panel_product p = {channels, count, panels, b, sums + i * job->sum_plane,
+                               gradients.panel_stride, t->area * job->sum_plane, first > start};
+            for (; p.panels > 0; take_next_panels(&p)) {
+                if (job->is_far) expect_next_b(ahead, &p, b + gradients.plane);
+                multiply_columns(a, inputs.tile_stride, &p, ahead);
             }
         }
     }

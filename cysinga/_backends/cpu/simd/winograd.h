@@ -35,16 +35,33 @@ typedef struct {
 
 /* The most pressing first: the next operands, and then the pixels that the next transforms touch.
  */
-enum { NEXT_B, NEXT_A, SOONER_PIXELS, LATER_PIXELS, UPCOMING };
+enum { NEXT_B, NEXT_A = NEXT_B + MOST_PANELS, SOONER_PIXELS, LATER_PIXELS, UPCOMING };
 
-/* c[count][PANEL] (+)= a[count][depth] b[depth][PANEL]. It may go past `count`, to the next even
- * number or to FEWER_ROWS, so a and c have space for that. The elements of a are adjacent along
- * its rows, or along its columns. */
+/* c[rows][PANEL] (+)= a[rows][depth] b[depth][PANEL], for as many of the `panels` as a tile takes.
+ * It may go past `rows`, to the next even number or to FEWER_ROWS, so a and c have space for that. */
+typedef struct {
+    int64_t rows, depth, panels;
+    const float *b;
+    float *c;
+    int64_t b_apart, c_apart; /* from one panel to the next */
+    int accumulate;
+} panel_product;
+
+/* The elements of a are adjacent along its rows, or along its columns. */
 #define multiply_rows OF_VARIANT(multiply_rows)
 #define multiply_columns OF_VARIANT(multiply_columns)
-void multiply_rows(int64_t count, const float *a, int64_t row_stride, const float *b, int64_t depth,
-                   float *c, upcoming *ahead);
-void multiply_columns(int64_t count, const float *a, int64_t depth_stride, const float *b,
-                      int64_t depth, float *c, int accumulate, upcoming *ahead);
+void multiply_rows(const float *a, int64_t row_stride, const panel_product *p, upcoming *ahead);
+void multiply_columns(const float *a, int64_t depth_stride, const panel_product *p, upcoming *ahead);
+
+/* The next b is that of the later panels or, after the last, of the next position. */
+INLINE void expect_next_b(upcoming *ahead, const panel_product *p, const float *next_position) {
+    const float *next = p->panels > MOST_PANELS ? p->b + MOST_PANELS * p->b_apart : next_position;
+    for (int i = 0; i < MOST_PANELS; i++, next += p->b_apart)
+        ahead[NEXT_B + i] = (upcoming){next, next + p->depth * PANEL};
+}
+
+INLINE void take_next_panels(panel_product *p) {
+    p->panels -= MOST_PANELS, p->b += MOST_PANELS * p->b_apart, p->c += MOST_PANELS * p->c_apart;
+}
 
 #endif
