@@ -32,7 +32,7 @@ INLINE void take_step(int kind, int rows, int vectors, vec sums[][MOST_VECTORS],
     vec right[MOST_VECTORS];
     UNROLLED_FOR (int v = 0; v < vectors; v++) {
         right[v] = load(b + v * LANES);
-        if (LANES == LINE) __builtin_prefetch(b + (B_AHEAD * vectors + v) * LANES);
+        if (LANES == LINE && vectors > 2) __builtin_prefetch(b + (B_AHEAD * vectors + v) * LANES);
     }
     UNROLLED_FOR (int i = 0; i < rows; i++) {
         vec left = kind < PAIRS ? splat(a[i][at]) : splat_bits(a[i] + at);

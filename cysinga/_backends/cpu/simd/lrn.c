@@ -50,13 +50,24 @@ INLINE void window_sums(real *sums, const real *terms, int64_t count, int64_t be
     }
 }
 
+INLINE vec inverse_fourth_root(vec s) {
+#if defined(__AVX512F__) && !defined(CS_DOUBLE)
+    /* One of Newton's steps brings the estimate within an ulp. At 0 and infinity it is exact. */
+    vec root = _mm512_rsqrt14_ps(_mm512_rcp14_ps(_mm512_rsqrt14_ps(s))), square = root * root;
+    vec error = 1 - s * square * square;
+    return pick(error == error, root + root * 0.25f * error, root);
+#else
+    return 1 / square_root(square_root(s));
+#endif
+}
+
 /* powers = s^-beta and, if `for_gradient`, s becomes s^(-beta - 1). */
 INLINE void take_powers(real *powers, real *s, int64_t count, real beta, int for_gradient) {
     if (beta == (real)0.75) {
-        INDEPENDENT_FOR (int64_t i = 0; i < count; i++) {
-            real root = 1 / sqrt(sqrt(s[i])), power = root * root * root;
-            powers[i] = power;
-            if (for_gradient) s[i] = power * power * root;
+        for (int64_t i = 0; i < count; i += LANES) {
+            vec root = inverse_fourth_root(load(s + i)), power = root * root * root;
+            store(powers + i, power);
+            if (for_gradient) store(s + i, power * power * root);
         }
     } else {
         INDEPENDENT_FOR (int64_t i = 0; i < count; i++) {

@@ -119,12 +119,14 @@ INLINE void store_first(real *to, vec value, int64_t count) {
 }
 
 /* Calls body(..., channel, vectors, lanes) to cover `count` channels: four vectors at a time while
- * they last, then one, of which `lanes` are in use. */
+ * they last, then two, then one, of which `lanes` are in use. */
 #define OVER_CHANNELS(count, body, ...)                                \
     do {                                                               \
         int64_t channel_ = 0;                                          \
         for (; channel_ + 4 * LANES <= (count); channel_ += 4 * LANES) \
             body(__VA_ARGS__, channel_, 4, LANES);                     \
+        if (channel_ + 2 * LANES <= (count))                           \
+            body(__VA_ARGS__, channel_, 2, LANES), channel_ += 2 * LANES; \
         for (; channel_ < (count); channel_ += LANES)                  \
             body(__VA_ARGS__, channel_, 1, (count) - channel_);        \
     } while (0)
