@@ -34,10 +34,12 @@ INLINE int list_alongside(const real **to, const epilogue *after, const real *ou
     return count;
 }
 
+INLINE vec where_positive(vec test, vec value) { return keep(~(test <= 0), value); }
+
 INLINE void finish(const epilogue *after, real *out, int64_t offset, vec value, int64_t lanes) {
     if (after->addend) value += load_first(after->addend + offset, lanes);
-    if (after->relu) value = keep(~(value <= 0), value);
-    if (after->mask) value = keep(~(load_first(after->mask + offset, lanes) <= 0), value);
+    if (after->relu) value = where_positive(value, value);
+    if (after->mask) value = where_positive(load_first(after->mask + offset, lanes), value);
     store_first(out + offset, value, lanes);
 }
 

@@ -24,7 +24,7 @@ typedef struct {
     int64_t width, band_size, panel_steps;     /* the last two for one block */
     int64_t rows, columns, group;              /* of a task; and its columns that go together */
     int64_t row_tasks, column_tasks, pieces, pieces_per_task;
-    int packs_a, shares_a, shares_b, fetches;
+    int packs_a, shares_a, shares_b, fetches, reports;
     packing a, b;
     float *sums; /* [part][m][n], if sums cannot wait in c */
     cs_scratch scratch;
@@ -183,128 +183,130 @@ static forecast a_forecast(const job *work, const piece *at, int64_t top, const 
 }
 
 INLINE const float **take_share(const float **to, forecast *soon) {
-    for (int64_t left = soon->share; left && soon->count > 0; left--) {
-        *to++ = soon->run + soon->at;
-        if ((soon->at += WIDEST) >= soon->length)
-            soon->at = 0, soon->run += soon->stride, soon->count--;
+    forecast own = *soon;
+    for (int64_t left = own.share; left && own.count > 0; left--) {
+        *to++ = own.run + own.at;
+        if ((own.at += WIDEST) >= own.length) own.at = 0, own.run += own.stride, own.count--;
     }
+    soon->run = own.run, soon->at = own.at, soon->count = own.count;
     return to;
 }
 
 static const int64_t SAME_ROW[TILE_ROWS];
 static const int64_t BUFFER_ROWS[TILE_ROWS] = {0,          WIDEST,     2 * WIDEST,
                                                3 * WIDEST, 4 * WIDEST, 5 * WIDEST};
-static const float ZEROS[WIDEST];
 
-/* A band of rows on its way through a slab. The tables of c's rows go one strip further. */
+enum { NEXT_B, NEXT_A, NEXT_C, FORECASTS = NEXT_C + MOST_ALONGSIDE };
+
+/* A band of rows on its way through a slab. Its tables go on to a whole tile. */
 typedef struct {
     const job *work;
     const piece *at;
     const packing *b;
-    const float *a, *bias;
+    const float *a, *start; /* the bias, or where earlier slabs left their sums */
     const int64_t *a_places;
-    float *sums, *c; /* where earlier slabs left their sums, and where this one's go */
+    float *c;
     int64_t a_rows[BAND + TILE_ROWS], sum_rows[BAND + TILE_ROWS], c_rows[BAND + TILE_ROWS];
-    int is_first, finishes;
-    epilogue after;
-    const float *alongside[MOST_ALONGSIDE];
-    int tensors_alongside;
-    int64_t turns; /* of a tile's loop, through the slab */
-    forecast next_a, next_b;
+    int is_first, forecasts;
+    const epilogue *after;
+    forecast soon[FORECASTS];
+    int64_t pace;
 } band;
 
-INLINE void write_tile(const band *on, const epilogue after, const float *from, int64_t row,
-                       int64_t rows, int64_t left, int64_t columns) {
-    float *c = on->c;
-    for (int64_t i = 0; i < rows; i++, from += WIDEST) {
-        int64_t offset = on->c_rows[row + i] + left;
-        for (int64_t j = 0; j < columns; j += LANES)
-            finish(&after, c, offset + j, load(from + j), columns - j);
-    }
-}
-
-INLINE const float **list_fetches(band *on, const float **to, int64_t row, int64_t left) {
-    const int64_t *next = on->c_rows + row + TILE_ROWS;
-    for (int n = 0; n < on->tensors_alongside; n++)
-        UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++) *to++ = on->alongside[n] + next[i] + left;
-    return take_share(take_share(to, &on->next_a), &on->next_b);
-}
-
-/* One tile through the slab. If c has no space for it, or there is an epilogue, it uses a buffer. */
-INLINE void multiply_tile(band *on, int64_t row, int64_t rows, const float *panel, int64_t left,
-                          int64_t columns) {
+/* Sets where the strip's operands are in block `n` of the slab. */
+INLINE void find_strip(tile_job *tile, int64_t *strip_rows, const band *on, int64_t row, int64_t rows,
+                       int64_t n) {
     const job *work = on->work;
-    const int int16 = work->p.int16, is_tall = rows > FEWER_ROWS;
-    const int64_t vectors = cs_ceil_div(columns, LANES);
-    const int is_whole = rows == (is_tall ? TILE_ROWS : FEWER_ROWS) && columns == vectors * LANES;
-    const int is_direct = is_whole && !on->finishes;
-    _Alignas(64) float buffer[TILE_ROWS * WIDEST];
-    const float *fetches[MOST_ALONGSIDE * TILE_ROWS + 2 * MOST_SHARE];
-    int64_t strip_rows[TILE_ROWS];
-    tile_job tile;
-    tile.soon = fetches, tile.line = 0;
-    tile.lines = work->fetches ? (list_fetches(on, fetches, row, left) - fetches) * LINES_PER_FETCH : 0;
-    for (tile.pace = 1; tile.pace * on->turns < tile.lines;) tile.pace *= 2;
-    tile.c = is_direct ? on->c + left : buffer;
-    tile.c_rows = is_direct ? on->c_rows + row : BUFFER_ROWS;
-    tile.start = !on->is_first ? on->sums + left : on->bias ? on->bias + left : ZEROS;
-    tile.start_rows = on->is_first ? SAME_ROW : on->sum_rows + row;
-    if (!is_whole && tile.start != ZEROS) {
-        for (int64_t i = 0; i < TILE_ROWS; i++)
-            for (int64_t j = 0; j < columns; j += LANES)
-                store(buffer + i * WIDEST + j,
-                      load_first(tile.start + tile.start_rows[i < rows ? i : 0] + j, columns - j));
-        tile.start = buffer, tile.start_rows = BUFFER_ROWS;
+    patch part = patch_of(work, 0, 0, on->at->block + n);
+    tile->steps = steps_in(part.depth, work->p.int16);
+    if (work->packs_a) {
+        int by_depth = is_depth_major(&work->p.a);
+        int64_t pitch = by_depth ? tile->steps : band_pitch(tile->steps);
+        tile->a_roots = on->a + n * work->band_size + row;
+        tile->a = on->a + n * work->band_size + BAND + row * pitch;
+        UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++)
+            strip_rows[i] = i < rows ? i * (by_depth ? 1 : pitch) : 0;
+        tile->a_rows = strip_rows, tile->a_stride = by_depth ? TILE_ROWS : 1;
+    } else {
+        tile->a_stride = on->a_places ? 0 : work->p.a.depth.stride;
+        tile->a = on->a + part.top * tile->a_stride, tile->a_rows = on->a_rows + row;
+        tile->a_places = on->a_places ? on->a_places + n * work->depth : NULL;
     }
-    tile_function *multiply = (*work->tiles)[is_tall][vectors - 1];
-    tile.b = panel + block_offset(work, on->b, columns, on->at->block);
-    for (int64_t n = 0, block = on->at->block; block < on->at->slab_end; n++, block++) {
-        patch part = patch_of(work, 0, 0, block);
-        tile.steps = steps_in(part.depth, int16);
-        if (work->packs_a) {
-            int by_depth = is_depth_major(&work->p.a);
-            int64_t pitch = by_depth ? tile.steps : band_pitch(tile.steps);
-            tile.a_roots = on->a + n * work->band_size + row;
-            tile.a = on->a + n * work->band_size + BAND + row * pitch;
-            UNROLLED_FOR (int i = 0; i < TILE_ROWS; i++)
-                strip_rows[i] = i < rows ? i * (by_depth ? 1 : pitch) : 0;
-            tile.a_rows = strip_rows, tile.a_stride = by_depth ? TILE_ROWS : 1;
-        } else {
-            tile.a_stride = on->a_places ? 0 : work->p.a.depth.stride;
-            tile.a = on->a + part.top * tile.a_stride, tile.a_rows = on->a_rows + row;
-            tile.a_places = on->a_places ? on->a_places + n * work->depth : NULL;
-        }
-        multiply(&tile);
-        tile.start = tile.c, tile.start_rows = tile.c_rows;
-        tile.b += work->panel_steps * vectors * LANES;
-    }
-    for (; tile.line < tile.lines; tile.line++) fetch_line(&tile, tile.line);
-    if (is_whole && columns == WIDEST && on->finishes)
-        write_tile(on, on->after, buffer, row, rows, left, WIDEST);
-    else if (!is_direct)
-        write_tile(on, on->after, buffer, row, rows, left, columns);
 }
 
+/* There is a job for each block of the slab. Between them the sums wait in a buffer, since the
+ * epilogue's tensors may be c's own memory. */
 static void multiply_band(band *on, int64_t rows) {
     const job *work = on->work;
     const piece *at = on->at;
     const float *first_panel = panel_at(work, on->b, at->group_left);
-    int is_in_strips = work->packs_a && is_depth_major(&work->p.a);
+    const int64_t last = at->slab_end - at->block - 1, right = at->group_right, width = work->width;
+    const int is_in_strips = work->packs_a && is_depth_major(&work->p.a);
+    _Alignas(64) float buffer[TILE_ROWS * WIDEST];
+    const float *fetches[FORECASTS * MOST_SHARE];
+    tile_job tiles[MOST_SLAB_BLOCKS];
+    int64_t strip_rows[MOST_SLAB_BLOCKS][TILE_ROWS];
+    for (int64_t n = 0; n <= last; n++) {
+        tiles[n].start_rows = tiles[n].c_rows = BUFFER_ROWS;
+        tiles[n].after = n == last ? on->after : NULL, tiles[n].pace = on->pace;
+    }
     for (int64_t row = 0, height; row < rows; row += height) {
         height = cs_min(is_in_strips ? TILE_ROWS : rows_to_take(rows - row), rows - row);
+        for (int64_t n = 0; n <= last; n++) {
+            tiles[n].rows = n == last ? height : TILE_ROWS;
+            find_strip(tiles + n, strip_rows[n], on, row, height, n);
+        }
+        tiles[0].start_rows = on->is_first ? SAME_ROW : on->sum_rows + row;
+        tiles[last].c_rows = on->c_rows + row;
         const float *panel = first_panel;
-        for (int64_t left = at->group_left; left < at->group_right;
-             left += work->width, panel += on->b->stride)
-            multiply_tile(on, row, height, panel, left, cs_min(work->width, at->group_right - left));
+        for (int64_t left = at->group_left; left < right; left += width, panel += on->b->stride) {
+            int64_t columns = cs_min(width, right - left), more = (uint64_t)(columns - 1) / LANES;
+            tile_function *multiply = (*work->tiles)[height > FEWER_ROWS][more];
+            const float *b = panel + block_offset(work, on->b, columns, at->block);
+            const float **soon = fetches, **end = fetches;
+            for (int n = 0; n < on->forecasts; n++) end = take_share(end, on->soon + n);
+            for (int64_t n = 0; n <= last; n++, b += work->panel_steps * (more + 1) * LANES) {
+                tile_job *tile = tiles + n;
+                tile->start = n ? buffer : on->start ? on->start + left : NULL;
+                tile->c = n == last ? on->c : buffer, tile->left = n == last ? left : 0;
+                tile->b = b, tile->last_lanes = columns - more * LANES;
+                tile->soon = soon, tile->end = end;
+                multiply(tile);
+                soon = tile->soon;
+            }
+            for (; soon < end; soon++) fetch(*soon, WIDEST);
+        }
     }
 }
 
-/* Rows past the end of the matrix repeat the first, and are never stored. */
-INLINE void list_rows(int64_t *to, const axis *along, int64_t top, int64_t m, int64_t start) {
-    int64_t count = cs_min(BAND + TILE_ROWS, m - top);
+/* Rows past the end repeat the first. */
+INLINE void list_rows(int64_t *to, const axis *along, int64_t top, int64_t count, int64_t start) {
     list_offsets(to, along, top, count);
     for (int64_t i = 0; start && i < count; i++) to[i] += start;
-    for (int64_t i = count; i < cs_min(BAND + TILE_ROWS, count + 2 * TILE_ROWS); i++) to[i] = to[0];
+    for (int64_t i = 0; i < TILE_ROWS; i++) to[count + i] = to[0];
+}
+
+/* What the band at `top` of a piece will need, apart from b. */
+static void expect_band(band *on, const piece *at, int64_t top, const packing *a, int64_t tiles) {
+    const job *work = on->work;
+    const product *p = &work->p;
+    const float *tensors[MOST_ALONGSIDE];
+    int is_last = at->slab_end == at->end_block && work->parts == 1;
+    epilogue after = is_last ? p->after : (epilogue){0};
+    if (!work->reports) after.followers = NULL;
+    int count = work->sums && !is_last ? 0 : list_alongside(tensors, &after, p->c);
+    int64_t corner = at->c_offset + offset_at(&p->c_rows, top) + at->group_left;
+    on->soon[NEXT_A] = spread_over(a_forecast(work, at, top, a), tiles);
+    for (int n = 0; n < count; n++)
+        on->soon[NEXT_C + n] =
+            spread_over((forecast){tensors[n] + corner, cs_min(BAND, at->bottom - top),
+                                   at->group_right - at->group_left, p->c_rows.stride},
+                        tiles);
+    on->forecasts = NEXT_C + count;
+    int64_t addresses = 0, blocks = on->at->slab_end - on->at->block;
+    int64_t turns = cs_max(1, blocks * steps_in(work->depth, p->int16) / UNROLLED);
+    for (int n = 0; n < on->forecasts; n++) addresses += on->soon[n].share;
+    on->pace = addresses * cs_ceil_div(WIDEST, LINE) <= turns ? 0 : cs_ceil_div(addresses, turns);
 }
 
 static void multiply_group(const job *work, const piece *at, const piece *next, int thread) {
@@ -319,16 +321,13 @@ static void multiply_group(const job *work, const piece *at, const piece *next, 
                 pack_one_panel(work, &at->b, &b, left, block, scratch);
     }
     int is_last = at->slab_end == at->end_block && work->parts == 1;
+    float *sums = work->sums ? work->sums : p->c;
     band on;
     on.work = work, on.at = at, on.b = &b, on.a = at->a.data, on.a_places = NULL;
-    on.bias = at->part ? NULL : p->bias, on.is_first = at->block == at->first_block;
-    on.sums = work->sums ? work->sums : p->c, on.c = is_last ? p->c : on.sums;
-    on.after = is_last ? p->after : (epilogue){0}, on.finishes = has_work(&on.after);
-    if (work->column_tasks > 1 || p->c_rows.inner < p->m || p->c_rows.stride != p->n)
-        on.after.followers = NULL; /* they take whole rows */
-    on.turns = cs_max(1, (at->slab_end - at->block) * steps_in(work->depth, p->int16) / UNROLLED);
-    on.tensors_alongside = list_alongside(on.alongside, &on.after, on.c);
-    on.next_a = on.next_b = (forecast){0};
+    on.is_first = at->block == at->first_block;
+    on.start = !on.is_first ? sums : at->part ? NULL : p->bias, on.c = is_last ? p->c : sums;
+    on.after = is_last && has_work(&p->after) ? &p->after : NULL;
+    on.soon[NEXT_B] = (forecast){0};
 
     int64_t places[MOST_SLAB_BLOCKS * BLOCK_DEPTH], top = at->block * work->depth;
     if (!work->packs_a && p->a.depth.inner < p->k) {
@@ -338,8 +337,8 @@ static void multiply_group(const job *work, const piece *at, const piece *next, 
     int64_t panels = cs_ceil_div(at->group_right - at->group_left, work->width);
     int has_next = work->fetches && next->number < work->pieces;
     if (has_next && (!work->shares_b || next->block != at->block || next->group_left != at->group_left))
-        on.next_b = spread_over(b_forecast(work, next),
-                                panels * cs_ceil_div(at->bottom - at->top, TILE_ROWS));
+        on.soon[NEXT_B] = spread_over(b_forecast(work, next),
+                                      panels * cs_ceil_div(at->bottom - at->top, TILE_ROWS));
     const axis sum_rows = work->sums ? plain_axis(p->n) : p->c_rows;
     int64_t sums_start = work->sums ? at->matrix * p->m * p->n : at->c_offset;
     for (top = at->top; top < at->bottom; top += BAND) {
@@ -347,21 +346,22 @@ static void multiply_group(const job *work, const piece *at, const piece *next, 
         if (work->packs_a)
             on.a = band_at(work, &a, top, at->block);
         else
-            list_rows(on.a_rows, &p->a.outer, top, p->m, 0);
+            list_rows(on.a_rows, &p->a.outer, top, rows, 0);
         if (work->packs_a && !work->shares_a && at->group_left == at->left)
             for (int64_t block = at->block; block < at->slab_end; block++)
                 pack_band(band_at(work, &a, top, block), &at->a, patch_of(work, top, rows, block),
                           p->int16, scratch);
-        if (!on.is_first) list_rows(on.sum_rows, &sum_rows, top, p->m, sums_start);
-        list_rows(on.c_rows, is_last ? &p->c_rows : &sum_rows, top, p->m,
+        if (!on.is_first) list_rows(on.sum_rows, &sum_rows, top, rows, sums_start);
+        list_rows(on.c_rows, is_last ? &p->c_rows : &sum_rows, top, rows,
                   is_last ? at->c_offset : sums_start);
+        on.forecasts = on.pace = 0;
         if (work->fetches && top + BAND < at->bottom)
-            on.next_a = spread_over(a_forecast(work, at, top + BAND, &a), tiles);
+            expect_band(&on, at, top + BAND, &a, tiles);
         else if (has_next)
-            on.next_a = spread_over(a_forecast(work, next, next->top, &a), tiles);
+            expect_band(&on, next, next->top, &a, tiles);
         multiply_band(&on, rows);
-        if (on.after.followers && at->group_right == p->n)
-            cs_report_finished(on.after.followers, p->c + on.c_rows[0], rows * p->n, thread);
+        if (work->reports && is_last && at->group_right == p->n)
+            cs_report_finished(p->after.followers, p->c + on.c_rows[0], rows * p->n, thread);
     }
 }
 
@@ -461,6 +461,8 @@ void gemm(const product *p, cs_arena *arena) {
     work.packs_a = p->int16 || (is_depth_major(&p->a) && p->a.depth.stride > 4 * LINE && p->n > LANES);
     work.tiles = tiles_for(p->int16, !work.packs_a && p->a.depth.inner < p->k);
     cut_tasks(&work);
+    work.reports = p->after.followers && work.column_tasks == 1 && p->c_rows.inner >= p->m &&
+                   p->c_rows.stride == p->n; /* followers take whole rows */
 
     int64_t scratch = packing_scratch(work.depth);
     if (work.shares_a) {

@@ -111,24 +111,21 @@ void pack_band(float *to, const operand *a, patch part, int int16, float *scratc
 /* to[step][whole vectors], and then a row of roots if it is in 16 bits. */
 void pack_panel(float *to, const operand *b, patch part, int int16, float *scratch);
 
-/* c = start + a b, for one tile and one block. Row i of c is at c + c_rows[i], and so for the others.
- * Meanwhile it fetches WIDEST floats from each address in `soon`, at `pace` cache lines for every
- * UNROLLED steps. Many at once would hold up the loads of b. */
+/* c = start + a b and then the epilogue, for one tile and one block. Row i of c is at
+ * c + c_rows[i] + left, and so in the epilogue's tensors; a and `start` have no `left`.
+ * Rows past `rows` are read, but not stored. */
 typedef struct {
-    const float *a, *a_roots, *b, *start;
+    const float *a, *a_roots, *b, *start; /* with no `start`, it is 0 */
     float *c;
     const int64_t *a_rows, *start_rows, *c_rows;
-    int64_t steps, a_stride;
+    int64_t rows, left, last_lanes, steps, a_stride;
     const int64_t *a_places; /* if gathered, the offset of each step in a row of a */
-    const float **soon;
-    int64_t line, lines, pace;
+    const epilogue *after;   /* or NULL */
+    /* Meanwhile it fetches WIDEST floats from each address before `end`. Many at once would hold up
+     * the loads of b, so it takes `pace` addresses every UNROLLED steps or, with 0, one line. */
+    const float **soon, **end;
+    int64_t pace;
 } tile_job;
-
-enum { LINES_PER_FETCH = (WIDEST + LINE - 1) / LINE };
-
-INLINE void fetch_line(const tile_job *job, uint64_t line) {
-    fetch(job->soon[line / LINES_PER_FETCH] + line % LINES_PER_FETCH * LINE, 1);
-}
 
 typedef void tile_function(tile_job *job);
 typedef tile_function *const tile_table[2][4]; /* [FEWER_ROWS or TILE_ROWS][vectors - 1] */

@@ -42,38 +42,59 @@ INLINE void take_step(int kind, int rows, int vectors, vec sums[][MOST_VECTORS],
     }
 }
 
+/* Runs the statement on `sum`, which has `lanes` in use and is at `at` in a tensor with these rows. */
+#define EACH_SUM(table, left, ...)                                                \
+    UNROLLED_FOR (int i = 0; i < rows; i++) {                               \
+        const int64_t first = (table)[i] + left;                            \
+        UNROLLED_FOR (int v = 0; v < vectors; v++) {                        \
+            const int64_t at = first + v * LANES;                           \
+            const int64_t lanes = v == vectors - 1 ? last_lanes : LANES;    \
+            vec sum = sums[i][v];                                           \
+            __VA_ARGS__;                                                    \
+            sums[i][v] = sum;                                               \
+        }                                                                   \
+    }
+
+INLINE void store_sums(int rows, int vectors, tile sums, const tile_job *job, int64_t last_lanes) {
+    const int64_t left = job->left, stored = job->rows, *c_rows = job->c_rows;
+    const float *start = job->start;
+    float *c = job->c;
+    if (start) EACH_SUM(job->start_rows, 0, sum += load_first(start + at, lanes));
+    if (job->after) {
+        const epilogue after = *job->after;
+        if (after.addend) EACH_SUM(c_rows, left, sum += load_first(after.addend + at, lanes));
+        if (after.relu) EACH_SUM(c_rows, left, sum = where_positive(sum, sum));
+        if (after.mask) EACH_SUM(c_rows, left, sum = where_positive(load_first(after.mask + at, lanes), sum));
+    }
+    EACH_SUM(c_rows, left, if (i < stored) store_first(c + at, sum, lanes));
+}
+
 INLINE void multiply(int kind, int rows, int vectors, tile_job *job) {
-    vec sums[TILE_ROWS][MOST_VECTORS] = {0};
+    tile sums = {0};
     const float *a[TILE_ROWS], *b = job->b;
-    int64_t line = job->line;
     const int64_t *places = job->a_places, stride = job->a_stride;
-    int64_t at = 0;
+    int64_t at = 0, steps = job->steps, part = 0;
     UNROLLED_FOR (int i = 0; i < rows; i++) a[i] = job->a + job->a_rows[i];
-    int64_t steps = job->steps;
     for (; steps >= UNROLLED; steps -= UNROLLED) {
-        for (int64_t n = job->pace; n && line < job->lines; n--, line++) fetch_line(job, line);
+        if (job->soon < job->end && !job->pace) {
+            fetch(*job->soon + part, 1);
+            if ((part += LINE) >= WIDEST) part = 0, job->soon++;
+        } else {
+            for (int64_t n = job->pace; n && job->soon < job->end; n--) fetch(*job->soon++, WIDEST);
+        }
         UNROLLED_FOR (int step = 0; step < UNROLLED; step++, at += stride, b += vectors * LANES)
             take_step(kind, rows, vectors, sums, a, kind == GATHERED ? *places++ : at, b);
     }
     __asm__("" : "+r"(steps)); /* or the few that are left would be unrolled too */
     for (; steps; steps--, at += stride, b += vectors * LANES)
         take_step(kind, rows, vectors, sums, a, kind == GATHERED ? *places++ : at, b);
-    job->line = line;
-    const tile_job own = *job;
-    UNROLLED_FOR (int i = 0; i < rows; i++) {
-        const float *start = own.start + own.start_rows[i];
-        float *c = own.c + own.c_rows[i];
+    /* In this order, nothing overflows or underflows unless the result does. */
+    UNROLLED_FOR (int i = 0; kind >= PAIRS && i < rows; i++)
         UNROLLED_FOR (int v = 0; v < vectors; v++) {
-            vec before = load(start + v * LANES);
-            if (kind < PAIRS) {
-                store(c + v * LANES, before + sums[i][v]);
-            } else { /* in this order, nothing overflows or underflows unless the result does */
-                vec root = own.a_roots[i] * load(b + v * LANES);
-                vec sum = __builtin_convertvector((ivec)sums[i][v], vec);
-                store(c + v * LANES, multiply_add(sum * root, root, before));
-            }
+            vec root = job->a_roots[i] * load(b + v * LANES);
+            sums[i][v] = __builtin_convertvector((ivec)sums[i][v], vec) * root * root;
         }
-    }
+    store_sums(rows, vectors, sums, job, job->last_lanes);
 }
 
 #define TILE(kind, rows, vectors)                                 \
