@@ -246,9 +246,10 @@ cdef class Tensor:
     @property
     def grad(self):
         """The sum of the gradients that ``backward`` has left here, or None."""
+        gradient = dense_gradient(self)
         if current_observer != NULL:
-            observer().gradient_used(self, self.gradient, False)
-        return self.gradient
+            observer().gradient_used(self, gradient, False)
+        return gradient
 
     @grad.setter
     def grad(self, Tensor gradient):
@@ -259,11 +260,11 @@ cdef class Tensor:
                 raise TypeError(f"grad: dtype {gradient.dtype} is not the tensor's {self.dtype}")
             if gradient.device is not self.device:
                 raise ValueError(f"grad: it is on {gradient.device}, the tensor on {self.device}")
-            if is_tracked(gradient) or gradient.gradient is not None or gradient is self:
+            if is_tracked(gradient) or has_gradient(gradient) or gradient is self:
                 gradient = alias(gradient)
         if current_observer != NULL:
             observer().gradient_used(self, self.gradient, True)
-        self.gradient = gradient
+        set_gradient(self, gradient)
 
     def is_contiguous(self):
         """Whether the elements lie in row-major order, with no gaps."""
@@ -348,7 +349,7 @@ cdef class Tensor:
             observer().graph_break("gives a tensor new memory")
         self.memory.signature += 1
         attach(self, source.memory, &source.view)
-        self.node = self.base = self.gradient = None
+        self.node = self.base = self.gradient = self.sparse_gradient = None
         self.no_grad_view = False
         self.wants_grad = self.wants_grad and cs_is_float(self.view.dtype)
 

@@ -3,7 +3,7 @@
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 
-from cysinga._core cimport Tensor, is_tracked
+from cysinga._core cimport Tensor, has_gradient, is_tracked
 from cysinga._launch cimport CS_MAX_DIMS, cs_view
 
 from collections.abc import Mapping
@@ -35,9 +35,7 @@ def tree_leaves(value, bint data=False):
 
 cdef inline bint is_data(value) noexcept:
     """A tensor that takes part in gradients, or belongs to a layer, is state instead."""
-    return (
-        type(value) is Tensor and not is_tracked(<Tensor>value) and (<Tensor>value).gradient is None
-    )
+    return type(value) is Tensor and not (is_tracked(<Tensor>value) or has_gradient(<Tensor>value))
 
 
 cpdef object describe(object value, list tensors):

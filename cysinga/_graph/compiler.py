@@ -1,9 +1,10 @@
 """From a finished recorder to a Recording that can be replayed."""
 
+from collections import Counter
 from typing import Any
 
 from cysinga._core import Device
-from cysinga._graph import constants, dce, followers, fusion
+from cysinga._graph import constants, dce, embeddings, followers, fusion
 from cysinga._graph.memory import plan_memory
 from cysinga._graph.nodes import Buffer, BufferView, Node
 from cysinga._graph.recorder import Recorder, clear
@@ -25,6 +26,7 @@ def compile_recording(
     for tensor, (is_read, before) in recorder.gradients.items():
         gradients.append((tensor, is_read, *map(recorder.view_of, (before, tensor.grad))))
         tensor.grad = before  # the first replay starts where the step did
+    trained = {recorder.buffers.get(tensor._memory) for tensor in recorder.gradients}
     written = {buffer for node in recorder.nodes for buffer in node.written()}
     keeps_argument = any(buffer.block and buffer.block.ref_count for buffer in recorder.arguments)
     stored = _release_memory(recorder, device)
@@ -32,7 +34,10 @@ def compile_recording(
         if view.buffer is not None and view.buffer.role == "temporary":
             view.buffer.role = "result"
 
-    once, always = _improved(recorder.nodes, device, exact=recorder.went_backward)
+    nodes = [n for n in recorder.nodes if n.host or any(x and x.nbytes for x in n.outputs)]
+    nodes = dce.eliminate_dead_code(dce.separate_versions(nodes))
+    gradients = _with_sparse_gradients(gradients, nodes, results, device)
+    once, always = _improved(nodes, device, trained, exact=recorder.went_backward)
     recording = Recording(
         _plan(always, device),
         _plan(once, device) if once else None,
@@ -63,15 +68,28 @@ def _release_memory(recorder: Recorder, device: Device) -> set[Buffer]:
     return stored
 
 
-def _improved(nodes: list[Node], device: Device, *, exact: bool) -> tuple[list[Node], list[Node]]:
+def _with_sparse_gradients(
+    gradients: list[Any], nodes: list[Node], results: list[BufferView], device: Device
+) -> list[Any]:
+    """Each gains its rows and slots, in place of the dense tensor, or else None."""
+    handed_out = Counter(view.buffer for view in (*results, *(g[3] for g in gradients if g[3])))
+    whole = Counter(g[3].buffer for g in gradients if g[3] and g[3].is_whole and g[3].is_row_major)
+    needed = {buffer for buffer, count in handed_out.items() if not count == whole[buffer] == 1}
+    sparse = embeddings.sparsify_gradients(nodes, device, needed)
+    return [
+        (*use, None, sparse[after.buffer]) if after and after.buffer in sparse else (*use, after, None)
+        for *use, after in gradients
+    ]
+
+
+def _improved(
+    nodes: list[Node], device: Device, trained: set[Buffer | None], *, exact: bool
+) -> tuple[list[Node], list[Node]]:
     """With `exact`, leave out the passes that round otherwise than eager mode does."""
-    nodes = [node for node in nodes if node.host or any(x and x.nbytes for x in node.outputs)]
-    nodes = dce.eliminate_dead_code(dce.separate_versions(nodes))
     if not exact:
         nodes = constants.fold_batch_norm(nodes)
     nodes = fusion.absorb_epilogues(fusion.mask_before_pooling(nodes), device)
-    if not exact:
-        nodes = constants.pack_weights(nodes, device)
+    nodes = constants.pack_weights(nodes, device, trained)
     once, always = constants.hoist_constants(nodes)
     always = followers.recompute_batch_norm(fusion.chain_elementwise(always), device)
     return once, followers.gather_followers(always, device)

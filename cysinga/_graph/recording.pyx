@@ -12,18 +12,23 @@ from cysinga._core cimport (
     Tensor,
     attach,
     blocks_overlap,
+    dense_gradient,
     dtype_code,
     new_block,
     observer,
     read_shape,
+    set_gradient,
     wrap,
 )
 from cysinga._engine.pytree cimport describe, rebuild
 from cysinga._launch cimport cs_view
 from cysinga._layout cimport same_layout
 
+import functools
 import os
 import weakref
+
+from cysinga._graph.embeddings import to_dense
 
 cdef bint enabled = os.environ.get("CYSINGA_GRAPH") != "0"
 cdef tuple settings = (0, "highest")  # how often they have changed, and the precision
@@ -123,6 +128,7 @@ cdef class Gradient:
     cdef Tensor tensor
     cdef bint is_read, stays
     cdef OutputView before, after  # None for no gradient
+    cdef OutputView rows, slots  # or these, in place of `after`
 
 
 @cython.final
@@ -169,10 +175,11 @@ cdef class Recording:
         self.numbers = {buffer: number for number, buffer in enumerate(arguments)}
         self.results = [self.output_view(view) for view in results]
         self.gradients, self.watched, self.weights = [], [], []
-        for tensor, is_read, before, after in gradients:
+        for tensor, is_read, before, after, sparse in gradients:
             use = Gradient()
             use.tensor, use.is_read, use.stays = tensor, is_read, before == after
             use.before, use.after = self.output_view(before), self.output_view(after)
+            use.rows, use.slots = [self.output_view(view) for view in sparse or (None, None)]
             self.gradients.append(use)
         for block, signature in signatures.items():
             watched = BlockGuard()
@@ -193,7 +200,7 @@ cdef class Recording:
         self.is_light = 16 * (sum([size for _, size in self.constants]) - shared_size) < shared_size
         self.written = [n for b, n in numbered if b in written and b.role in ("fixed", "given")]
         self.written_blocks = [buffer.block for buffer in written if buffer.role == "fixed"]
-        given = arguments + [before.buffer for _, _, before, _ in gradients if before is not None]
+        given = arguments + [before.buffer for _, _, before, _, _ in gradients if before]
         self.writes_given = [buffer in written for buffer in given]
 
     cdef Py_ssize_t number(self, buffer) except -1:
@@ -211,8 +218,10 @@ cdef class Recording:
             if watched.block.signature != watched.signature:
                 return False
         for use in self.gradients:
-            gradient = use.tensor.gradient
-            if not use.is_read or (gradient is None and use.before is None):
+            if not use.is_read:
+                continue
+            gradient = dense_gradient(use.tensor)
+            if gradient is None and use.before is None:
                 continue
             if gradient is None or use.before is None or gradient.memory.references > 1:
                 return False
@@ -262,7 +271,7 @@ cdef class Recording:
         cdef list blocks = self.prepared_blocks(starts)
         for use in self.gradients:
             if not use.is_read:
-                use.tensor.gradient = None  # first, so that the new one can have its memory
+                set_gradient(use.tensor, None)  # first, so that the new one can have its memory
         for number, size in self.fresh:
             blocks[number] = new_block(self.plan.device, size)
         find_starts(blocks, starts)
@@ -278,9 +287,12 @@ cdef class Recording:
 
         for use in self.gradients:
             if use.after is None:
-                use.tensor.gradient = None
+                set_gradient(use.tensor, None)
             elif not use.stays:
-                use.tensor.gradient = use.after.open(blocks, starts)
+                set_gradient(use.tensor, use.after.open(blocks, starts))
+            if use.rows is not None:
+                rows, slots = use.rows.open(blocks, starts), use.slots.open(blocks, starts)
+                use.tensor.sparse_gradient = functools.partial(to_dense, rows, slots)
         return [output_view.open(blocks, starts) for output_view in self.results]
 
     cdef list prepared_blocks(self, char** starts):

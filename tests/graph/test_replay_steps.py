@@ -488,6 +488,7 @@ def test_ctrl_c_stops_a_long_replay():
 
     def interrupt(*_):
         if 0 < progress.item() < 100:
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)  # a second would end the whole run
             raise KeyboardInterrupt
 
     x = tensor.zeros(1 << 21)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from cysinga import tensor
+from cysinga import autograd, functional, tensor
 from cysinga._ops.arguments import one_axis
 from cysinga._ops.selection import _along_axis, put
 from cysinga._ops.views import along_one_axis
@@ -27,7 +27,11 @@ def gather(data: Either, indices: EitherSetting, *, axis: int, device: Device) -
     axis = one_axis("Gather", axis, x.ndim)
     if not isinstance(indices, Tensor) and not indices.ndim:  # a view will do
         return x[(slice(None),) * axis + (indices.item(),)]
-    return x.take(on_device(indices, x.device), axis)
+    ids = on_device(indices, x.device)
+    if axis == 0 and x.ndim == 2 and x.size and x.requires_grad and autograd.is_grad_enabled():
+        # Its gradient is the same as that of `take`, and costs less.
+        return functional.embedding(tensor.where((ids < 0) & (ids >= -len(x)), ids + len(x), ids), x)
+    return x.take(ids, axis)
 
 
 def _covered(x: Tensor, indices: Tensor, axis: int) -> tuple[slice, ...]:

@@ -82,12 +82,6 @@ INLINE vec safe_factor(vec largest, vec *inverse_root) {
     return pick(tiny, splat(0x1p100f), pick(huge, splat(0x1p-100f), splat(1)));
 }
 
-INLINE int any_lane(ivec mask) {
-    int32_t any = 0;
-    UNROLLED_FOR (int i = 0; i < LANES; i++) any |= mask[i];
-    return any;
-}
-
 /* The roots of the scales, from squares that were summed after `safe_factor`. A NaN stands for any
  * value that is not finite. */
 INLINE vec roots_of(vec largest, vec squares) {

@@ -66,6 +66,18 @@ INLINE vec swap_lanes(vec value, int distance) {
     return swapped;
 }
 
+INLINE int any_lane(ivec mask) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#elif defined(__AVX2__) && CS_VECTOR_BYTES == 32
+    return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#else
+    integer any = 0;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) any |= mask[i];
+    return any != 0;
+#endif
+}
+
 INLINE ivec lane_numbers(void) {
     ivec lane;
     UNROLLED_FOR (int i = 0; i < LANES; i++) lane[i] = i;
