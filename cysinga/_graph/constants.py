@@ -1,5 +1,6 @@
-"""Passes for weights that a step only reads, as in inference: work on them is done once."""
+"""Passes for weights that a step only reads, being frozen or in inference: work is done once."""
 
+from collections.abc import Set
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +11,21 @@ from cysinga._graph.nodes import Buffer, BufferView, Node, Uses, buffers_in, new
 # A constant is only worth its memory if it is small, or not much larger than what it comes from.
 SMALL_BYTES, MOST_GROWTH = 1 << 16, 16
 
+_WEIGHTS = {"conv2d": 1, "conv2d_prepare": 1, "matmul": 1, "matmul_prepare": 0}  # among the inputs
+
+
+def _weight_of(node: Node) -> Any:
+    return node.inputs[_WEIGHTS[node.kernel]] if node.kernel in _WEIGHTS else None
+
 
 def _constant_buffers(nodes: list[Node]) -> set[Buffer]:
     uses = Uses(nodes)
     constant: set[Buffer] = set()
     for node in nodes:
-        # A call to Python may change a fixed buffer, as an optimizer does its learning rate.
-        if not uses.host_calls:
-            constant.update(b for b in node.read() if b.role == "fixed" and b not in uses.writers)
+        # A call to Python may change a fixed buffer, as an optimizer does its learning rate. It
+        # leaves weights to kernels.
+        steady = buffers_in([_weight_of(node)]) if uses.host_calls else node.read()
+        constant.update(b for b in steady if b.role == "fixed" and b not in uses.writers)
         if node.host or node.fault or not constant.issuperset(node.read()):
             continue
         budget = max(SMALL_BYTES, MOST_GROWTH * sum(buffer.size for buffer in node.read()))
@@ -65,13 +73,18 @@ def _folded(conv: Node, norm: Node) -> list[Node]:
     return [*nodes, replace(conv, outputs=norm.outputs, absorbed=(norm.kernel,))]
 
 
-def pack_weights(nodes: list[Node], device: Device) -> list[Node]:
-    """Pack or transform constant filters and right operands of products, in nodes of their own."""
-    constant, result = _constant_buffers(nodes), []
+def pack_weights(
+    nodes: list[Node], device: Device, trained: Set[Buffer | None] = frozenset()
+) -> list[Node]:
+    """Pack or transform constant filters and right operands of products, in nodes of their own.
+
+    The `trained` ones change between steps. Going back would take a second copy of each matrix.
+    """
+    constant, result = _constant_buffers(nodes) - trained, []
     matrices: dict[tuple[BufferView, int], BufferView] = {}  # each is packed once for all uses
     for node in nodes:
         name = "weight" if node.kernel == "conv2d" else "b"
-        weight = node.arguments.get(name)
+        weight = None if node.scope.backward else node.arguments.get(name)
         if weight and weight.buffer in constant and (prepare := _packing(node, weight, device)):
             key = weight, prepare.outputs[0].nbytes  # the size tells 16 bits from 32
             packed = matrices.get(key, prepare.outputs[0])

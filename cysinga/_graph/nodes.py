@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from cysinga._core import Block
+from cysinga._engine.observer import Scope
 from cysinga._graph.schemas import SCHEMAS
 
 Role = Literal[
@@ -94,7 +95,7 @@ class Node:
     ints: tuple[int, ...] = ()
     reals: tuple[float, ...] = ()
     fault: Callable[[int], Exception] | None = None
-    scope: Any = None
+    scope: Scope = Scope()
     host: Callable[[], object] | None = None
     absorbed: tuple[str, ...] = ()  # the kernels that were fused into this one
     # Of a "chain": rows of the elementwise table, each with the values that it reads. Values are
