@@ -41,7 +41,7 @@ cdef class Tensor:
     # Autograd's fields. The core only stores them.
     cdef bint wants_grad
     cdef Tensor gradient
-    cdef object sparse_gradient  # or a function that makes it, if it has not been wanted yet
+    cdef object lazy_gradient  # or a function that makes it, if it has not been wanted yet
     cdef object node  # the recorded call that made this value, and which of its outputs it is
     cdef int output
     cdef Tensor base  # the tensor that this is a view of
@@ -92,18 +92,18 @@ cdef inline bint is_tracked(Tensor tensor) noexcept:
     return tensor.wants_grad or is_stale_view(tensor)
 
 
-cdef inline Tensor dense_gradient(Tensor tensor):
-    make = tensor.sparse_gradient
+cdef inline Tensor gradient_of(Tensor tensor):
+    make = tensor.lazy_gradient
     if make is not None:
         gradient = make()
-        if tensor.sparse_gradient is make:  # another thread may have got here first
+        if tensor.lazy_gradient is make:  # another thread may have got here first
             set_gradient(tensor, gradient)
     return tensor.gradient
 
 
 cdef inline void set_gradient(Tensor tensor, Tensor gradient) noexcept:
-    tensor.gradient, tensor.sparse_gradient = gradient, None
+    tensor.gradient, tensor.lazy_gradient = gradient, None
 
 
 cdef inline bint has_gradient(Tensor tensor) noexcept:
-    return tensor.gradient is not None or tensor.sparse_gradient is not None
+    return tensor.gradient is not None or tensor.lazy_gradient is not None

@@ -28,6 +28,7 @@ DTYPES: tuple[np.dtype[Any], ...]
 class Device:
     _random_state: Any
     _alignment: int
+    _borrows_arena: bool  # whether each replay takes one from the pool
     _kernels: Container[str]
     @property
     def name(self) -> str: ...

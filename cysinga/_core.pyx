@@ -246,7 +246,7 @@ cdef class Tensor:
     @property
     def grad(self):
         """The sum of the gradients that ``backward`` has left here, or None."""
-        gradient = dense_gradient(self)
+        gradient = gradient_of(self)
         if current_observer != NULL:
             observer().gradient_used(self, gradient, False)
         return gradient
@@ -349,7 +349,7 @@ cdef class Tensor:
             observer().graph_break("gives a tensor new memory")
         self.memory.signature += 1
         attach(self, source.memory, &source.view)
-        self.node = self.base = self.gradient = self.sparse_gradient = None
+        self.node = self.base = self.gradient = self.lazy_gradient = None
         self.no_grad_view = False
         self.wants_grad = self.wants_grad and cs_is_float(self.view.dtype)
 

@@ -1,10 +1,9 @@
 """From a finished recorder to a Recording that can be replayed."""
 
-from collections import Counter
 from typing import Any
 
 from cysinga._core import Device
-from cysinga._graph import constants, dce, embeddings, followers, fusion
+from cysinga._graph import constants, dce, followers, fusion, gradients
 from cysinga._graph.memory import plan_memory
 from cysinga._graph.nodes import Buffer, BufferView, Node
 from cysinga._graph.recorder import Recorder, clear
@@ -22,27 +21,29 @@ def compile_recording(
     The caller has dropped its references to the step's results and arguments, so that a tensor
     which still holds such memory is one that the step has stored somewhere.
     """
-    gradients: list[Any] = []
+    uses = []
     for tensor, (is_read, before) in recorder.gradients.items():
-        gradients.append((tensor, is_read, *map(recorder.view_of, (before, tensor.grad))))
+        views = map(recorder.view_of, (before, tensor.grad))
+        uses.append(gradients.GradientUse(tensor, is_read, *views))
         tensor.grad = before  # the first replay starts where the step did
     trained = {recorder.buffers.get(tensor._memory) for tensor in recorder.gradients}
     written = {buffer for node in recorder.nodes for buffer in node.written()}
     keeps_argument = any(buffer.block and buffer.block.ref_count for buffer in recorder.arguments)
     stored = _release_memory(recorder, device)
-    for view in (*results, *(use[3] for use in gradients if use[3])):
+    for view in (*results, *(use.after for use in uses if use.after)):
         if view.buffer is not None and view.buffer.role == "temporary":
             view.buffer.role = "result"
 
     nodes = [n for n in recorder.nodes if n.host or any(x and x.nbytes for x in n.outputs)]
     nodes = dce.eliminate_dead_code(dce.separate_versions(nodes))
-    gradients = _with_sparse_gradients(gradients, nodes, results, device)
+    gradients.sparsify(nodes, uses, results, device)
     once, always = _improved(nodes, device, trained, exact=recorder.went_backward)
+    kept = gradients.leave_in_arena(always, uses, results) if device._borrows_arena else set()
     recording = Recording(
-        _plan(always, device),
-        _plan(once, device) if once else None,
+        _plan(always, device, kept),
+        _plan(once, device, set()) if once else None,
         recorder.arguments,
-        gradients,
+        uses,
         results,
         recorder.signatures,
         written - stored,
@@ -68,20 +69,6 @@ def _release_memory(recorder: Recorder, device: Device) -> set[Buffer]:
     return stored
 
 
-def _with_sparse_gradients(
-    gradients: list[Any], nodes: list[Node], results: list[BufferView], device: Device
-) -> list[Any]:
-    """Each gains its rows and slots, in place of the dense tensor, or else None."""
-    handed_out = Counter(view.buffer for view in (*results, *(g[3] for g in gradients if g[3])))
-    whole = Counter(g[3].buffer for g in gradients if g[3] and g[3].is_whole and g[3].is_row_major)
-    needed = {buffer for buffer, count in handed_out.items() if not count == whole[buffer] == 1}
-    sparse = embeddings.sparsify_gradients(nodes, device, needed)
-    return [
-        (*use, None, sparse[after.buffer]) if after and after.buffer in sparse else (*use, after, None)
-        for *use, after in gradients
-    ]
-
-
 def _improved(
     nodes: list[Node], device: Device, trained: set[Buffer | None], *, exact: bool
 ) -> tuple[list[Node], list[Node]]:
@@ -95,11 +82,12 @@ def _improved(
     return once, followers.gather_followers(always, device)
 
 
-def _plan(nodes: list[Node], device: Device) -> Plan:
+def _plan(nodes: list[Node], device: Device, kept: set[Buffer]) -> Plan:
     workspaces = [0 if node.host else device._workspace(node) or 0 for node in nodes]
-    offsets, arena_size = plan_memory(nodes, workspaces, device._alignment)
+    offsets, arena_size = plan_memory(nodes, workspaces, device._alignment, kept)
     used = dict.fromkeys(b for node in nodes for b in (*node.read(), *node.written()))
     outside = [buffer for buffer in used if buffer.role not in ("temporary", "local")]
     addresses: dict[Any, tuple[int, int]] = {key: (0, offset) for key, offset in offsets.items()}
     addresses |= {buffer: (slot, 0) for slot, buffer in enumerate(outside, 1)}
-    return Plan(device, *device._program(nodes, addresses, arena_size), outside, nodes)
+    program, arena_size = device._program(nodes, addresses, arena_size)
+    return Plan(device, program, arena_size, outside, nodes, {b: offsets[b] for b in kept})

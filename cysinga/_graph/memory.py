@@ -1,7 +1,7 @@
 """Placing temporaries in one arena, so that those whose lives do not overlap share memory."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from cysinga._graph.dce import overwrites
 from cysinga._graph.followers import used_by_rows
@@ -76,9 +76,12 @@ def _reusable(node: Node, number: int) -> list[Buffer]:
 
 
 def plan_memory(
-    nodes: list[Node], workspaces: list[int], alignment: int
+    nodes: list[Node], workspaces: list[int], alignment: int, kept: Set[Buffer] = frozenset()
 ) -> tuple[dict[object, int], int]:
-    """The offset of each temporary and of each node's workspace, and the size of the arena."""
+    """The offset of each temporary and of each node's workspace, and the size of the arena.
+
+    Nothing takes the place of those that are `kept`.
+    """
 
     def padded(size: int) -> int:
         return max(1, -(-size // alignment)) * alignment
@@ -92,6 +95,7 @@ def plan_memory(
     offsets: dict[object, int] = {}
     for position, (node, workspace) in enumerate(zip(nodes, workspaces, strict=True)):
         dying = [buffer for buffer in used[position] if last_use[buffer] == position]
+        dying = [buffer for buffer in dying if buffer not in kept]
         for number, stage in enumerate(node.stages):
             output = stage.outputs[0] if stage.outputs else None
             if output and output.is_whole_temporary and output.buffer not in offsets:

@@ -79,10 +79,10 @@ class BufferView(NamedTuple):
         return [pair for pair in zip(self.strides, self.shape, strict=True) if pair[1] != 1]
 
 
-def new_view(shape: tuple[int, ...], dtype: np.dtype[Any]) -> BufferView:
-    """A new row-major temporary."""
+def new_view(shape: tuple[int, ...], dtype: np.dtype[Any], role: Role = "temporary") -> BufferView:
+    """All of a new buffer, in row-major order."""
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return BufferView(None, 0, shape, strides, dtype).fresh()
+    return BufferView(Buffer(role, math.prod(shape) * dtype.itemsize), 0, shape, strides, dtype)
 
 
 @dataclass(eq=False)

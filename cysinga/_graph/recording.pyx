@@ -12,7 +12,7 @@ from cysinga._core cimport (
     Tensor,
     attach,
     blocks_overlap,
-    dense_gradient,
+    gradient_of,
     dtype_code,
     new_block,
     observer,
@@ -28,8 +28,9 @@ import functools
 import os
 import weakref
 
-from cysinga._graph.embeddings import to_dense
+from cysinga._graph.nodes import Buffer
 
+cdef object ARENA = Buffer("temporary", 0)
 cdef bint enabled = os.environ.get("CYSINGA_GRAPH") != "0"
 cdef tuple settings = (0, "highest")  # how often they have changed, and the precision
 
@@ -37,6 +38,9 @@ cdef tuple settings = (0, "highest")  # how often they have changed, and the pre
 # with one block, and the pages that a small plan never touches cost nothing.
 cdef object plans = set()  # of weak references
 cdef int64_t common_arena_size = -1  # until it is worked out afresh
+
+# Weak references to the tensors whose gradients may still be in an arena. Only one is held that way.
+cdef list arena_holders = []
 
 cdef object packed_matrices = weakref.WeakValueDictionary()
 # Recordings whose constants are nearly all shared cost little, as for sentences of many lengths.
@@ -51,13 +55,14 @@ cdef class Plan:
     cdef Program program
     cdef readonly int64_t arena_size
     cdef readonly list buffers, nodes
+    cdef dict kept  # the offsets of temporaries that are still there at the end
     cdef list sources  # for each of the buffers, its number in the recording
     cdef object __weakref__
 
-    def __init__(self, Device device, Program program, arena_size, buffers, nodes):
+    def __init__(self, Device device, Program program, arena_size, buffers, nodes, kept):
         global common_arena_size
         self.device, self.program, self.arena_size = device, program, arena_size
-        self.buffers, self.nodes = buffers, nodes
+        self.buffers, self.nodes, self.kept = buffers, nodes, kept
         plans.add(weakref.ref(self, plans.discard))
         common_arena_size = -1
 
@@ -65,7 +70,8 @@ cdef class Plan:
         global common_arena_size
         common_arena_size = -1
 
-    cdef int run(self, char** starts) except -1:
+    cdef Block run(self, char** starts):
+        """Returns the arena."""
         global common_arena_size
         cdef Py_ssize_t slot
         if common_arena_size < 0:
@@ -81,7 +87,7 @@ cdef class Plan:
             self.program.run(slots, None if profiler is None else profiler.stopwatch(self))
         finally:
             PyMem_Free(slots)
-        return 0
+        return arena
 
 
 cdef char** pointers(Py_ssize_t count) except NULL:
@@ -128,7 +134,8 @@ cdef class Gradient:
     cdef Tensor tensor
     cdef bint is_read, stays
     cdef OutputView before, after  # None for no gradient
-    cdef OutputView rows, slots  # or these, in place of `after`
+    cdef object make
+    cdef list parts
 
 
 @cython.final
@@ -163,6 +170,7 @@ cdef class Recording:
     cdef list written_blocks
     cdef list writes_given  # a flag for each argument, and then for each gradient that is read
     cdef list packings  # (number, Packed) of the constants that are shared
+    cdef list holders
     cdef bint is_light
     cdef object prepared_at
 
@@ -175,11 +183,14 @@ cdef class Recording:
         self.numbers = {buffer: number for number, buffer in enumerate(arguments)}
         self.results = [self.output_view(view) for view in results]
         self.gradients, self.watched, self.weights = [], [], []
-        for tensor, is_read, before, after, sparse in gradients:
+        self.holders = []
+        for each in gradients:
             use = Gradient()
-            use.tensor, use.is_read, use.stays = tensor, is_read, before == after
-            use.before, use.after = self.output_view(before), self.output_view(after)
-            use.rows, use.slots = [self.output_view(view) for view in sparse or (None, None)]
+            use.tensor, use.is_read, use.stays = each.tensor, each.is_read, each.before == each.after
+            use.before, use.after = self.output_view(each.before), self.output_view(each.after)
+            use.make, use.parts = each.make, [self.output_view(view) for view in each.parts]
+            if each.parts and each.parts[0].buffer in plan.kept:
+                self.holders.append(weakref.ref(each.tensor))
             self.gradients.append(use)
         for block, signature in signatures.items():
             watched = BlockGuard()
@@ -200,14 +211,18 @@ cdef class Recording:
         self.is_light = 16 * (sum([size for _, size in self.constants]) - shared_size) < shared_size
         self.written = [n for b, n in numbered if b in written and b.role in ("fixed", "given")]
         self.written_blocks = [buffer.block for buffer in written if buffer.role == "fixed"]
-        given = arguments + [before.buffer for _, _, before, _, _ in gradients if before]
+        given = arguments + [each.before.buffer for each in gradients if each.before]
         self.writes_given = [buffer in written for buffer in given]
 
     cdef Py_ssize_t number(self, buffer) except -1:
         return self.numbers.setdefault(buffer, len(self.numbers))
 
     cdef OutputView output_view(self, view):
-        return None if view is None else OutputView(view, self.number(view.buffer))
+        if view is None:
+            return None
+        if view.buffer in self.plan.kept:
+            return OutputView(view._replace(offset=self.plan.kept[view.buffer]), self.number(ARENA))
+        return OutputView(view, self.number(view.buffer))
 
     cdef bint applies(self) except -1:
         """Whether all that the recording took for granted is still so."""
@@ -220,7 +235,7 @@ cdef class Recording:
         for use in self.gradients:
             if not use.is_read:
                 continue
-            gradient = dense_gradient(use.tensor)
+            gradient = gradient_of(use.tensor)
             if gradient is None and use.before is None:
                 continue
             if gradient is None or use.before is None or gradient.memory.references > 1:
@@ -272,6 +287,8 @@ cdef class Recording:
         for use in self.gradients:
             if not use.is_read:
                 set_gradient(use.tensor, None)  # first, so that the new one can have its memory
+        if self.holders:
+            take_over_arena(self.holders)
         for number, size in self.fresh:
             blocks[number] = new_block(self.plan.device, size)
         find_starts(blocks, starts)
@@ -283,16 +300,19 @@ cdef class Recording:
         for number in self.written:
             (<Block>blocks[number]).version += 1
 
-        self.plan.run(starts)
+        arena = self.plan.run(starts)
 
+        if self.holders:
+            number = self.numbers[ARENA]
+            blocks[number], starts[number] = arena, arena.data
         for use in self.gradients:
             if use.after is None:
                 set_gradient(use.tensor, None)
             elif not use.stays:
                 set_gradient(use.tensor, use.after.open(blocks, starts))
-            if use.rows is not None:
-                rows, slots = use.rows.open(blocks, starts), use.slots.open(blocks, starts)
-                use.tensor.sparse_gradient = functools.partial(to_dense, rows, slots)
+            if use.make is not None:
+                parts = [output_view.open(blocks, starts) for output_view in use.parts]
+                use.tensor.lazy_gradient = functools.partial(use.make, *parts)
         return [output_view.open(blocks, starts) for output_view in self.results]
 
     cdef list prepared_blocks(self, char** starts):
@@ -318,6 +338,16 @@ cdef class Recording:
         for number, packed in self.packings:
             blocks[number] = packed.block
         return blocks
+
+
+cdef int take_over_arena(list holders) except -1:
+    """Copy out what an earlier step has left there, so that the pool can have its arena back."""
+    global arena_holders
+    earlier, arena_holders = arena_holders, holders
+    for reference in earlier if earlier is not holders else ():
+        if (tensor := reference()) is not None:
+            gradient_of(tensor)
+    return 0
 
 
 cdef void find_starts(list blocks, char** starts) noexcept:

@@ -19,6 +19,7 @@ cdef int64_t BRIEF = 4096
 @cython.auto_pickle(False)
 cdef class CpuDevice(Device):
     _alignment = 64
+    _borrows_arena = True
 
     def __init__(self):
         self.name, self._kernels = "cpu", runtime.kernel_names()

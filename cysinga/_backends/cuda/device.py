@@ -32,6 +32,7 @@ class CudaDevice(DeviceBridge):
     """Launches return at once. A fault stays on the GPU until the host next waits for it."""
 
     _alignment = ALIGNMENT  # cuBLAS may choose its kernel, and so its rounding, by that
+    _borrows_arena = False  # a captured graph needs the same addresses each time
 
     def __init__(self, index: int) -> None:
         super().__init__(f"cuda:{index}")
