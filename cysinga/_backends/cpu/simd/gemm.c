@@ -401,7 +401,8 @@ static job with_blocks(const product *p) {
 static int64_t parts_for(const job *work) {
     const product *p = &work->p;
     if (work->batch > 1 || p->m * p->n > FEW_RESULTS) return 1;
-    int64_t most = cs_min(cs_min(MOST_PARTS, p->k / PART_DEPTH), PARTS_ELEMENTS / (p->m * p->n));
+    int64_t deep = p->m <= BAND && p->n <= 8 * WIDEST ? work->blocks : p->k / PART_DEPTH;
+    int64_t most = cs_min(cs_min(MOST_PARTS, deep), PARTS_ELEMENTS / (p->m * p->n));
     int64_t parts = 1;
     while (2 * parts <= most) parts *= 2;
     return parts;
@@ -415,6 +416,7 @@ static void cut_tasks(job *work) {
     work->slab = even_piece(cs_ceil_div(work->blocks, work->parts), slab, 1);
     int64_t held = cs_cpu.second_cache / 2 / (work->slab * step_bytes); /* rows, or columns */
     int64_t panels = cs_ceil_div(p->n, work->width), group = cs_max(1, held * 3 / 4 / work->width);
+    if (p->m <= 2 * BAND) group = 1; /* there is little else to do while b is on its way */
 
     double products = (double)p->m * cs_max(p->n, LANES) * p->k * work->batch;
     if (products < 2 * TASK_PRODUCTS) p->threads = 1;
@@ -445,7 +447,7 @@ static void cut_tasks(job *work) {
     work->shares_b = p->b_is_packed || (may_share && work->row_tasks > 1);
     work->pieces = matrices * work->row_tasks * work->column_tasks;
     work->pieces_per_task = (int64_t)(TASK_PRODUCTS * work->pieces / products / 2) + 1;
-    work->fetches = (p->m * p->n + (p->m + p->n) * p->k) * work->batch * (int64_t)sizeof(float) >
+    work->fetches = p->b_is_packed || (p->m * p->n + (p->m + p->n) * p->k) * work->batch * (int64_t)sizeof(float) >
                     cs_cpu.second_cache / 2;
 }
 
