@@ -57,7 +57,7 @@ void direct_forward(const conv *problem, cs_arena *arena) {
                    p.after,
                    p.threads};
     job.int16 = int16_pays(p.precision, job.m, job.n, job.k);
-    if (p.stage != RUN_ONLY && w->h * w->w > 1) {
+    if (p.stage != RUN_ONLY && (w->h * w->w > 1 || cs_min(w->n_stride, w->c_stride) > 1)) {
         filter_matrix filters = take_matrix(w, arena);
         if (arena->memory) over_panels(&p, gather_panel, &filters);
         job.b = (operand){filters.data, plain_axis(1), plain_axis(filters.pitch)};
