@@ -118,7 +118,10 @@ cdef class Op:
             if wants_record(arguments):
                 return call_and_record(self, arguments)
             return self.forward(*((no_context(len(arguments)),) + arguments))
-        view = self.forward(*arguments)
+        if len(arguments) == 2:  # which Cython calls without a tuple
+            view = self.forward(arguments[0], arguments[1])
+        else:
+            view = self.forward(*arguments)
         if view is not None:
             record_view(<Tensor?>view, arguments, self.backward)
         return view

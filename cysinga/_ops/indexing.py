@@ -8,6 +8,7 @@ import numpy as np
 
 from cysinga._core import Tensor, bind
 from cysinga._engine.op import composite
+from cysinga._ops import shapes
 from cysinga._ops.arguments import Operand, bool_, broadcast_shapes, int64
 from cysinga._ops.copies import assign
 from cysinga._ops.exchange import from_numpy
@@ -104,8 +105,7 @@ def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tenso
 
 
 def _get_item(x: Tensor, key: Any) -> Any:
-    if (plain := SLICE(x, key)) is not None:
-        return plain
+    """For a key that is not plain."""
     if not isinstance(key, tuple):
         key = _entry(key, x)
         if isinstance(key, Tensor) and key.dtype is not bool_ and x.ndim:  # picking rows
@@ -135,7 +135,7 @@ def _contains(x: Tensor, value: Operand) -> bool:
     return isinstance(matches, Tensor) and bool(matches.any())
 
 
-bind("__getitem__", _get_item)
+bind("__getitem__", shapes.index_method(SLICE, _get_item))
 bind("__setitem__", set_item)
 bind("__iter__", _rows)
 bind("__contains__", _contains)

@@ -1,13 +1,18 @@
 """Shapes and strides for the commonest views and reductions, which must cost next to nothing.
 
-The tensors that these return have no history.
+The tensors that these return have no history, except through the methods at the end.
 """
 
 from cpython.slice cimport PySlice_GetIndicesEx
 from libc.stdint cimport int64_t
 
 from cysinga._core cimport Tensor, allocate, attach, dtype_code, launch, read_shape
+from cysinga._engine.op cimport Op
 from cysinga._launch cimport CS_MAX_DIMS, cs_itemsize, cs_size, cs_view
+
+import functools
+
+cdef tuple REVERSED = tuple([tuple(range(ndim))[::-1] for ndim in range(CS_MAX_DIMS + 1)])
 
 
 cdef Tensor with_view(Tensor x, const cs_view* view):
@@ -162,3 +167,56 @@ def reduce(
     cdef Tensor result = allocate(x.memory.device, &shape, dtype_code(dtype), False)
     launch(kernel, (result,), (x, centre), (), (divisor,))
     return result if keepdims else without_axes(result, axes)
+
+
+# Tensor's methods for views. Each hands plain arguments to its op, and others to a Python function.
+
+def index_method(Op op, general):
+    def method(x, key):
+        view = op.dispatch((x, key))
+        return general(x, key) if view is None else view
+
+    return method
+
+
+cdef tuple plain_ints(x, tuple arguments):
+    """A tensor's arguments, which may come in one tuple, if they are all of Python's int."""
+    if len(arguments) == 1 and type(arguments[0]) is tuple:
+        arguments = <tuple>arguments[0]
+    for number in arguments:
+        if type(number) is not int:
+            return None
+    return arguments if isinstance(x, Tensor) else None
+
+
+def reshape_method(Op op, general):
+    def method(x, *arguments):
+        shape = plain_ints(x, arguments)
+        view = None if shape is None else op.dispatch((x, shape))
+        return general(x, *arguments) if view is None else view
+
+    return functools.wraps(general)(method)
+
+
+cdef bint is_order(tuple axes, int ndim) except -1:
+    cdef int seen = 0
+    for axis in axes:
+        seen |= 1 << <int>axis if 0 <= axis < ndim else 0
+    return len(axes) == ndim and seen == (1 << ndim) - 1
+
+
+def transpose_method(Op op, general):
+    def method(x, *arguments):
+        order = plain_ints(x, arguments)
+        if order is not None and is_order(order, (<Tensor>x).view.ndim):
+            return op.dispatch((x, order))
+        return general(x, *arguments)
+
+    return functools.wraps(general)(method)
+
+
+def reversing_method(Op op):
+    def method(Tensor x not None):
+        return op.dispatch((x, REVERSED[x.view.ndim]))
+
+    return method

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cysinga._core import MAX_DIMS, Tensor, bind, empty, launch
+from cysinga._core import Tensor, bind, empty, launch
 from cysinga._engine.op import Op
 from cysinga._ops import shapes
 from cysinga._ops.arguments import (
@@ -19,8 +19,6 @@ from cysinga._ops.arguments import (
 )
 from cysinga._ops.copies import contiguous
 from cysinga._utils.validate import whole_number, whole_numbers
-
-_REVERSED = tuple(tuple(reversed(range(ndim))) for ndim in range(MAX_DIMS + 1))
 
 
 def _among_zeros(select: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -77,7 +75,6 @@ FLIP = Op("flip", _flip, lambda dy, _, axes: _flip(dy, axes), kind="view")
 DIAGONAL = Op("diagonal", _diagonal, _among_zeros(_diagonal), kind="view")
 
 
-@method
 def reshape(x: Tensor, *shape: ShapeLike) -> Tensor:
     """The elements, in row-major order, in another shape: a view if possible, or else a copy.
 
@@ -109,7 +106,6 @@ def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
     return reshape(x, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
 
 
-@method
 def transpose(x: Tensor, *axes: Axes) -> Tensor:
     """The axes in the given order, or else reversed.
 
@@ -214,8 +210,7 @@ def around(x: Tensor, axis: int) -> Shape:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
-bind(
-    "T",
-    property(lambda x: PERMUTE(x, _REVERSED[x.ndim]), doc="The axes reversed."),
-)
+bind("reshape", shapes.reshape_method(RESHAPE, reshape))
+bind("transpose", shapes.transpose_method(PERMUTE, transpose))
+bind("T", property(shapes.reversing_method(PERMUTE), doc="The axes reversed."))
 bind("mT", property(lambda x: swapaxes(x, -1, -2), doc="The last two axes exchanged."))
