@@ -111,7 +111,7 @@ mish = unary("mish", "a * tanh(log1p(exp(a)))",
              "g * (tanh(log1p(exp(a)))"
              " + a * sigmoid(a) * (1 - tanh(log1p(exp(a))) * tanh(log1p(exp(a)))))")
 gelu = unary("gelu", "a * normcdf(a)",
-             "g * (normcdf(a) + a * (T)0.3989422804014327 * exp(a * a * (T)-0.5))")
+             "g * (normcdf(a) + a * (T)0.3989422804014327 * falling_exp(a * a * (T)-0.5))")
 # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits for negative u.
 gelu_tanh = unary("gelu_tanh",
                   "a * sigmoid(a * ((T)1.5957691216057308 + (T)0.07135481627260025 * a * a))",

@@ -17,6 +17,11 @@ DEVICE R sigmoid(R x) {
 }
 
 template <class R>
+DEVICE R falling_exp(R x) {
+    return exp(x);
+}
+
+template <class R>
 DEVICE R floor_remainder(R a, R b) {
     R rest = fmod(a, b);
     return rest == 0 ? copysign((R)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
