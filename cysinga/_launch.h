@@ -30,7 +30,8 @@ typedef struct {
     int threads, precision;
     char *workspace;
     const void *table; /* for a driver that serves many kernels: which one this is */
-    const struct cs_followers *followers; /* on the CPU, kernels that wait for the output, or NULL */
+    const struct cs_followers
+        *followers; /* on the CPU, kernels that wait for the output, or NULL */
 
     /* Set by a kernel that meets a value it cannot use, such as an index out of range. */
     int faulted;

@@ -26,7 +26,7 @@ def compile_recording(
         views = map(recorder.view_of, (before, tensor.grad))
         uses.append(gradients.GradientUse(tensor, is_read, *views))
         tensor.grad = before  # the first replay starts where the step did
-    trained = {recorder.buffers.get(tensor._memory) for tensor in recorder.gradients}
+    trained = {recorder.buffers.get(x._memory) for x in recorder.gradients if x.requires_grad}
     written = {buffer for node in recorder.nodes for buffer in node.written()}
     keeps_argument = any(buffer.block and buffer.block.ref_count for buffer in recorder.arguments)
     stored = _release_memory(recorder, device)

@@ -30,7 +30,8 @@ def _size(node: Node) -> int:
 def used_by_rows(node: Node) -> set[Buffer]:
     """The buffers of which each stage touches only the block that it is working on."""
     size, stages = _size(node), node.stages
-    found, others = set(), set(stages[0].read() if node.kernel in LEADERS else ())
+    found: set[Buffer] = set()
+    others = set(stages[0].read() if node.kernel in LEADERS else ())
     for view in (view for stage in stages for view in _views(stage)):
         assert view.buffer is not None
         (found if view.is_whole and math.prod(view.shape) == size else others).add(view.buffer)
@@ -122,7 +123,9 @@ def recompute_batch_norm(nodes: list[Node], device: Device) -> list[Node]:
             continue
         last = readers[1]
         is_near = any(0 < place - last <= REACH for place in uses.readers[x.buffer])
-        is_elementwise = all(overwrites(nodes[place]) for place in readers)
+        is_elementwise = all(
+            overwrites(nodes[place]) and device._row_length(nodes[place]) == 0 for place in readers
+        )
         if is_near and is_elementwise and uses.unchanged(norm.inputs, position, last):
             again, reader = y.fresh(), nodes[last]
             before.setdefault(last, []).append(replace(norm, outputs=[again], scope=reader.scope))

@@ -76,7 +76,7 @@ def leave_in_arena(
     kept = set()
     for buffer, use in _unshared(gradients, results).items():
         if use.after and buffer in applied and buffer.size >= LARGE_BYTES:
-            use.after, use.make, use.parts = None, _from_arena, (use.after,)
+            use.make, use.parts, use.after = _from_arena, (use.after,), None
             buffer.role = "temporary"
             kept.add(buffer)
     return kept

@@ -95,7 +95,7 @@ class Node:
     ints: tuple[int, ...] = ()
     reals: tuple[float, ...] = ()
     fault: Callable[[int], Exception] | None = None
-    scope: Scope = Scope()
+    scope: Scope = field(default_factory=Scope)
     host: Callable[[], object] | None = None
     absorbed: tuple[str, ...] = ()  # the kernels that were fused into this one
     # Of a "chain": rows of the elementwise table, each with the values that it reads. Values are

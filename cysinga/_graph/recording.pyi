@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cysinga._core import Block, Device, Tensor
+from cysinga._graph.gradients import GradientUse
 from cysinga._graph.guards import Guards
 from cysinga._graph.nodes import Buffer, BufferView, Node
 
@@ -16,6 +17,7 @@ class Plan:
         arena_size: int,
         buffers: list[Buffer],
         nodes: list[Node],
+        kept: dict[Buffer, int],
     ) -> None: ...
 
 class Recording:
@@ -26,7 +28,7 @@ class Recording:
         plan: Plan,
         preparation: Plan | None,
         arguments: list[Buffer],
-        gradients: list[tuple[Tensor, bool, BufferView | None, BufferView | None]],
+        gradients: list[GradientUse],
         results: list[BufferView],
         signatures: dict[Block, int],
         written: set[Buffer],
@@ -51,3 +53,4 @@ def placeholder(argument: Tensor) -> Tensor: ...
 def adopt(argument: Tensor, used: Tensor, block: Block) -> None: ...
 def set_enabled(wanted: bool) -> None: ...
 def forget_recordings() -> None: ...
+def use_precision(name: str) -> None: ...

@@ -39,7 +39,7 @@ cdef tuple settings = (0, "highest")  # how often they have changed, and the pre
 cdef object plans = set()  # of weak references
 cdef int64_t common_arena_size = -1  # until it is worked out afresh
 
-# Weak references to the tensors whose gradients may still be in an arena. Only one is held that way.
+# Weak references to the tensors whose gradients may be in an arena. Only one arena is held so.
 cdef list arena_holders = []
 
 cdef object packed_matrices = weakref.WeakValueDictionary()
@@ -186,7 +186,8 @@ cdef class Recording:
         self.holders = []
         for each in gradients:
             use = Gradient()
-            use.tensor, use.is_read, use.stays = each.tensor, each.is_read, each.before == each.after
+            use.tensor, use.is_read = each.tensor, each.is_read
+            use.stays = each.before == each.after
             use.before, use.after = self.output_view(each.before), self.output_view(each.after)
             use.make, use.parts = each.make, [self.output_view(view) for view in each.parts]
             if each.parts and each.parts[0].buffer in plan.kept:

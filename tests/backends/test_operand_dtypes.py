@@ -77,10 +77,17 @@ def launches_in(dtype):
     with observed_by(collector := Collector()):
         use_every_kernel(dtype)
     launches = collector.launches
-    if dtype == "float32":  # only graph mode launches these
+    # Only graph mode launches the rest.
+    if dtype == "float32":
         (y,), (x, weight, _), *arguments = launches["conv2d"][0]
         launches["conv2d_prepare"] = [((tensor.zeros(1 << 16),), (x, weight, y), *arguments)]
-        launches["matmul_prepare"] = [((tensor.zeros(1 << 16),), (tensor.ones((4, 4)),), (), ())]
+        launches["matmul_prepare"] = [((tensor.zeros(1 << 16),), (tensor.ones((4, 4)),) * 2, (), ())]
+    (dense,), inputs, *arguments = launches["embedding_gradient"][0]
+    rows, slots = tensor.zeros((4, 4), dtype), tensor.zeros(len(dense), "int64")
+    launches["sparse_embedding_gradient"] = [((rows, slots), inputs, *arguments)]
+    for kernel in "sgd_update", "adaptive_update":
+        outputs, (_, *inputs), *arguments = launches[kernel][0]
+        launches[f"sparse_{kernel}"] = [(outputs, (rows, *inputs, slots), *arguments)]
     return launches
 
 

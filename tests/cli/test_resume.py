@@ -61,6 +61,21 @@ def test_a_killed_run_resumes_to_the_same_bytes(photos, run, refusal):
     assert "--resume" in refusal(f"{TRAIN} --out run")
 
 
+def test_a_run_keeps_its_precision(houses, run, refusal, monkeypatch):
+    train = "train --data houses.csv --epochs 4 --patience 4 --precision high"
+    assert "at high precision" in run(f"{train} --out whole").out
+    stop_at_write(monkeypatch, 2, KeyboardInterrupt)
+    assert main([*train.split(), "--out", "run"]) == 130
+    assert "--precision" in refusal("train --out run --resume --precision highest")
+    resumed = run("train --out run --resume")
+    assert "at high precision" in resumed.out
+    assert "warning" not in resumed.err
+    assert outcome("run") == outcome("whole")
+    run("evaluate run --precision high")
+    assert cs.get_matmul_precision() == "highest"
+    assert "highest" in refusal(f"{train} --precision low")
+
+
 @pytest.mark.parametrize("epoch", [1, 3])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError(errno.ENOSPC, "No space", "file")])
 def test_ctrl_c_and_a_full_disk_say_how_to_resume(epoch, error, houses, run, monkeypatch, capsys):

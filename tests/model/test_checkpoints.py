@@ -95,6 +95,23 @@ def test_resuming_continues_bit_for_bit(optimizer, extra, use_graph, problem, pa
         assert all(np.array_equal(value, resumed[2][name]) for name, value in state.items())
 
 
+@pytest.mark.parametrize(("first", "then"), [("high", "highest"), ("highest", "high")])
+def test_a_run_resumes_at_its_own_precision(first, then, problem, path):
+    class Noting(callback.Callback):
+        def on_batch_end(self, model, loss):
+            seen.add(cs.get_matmul_precision())
+
+    seen = set()
+    cs.set_matmul_precision(first)
+    network().fit(*problem, epochs=1, checkpoint=path, callbacks=Noting())
+    cs.set_matmul_precision(then)
+    with pytest.warns(UserWarning, match=f"its own precision, '{first}'"):
+        history = network().fit(
+            *problem, epochs=2, checkpoint=path, callbacks=Noting(), resume=True
+        )
+    assert (len(history), seen, cs.get_matmul_precision()) == (2, {first}, then)
+
+
 def test_the_same_model_resumes_after_an_interrupt(problem, path, weights_of):
     options = {"epochs": 3, "batch_size": 8}
     (whole := network()).fit(*problem, **options)

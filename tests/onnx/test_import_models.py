@@ -280,7 +280,11 @@ ATTENTION = """
 FILLED = ATTENTION.format(mask="mask", axis=2).replace(
     "a = Add (mask, d)", "f = Where ({})\n a = Add (f, half)"
 )
+GUARDED = ATTENTION.format(mask="half", axis=2).replace(
+    "y = MatMul (s, x)", "n = IsNaN (s)\n g = Where (n, {}, s)\n y = MatMul (g, x)"
+)
 NUMBERS = {"one": 1.0, "two": 2.0, "three": 3.0, "half": 0.5, "eps": 0.01, "root": 2**0.5}
+NUMBERS |= {"zeros": np.float32([0])}
 NUMBERS |= {"four": 4.0, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
 NUMBERS |= {"gain": normal(4), "w": normal(4, 4), "wide": normal(3, 1, 1, 5)}
 NUMBERS |= {"upper": ~np.tri(5, dtype=bool), "lowest": -3.4028235e38, "low": -2.0}
@@ -303,6 +307,8 @@ NUMBERS["mask"] = np.float32([[[0, 0, 0, -3.4028235e38, -np.inf]], [[-3.4028235e
         (ATTENTION.format(mask="mask", axis=2), "y", "attention", True),
         (FILLED.format("upper, lowest, d"), "y", "attention", True),
         (FILLED.format("upper, d, lowest"), "y", "attention", True),
+        (GUARDED.format("zeros"), "y", "attention", True),
+        (GUARDED.format("half"), "y", "attention", False),
         (FILLED.format("upper, low, d"), "y", "attention", False),
         (ATTENTION.format(mask="one", axis=1), "y", "attention", False),
         (ATTENTION.format(mask="wide", axis=-1), "y", "attention", False),
@@ -323,6 +329,47 @@ def test_a_product_takes_its_bias_and_follows_new_weights(rows, tmp_path):
     assert "add" not in kernels(lambda: model.predict(x))
     model.load_state_dict({"w": NUMBERS["w"].T, "gain": NUMBERS["gain"]})
     np.testing.assert_allclose(model.predict(x), x @ NUMBERS["w"].T + NUMBERS["gain"], 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("widths", "fill", "fused"),
+    [
+        ([0, 0, 0, 1, 0, 0, 2, 0], 0.0, True),
+        ([0, 0, 3, 0, 0, 0, 0, 4], 0.0, True),
+        ([0, 0, 0, 1, 0, 0, 2, 0], 1.0, False),
+        ([0, 0, -1, 1, 0, 0, 2, 0], 0.0, False),
+        ([0, 0, 0, 1, 0, 0, 2, -1], 0.0, False),
+    ],
+)
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_convolution_takes_over_its_padding(widths, fill, fused, groups, tmp_path):
+    body = f"""p = Pad (x, widths, fill)
+        y = Conv <strides=[2, 1], pads=[1, 0, 0, 1], group={groups}> (p, w)"""
+    weights = {"widths": widths, "fill": fill, "w": normal(3, 3 // groups, 3, 3)}
+    model = loaded(check(body, {"x": IMAGES}, weights), tmp_path)
+    x = tensor.from_numpy(IMAGES)
+    with cs.profile() as profile, autograd.no_grad():
+        model(x)
+    assert (sum(row["calls"] for row in profile.rows()) == 1) == fused
+
+    x.requires_grad, direction = True, normal(*IMAGES.shape)[::-1].copy()
+    y = model(x)
+    y.sum().backward()
+    change = model.predict(IMAGES + direction).sum() - y.sum().item()  # it is linear
+    assert (np.asarray(x.grad) * direction).sum() == pytest.approx(change, 1e-3)
+
+
+def test_a_gathered_table_trains_by_its_rows(tmp_path):
+    ids, table = np.array([[1, -1], [49, -50], [1, 7]]), normal(50, 3)
+    proto = model_of("g = Gather (table, ids)\n y = Flatten (g)", {"ids": ids}, {"table": table})
+    model = loaded(proto, tmp_path).compile(opt.SGD(lr=0), loss.MSE())
+    target = np.zeros((3, 6), "float32")
+    assert "sparse_sgd_update" in kernels(lambda: model.train_on_batch(ids, target))
+    expected = np.zeros_like(table)
+    np.add.at(expected, ids, table[ids] / 9)
+    np.testing.assert_allclose(model.parameters()[0].grad, expected, 1e-6)
+    with pytest.raises(IndexError, match="-51"):
+        model.train_on_batch(ids - 1, target)
 
 
 def test_an_input_may_be_named_self(tmp_path):

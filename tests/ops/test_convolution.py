@@ -30,13 +30,31 @@ def test_shapes_that_suit_winograd(variant, batch, channels, size, taps, padding
     )
 
 
+@settings(max_examples=120)
+@given(st.data(), st.integers(2, 40), pairs(7, 21), st.integers(1, 7), pairs(1, 3), pairs(0, 4))
+def test_groups_of_few_filters(variant, data, groups, size, taps, stride, padding):
+    channels, filters = data.draw(st.one_of(st.just((1, 1)), pairs(1, 4), pairs(1, 8)))
+    window = data.draw(st.sampled_from([(taps, taps), (1, taps), (3, taps)]))
+    options = {"groups": groups, "stride": stride, "padding": padding, "layout": data.draw(layouts)}
+    check_convolution((2, groups * channels, *size), groups * filters, window, **options)
+
+
+@pytest.mark.parametrize("filters", [1, 2, 3])
+def test_a_nan_stays_in_its_own_group(variant, filters):
+    x = tensor.randn((1, 21 * filters, 9, 9))
+    x[0, 5 * filters, 4, 4] = np.nan
+    y = functional.conv2d(x, tensor.randn((21 * filters, filters, 3, 3)), padding=1, groups=21)
+    assert tensor.isnan(y).sum().item() == 9 * filters
+    assert tensor.isnan(y[0, 5 * filters : 6 * filters, 3:6, 3:6]).all()
+
+
 @pytest.mark.parametrize(("x_shape", "filters", "window", "options"), LARGE_CONVOLUTIONS)
 def test_work_that_is_cut_into_many_tasks(variant, x_shape, filters, window, options):
     check_convolution(x_shape, filters, window, layout="channels-last", **options)
 
 
 @pytest.mark.parametrize("winograd", [True, False])
-@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (32, 1), (32, 32), (32, 2)])
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (32, 1), (32, 32), (32, 16), (32, 2)])
 def test_the_thread_count_changes_no_bit(winograd, channels, groups):
     cs.set_winograd(winograd)
     results = set()

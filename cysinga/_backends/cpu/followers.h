@@ -25,7 +25,7 @@ static inline int64_t cs_blocks_per_set(cs_rows shape) {
 
 typedef struct {
     int64_t index, first, count; /* the last two in elements */
-    const int64_t *locals;       /* NULL, or for each operand CS_NOT_LOCAL or a place in `scratch` */
+    const int64_t *locals; /* NULL, or for each operand CS_NOT_LOCAL or a place in `scratch` */
     char *scratch;
 } cs_block;
 

@@ -30,7 +30,9 @@ def gather(data: Either, indices: EitherSetting, *, axis: int, device: Device) -
     ids = on_device(indices, x.device)
     if axis == 0 and x.ndim == 2 and x.size and x.requires_grad and autograd.is_grad_enabled():
         # Its gradient is the same as that of `take`, and costs less.
-        return functional.embedding(tensor.where((ids < 0) & (ids >= -len(x)), ids + len(x), ids), x)
+        return functional.embedding(
+            tensor.where((ids < 0) & (ids >= -len(x)), ids + len(x), ids), x
+        )
     return x.take(ids, axis)
 
 

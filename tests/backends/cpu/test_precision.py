@@ -48,7 +48,9 @@ def within_bound(result, a, b):
     return np.abs(result - a @ b) <= BOUND * norms
 
 
-kinds = st.sampled_from("normal,one sign,constant,outliers,one large,zeros,uneven".split(","))
+kinds = st.sampled_from(
+    ["normal", "one sign", "constant", "outliers", "one large", "zeros", "uneven"]
+)
 sides = st.one_of(st.integers(2, 20), st.integers(21, 200))
 shapes = st.tuples(sides, sides, st.one_of(st.integers(1, 40), st.integers(200, 1100)))
 flags = st.tuples(st.booleans(), st.booleans())

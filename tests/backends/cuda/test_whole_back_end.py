@@ -21,8 +21,8 @@ def test_every_kernel_of_the_cpu_has_one_on_the_gpu_or_a_composite():
     assert {"conv2d", "add", "take"} <= names
     optional = {name for name, op in OPS.items() if op.composite} - PLANNERS.keys()
     missing = {n for n in names - PLANNERS.keys() if n.removesuffix("_gradient") not in optional}
-    # These lay constant weights out for the CPU's registers. Graph mode does without them.
-    assert {name for name in missing if not name.endswith("_prepare")} == set()
+    # Graph mode does without packed weights and sparse gradients.
+    assert {name for name in missing if not re.search("_prepare$|^sparse_", name)} == set()
 
 
 @pytest.mark.parametrize("name", TABLE)

@@ -93,7 +93,8 @@ static void sum_block(const cs_launch *launch, const cs_block *block) {
     const real *x = cs_block_data(launch, block, launch->outputs);
     const real *dy = has_dy(launch) ? cs_block_data(launch, block, 3) : NULL;
     real *centre = job.centres + (dy ? block->index / job.parts : block->index) * job.padded;
-    const part own = {x, dy, centre, job.sums + block->index * 2 * job.padded, job.length, job.padded};
+    const part own = {x,          dy,        centre, job.sums + block->index * 2 * job.padded,
+                      job.length, job.padded};
     int64_t rows = block->count / job.length;
     if (!dy) { /* a rough mean is enough to keep the squares from cancelling */
         int64_t samples = cs_min(CENTRE_SAMPLES, cs_ceil_div(rows, 4));
@@ -218,8 +219,13 @@ static int64_t plan_map(const cs_launch *launch) {
 INLINE factors factors_of(const cs_launch *launch, cs_rows shape, int64_t set) {
     int64_t padded = cs_round_up(shape.width, 16);
     real *first = (real *)launch->workspace + set * 4 * padded;
-    return (factors){first,       first + padded, first + 2 * padded, first + 3 * padded,
-                     launch->views[0].shape[1], shape.width, padded};
+    return (factors){first,
+                     first + padded,
+                     first + 2 * padded,
+                     first + 3 * padded,
+                     launch->views[0].shape[1],
+                     shape.width,
+                     padded};
 }
 
 static factors cleared_factors(const cs_launch *launch, int64_t set) {
@@ -252,7 +258,8 @@ INLINE void map_block(const cs_launch *launch, const cs_block *block, const real
                       epilogue after) {
     cs_rows shape = mapped_rows(launch);
     const mapping job = {factors_of(launch, shape, block->index / cs_blocks_per_set(shape)),
-                         cs_block_data(launch, block, 0), cs_block_data(launch, block, 1), dy, after};
+                         cs_block_data(launch, block, 0), cs_block_data(launch, block, 1), dy,
+                         after};
     for (int64_t start = 0, end = block->count; start < end; start += shape.width)
         OVER_CHANNELS(shape.width, map_row, &job, start);
 }
@@ -315,7 +322,8 @@ static void input_gradient_block(const cs_launch *launch, const cs_block *block)
     map_block(launch, block, cs_block_data(launch, block, 5), (epilogue){0});
 }
 
-static const cs_blockwise input_gradient = {mapped_rows, start_input_gradient, input_gradient_block};
+static const cs_blockwise input_gradient = {mapped_rows, start_input_gradient,
+                                            input_gradient_block};
 
 const cs_kernel OF_REAL(batch_norm)[] = {
     {"batch_statistics", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_sums, CS_IN_BLOCKS(statistics)},

@@ -74,7 +74,8 @@ INLINE void convolve_tile(int is_gradient, int is_full, int span, int stride, co
     const int64_t span_step = p->x.w_stride * p->dilation_w * span;
     const ivec sources = (ivec)load((const float *)work->sources);
     for (; vector < end; vector++) {
-        int64_t k = vector * work->filters, lanes = is_full ? LANES : cs_min(work->filters, p->y.c - k);
+        int64_t k = vector * work->filters,
+                lanes = is_full ? LANES : cs_min(work->filters, p->y.c - k);
         vec pixels[PIXELS], bias = p->bias ? load_first(p->bias + k, lanes) : splat(0);
         float *y = p->y.data + at->y + k;
         UNROLLED_FOR (int i = 0; i < PIXELS; i++)
@@ -106,18 +107,20 @@ INLINE void convolve_tile(int is_gradient, int is_full, int span, int stride, co
 }
 
 #define SPANS(EACH) \
-    EACH(7, 1) EACH(5, 1) EACH(4, 1) EACH(3, 1) EACH(2, 1) EACH(7, 2) EACH(5, 2) EACH(3, 2) EACH(1, 1)
-#define TILE(is_gradient, is_full, span, stride)                                              \
-    static void tile_##is_gradient##is_full##span##stride(const job *work, const place *at,   \
-                                                          int64_t vector, int64_t end) {      \
-        convolve_tile(is_gradient, is_full, span, stride, work, at, vector, end);             \
+    EACH(7, 1)      \
+    EACH(5, 1) EACH(4, 1) EACH(3, 1) EACH(2, 1) EACH(7, 2) EACH(5, 2) EACH(3, 2) EACH(1, 1)
+#define TILE(is_gradient, is_full, span, stride)                                            \
+    static void tile_##is_gradient##is_full##span##stride(const job *work, const place *at, \
+                                                          int64_t vector, int64_t end) {    \
+        convolve_tile(is_gradient, is_full, span, stride, work, at, vector, end);           \
     }
-#define TILES(span, stride) \
-    TILE(0, 0, span, stride) TILE(0, 1, span, stride) TILE(1, 0, span, stride) TILE(1, 1, span, stride)
-#define ENTRY(span, stride)                            \
-    {span,                                             \
-     stride,                                           \
-     {{tile_00##span##stride, tile_01##span##stride},  \
+#define TILES(span, stride)  \
+    TILE(0, 0, span, stride) \
+    TILE(0, 1, span, stride) TILE(1, 0, span, stride) TILE(1, 1, span, stride)
+#define ENTRY(span, stride)                           \
+    {span,                                            \
+     stride,                                          \
+     {{tile_00##span##stride, tile_01##span##stride}, \
       {tile_10##span##stride, tile_11##span##stride}}},
 
 SPANS(TILES)
@@ -151,10 +154,15 @@ static void mark_inside(const job *work, int64_t stride) {
 /* x is channels-last already. */
 static job lay_out(const conv *p, int is_gradient, cs_arena *arena) {
     const struct kind *kind = kinds;
-    while (kind->span > 1 && (p->w.w % kind->span || p->stride_w != kind->stride || p->dilation_w > 1))
+    while (kind->span > 1 &&
+           (p->w.w % kind->span || p->stride_w != kind->stride || p->dilation_w > 1))
         kind++;
     int64_t groups = groups_per_vector(&p->w);
-    job work = {*p, kind->span, p->w.w / kind->span, groups * p->w.n, groups * p->w.c,
+    job work = {*p,
+                kind->span,
+                p->w.w / kind->span,
+                groups * p->w.n,
+                groups * p->w.c,
                 cs_ceil_div(p->groups, groups)};
     work.full_vectors = groups == LANES ? p->groups / LANES : 0;
     work.vector_size = p->w.c * p->w.h * p->w.w * LANES, work.tiles = cs_ceil_div(p->y.w, PIXELS);
@@ -220,7 +228,8 @@ static forecast next_row(const job *work, int64_t n, int64_t h) {
     }
     int64_t below = h * p->stride_h - p->pad_h + (p->w.h - 1) * p->dilation_h + 1;
     soon.streams[soon.count].next = p->x.data + pixel_offset(&p->x, n, below, 0);
-    soon.streams[soon.count++].share = cs_ceil_div(cs_min(p->stride_h, p->w.h) * p->x.w * p->x.c, steps);
+    soon.streams[soon.count++].share =
+        cs_ceil_div(cs_min(p->stride_h, p->w.h) * p->x.w * p->x.c, steps);
     return soon;
 }
 
@@ -231,7 +240,8 @@ static void convolve_row(const job *work, int64_t n, int64_t h, float *taps, int
     place at = {p->x.data + pixel_offset(&p->x, n, top, -p->pad_w), pixel_offset(&p->y, n, h, 0),
                 .end_row = p->w.h, work->inside, taps};
     while (at.first_row < at.end_row && top + at.first_row * p->dilation_h < 0) at.first_row++;
-    while (at.end_row > at.first_row && top + (at.end_row - 1) * p->dilation_h >= p->x.h) at.end_row--;
+    while (at.end_row > at.first_row && top + (at.end_row - 1) * p->dilation_h >= p->x.h)
+        at.end_row--;
     forecast soon = fetches ? next_row(work, n, h) : (forecast){0};
     for (int64_t w = 0; w < p->y.w; w += PIXELS) {
         at.count = cs_min(PIXELS, p->y.w - w);
@@ -266,7 +276,8 @@ static void make_rows(void *data, int64_t task, int thread) {
         int64_t n = row / image->h, h = row % image->h;
         const job *work = all->jobs + h % all->down * all->across;
         for (int64_t left = 0; left < all->across; left++, work++)
-            convolve_row(work, n, h / all->down, work->taps, 0, work->vectors, work->fetches && !left);
+            convolve_row(work, n, h / all->down, work->taps, 0, work->vectors,
+                         work->fetches && !left);
         if (followers)
             cs_report_finished(followers, image->data + pixel_offset(image, n, h, 0),
                                image->w * image->c, thread);
@@ -276,7 +287,8 @@ static void make_rows(void *data, int64_t task, int thread) {
 static void make_image(const job *jobs, int64_t down, int64_t across, const grid *image) {
     int64_t rows = image->n * image->h;
     int64_t tasks = cs_min(rows, cs_ceil_div(rows * image->w * image->c, TASK_ELEMENTS / 2));
-    cs_parallel(jobs->p.threads, tasks, make_rows, &(interleaving){jobs, down, across, *image, tasks});
+    cs_parallel(jobs->p.threads, tasks, make_rows,
+                &(interleaving){jobs, down, across, *image, tasks});
 }
 
 void depthwise_forward(const conv *problem, cs_arena *arena) {
@@ -296,7 +308,8 @@ void depthwise_input_gradient(const conv *forward, cs_arena *arena) {
         conv p = gradient_problem(forward, n / across, n % across);
         p.x = dy;
         job work = lay_out(&p, 0, arena);
-        work.fetches |= forward->x.n * forward->x.n_stride * (int64_t)sizeof(float) > cs_cpu.second_cache;
+        work.fetches |=
+            forward->x.n * forward->x.n_stride * (int64_t)sizeof(float) > cs_cpu.second_cache;
         pack_taps(&work, arena);
         if (jobs) jobs[n] = work;
     }

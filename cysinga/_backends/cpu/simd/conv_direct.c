@@ -10,8 +10,9 @@ static axis pixels_of(const conv *p, const grid *image, int64_t stride_h, int64_
 
 /* The elements of a window, in the order (r, s, c). */
 static axis window_of(const conv *p) {
-    return nested_axis((int64_t[]){p->w.h, p->w.w, p->w.c},
-                       (int64_t[]){p->x.h_stride * p->dilation_h, p->x.w_stride * p->dilation_w, 1});
+    return nested_axis(
+        (int64_t[]){p->w.h, p->w.w, p->w.c},
+        (int64_t[]){p->x.h_stride * p->dilation_h, p->x.w_stride * p->dilation_w, 1});
 }
 
 /* The filters as a matrix, [(r, s, c)][pitch]. */

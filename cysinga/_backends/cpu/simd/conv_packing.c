@@ -71,7 +71,8 @@ INLINE int64_t tap_direction(const grid *w) {
     return cs_abs(w->w_stride) == 1 && w->h_stride == w->w * w->w_stride ? w->w_stride : 0;
 }
 
-/* Callers go through the channels in order, which takes only a little from each filter at a time. */
+/* Callers go through the channels in order, which takes only a little from each filter at a time.
+ */
 INLINE void fetch_later_channel(const grid *w, const float *first, int64_t filters) {
     int is_near = cs_abs(w->c_stride) < cs_abs(w->n_stride);
     first += (is_near ? 8 : 2) * w->c_stride;

@@ -30,7 +30,8 @@ INLINE int list_alongside(const real **to, const epilogue *after, const real *ou
     if (after->addend && after->addend != out) to[count++] = after->addend;
     if (after->mask && after->mask != out) to[count++] = after->mask;
     for (int n = 0; after->followers && n < CS_MOST_COLD && after->followers->cold[n]; n++)
-        to[count++] = (const real *)after->followers->cold[n] + (out - (const real *)after->followers->output);
+        to[count++] = (const real *)after->followers->cold[n] +
+                      (out - (const real *)after->followers->output);
     return count;
 }
 

@@ -37,7 +37,8 @@ INLINE patch patch_of(const job *work, int64_t first, int64_t count, int64_t blo
 }
 
 INLINE float *band_at(const job *work, const packing *a, int64_t top, int64_t block) {
-    return a->data + (top - a->first) / BAND * a->stride + (block - a->first_block) * work->band_size;
+    return a->data + (top - a->first) / BAND * a->stride +
+           (block - a->first_block) * work->band_size;
 }
 
 /* The start of a panel's block, given that of the panel. */
@@ -150,7 +151,8 @@ typedef struct {
 
 INLINE forecast spread_over(forecast soon, int64_t tiles) {
     if (soon.stride <= soon.length) soon.length += (soon.count - 1) * soon.stride, soon.count = 1;
-    soon.share = cs_min(MOST_SHARE, cs_ceil_div(soon.count * cs_ceil_div(soon.length, WIDEST), tiles));
+    soon.share =
+        cs_min(MOST_SHARE, cs_ceil_div(soon.count * cs_ceil_div(soon.length, WIDEST), tiles));
     return soon;
 }
 
@@ -214,8 +216,8 @@ typedef struct {
 } band;
 
 /* Sets where the strip's operands are in block `n` of the slab. */
-INLINE void find_strip(tile_job *tile, int64_t *strip_rows, const band *on, int64_t row, int64_t rows,
-                       int64_t n) {
+INLINE void find_strip(tile_job *tile, int64_t *strip_rows, const band *on, int64_t row,
+                       int64_t rows, int64_t n) {
     const job *work = on->work;
     patch part = patch_of(work, 0, 0, on->at->block + n);
     tile->steps = steps_in(part.depth, work->p.int16);
@@ -336,13 +338,15 @@ static void multiply_group(const job *work, const piece *at, const piece *next, 
     }
     int64_t panels = cs_ceil_div(at->group_right - at->group_left, work->width);
     int has_next = work->fetches && next->number < work->pieces;
-    if (has_next && (!work->shares_b || next->block != at->block || next->group_left != at->group_left))
+    if (has_next &&
+        (!work->shares_b || next->block != at->block || next->group_left != at->group_left))
         on.soon[NEXT_B] = spread_over(b_forecast(work, next),
                                       panels * cs_ceil_div(at->bottom - at->top, TILE_ROWS));
     const axis sum_rows = work->sums ? plain_axis(p->n) : p->c_rows;
     int64_t sums_start = work->sums ? at->matrix * p->m * p->n : at->c_offset;
     for (top = at->top; top < at->bottom; top += BAND) {
-        int64_t rows = cs_min(BAND, at->bottom - top), tiles = panels * cs_ceil_div(rows, TILE_ROWS);
+        int64_t rows = cs_min(BAND, at->bottom - top),
+                tiles = panels * cs_ceil_div(rows, TILE_ROWS);
         if (work->packs_a)
             on.a = band_at(work, &a, top, at->block);
         else
@@ -368,7 +372,8 @@ static void multiply_group(const job *work, const piece *at, const piece *next, 
 static void multiply_pieces(void *data, int64_t task, int thread) {
     const job *work = data;
     int64_t end = cs_min((task + 1) * work->pieces_per_task, work->pieces);
-    for (piece at = piece_at(work, task * work->pieces_per_task), next; at.number < end; at = next) {
+    for (piece at = piece_at(work, task * work->pieces_per_task), next; at.number < end;
+         at = next) {
         next = following(work, at);
         multiply_group(work, &at, &next, thread);
     }
@@ -390,10 +395,12 @@ static void add_up_band(void *data, int64_t task, int thread) {
 }
 
 static job with_blocks(const product *p) {
-    job work = {*p, .depth = even_piece(p->k, p->int16 ? INT16_DEPTH : BLOCK_DEPTH, 32), .width = panel_width(p->n)};
+    job work = {*p, .depth = even_piece(p->k, p->int16 ? INT16_DEPTH : BLOCK_DEPTH, 32),
+                .width = panel_width(p->n)};
     work.depth = cs_min(work.depth, p->k), work.blocks = cs_ceil_div(p->k, work.depth);
     int64_t steps = steps_in(work.depth, p->int16);
-    work.band_size = BAND * (1 + band_pitch(steps)) + 2 * LANES, work.panel_steps = steps + p->int16;
+    work.band_size = BAND * (1 + band_pitch(steps)) + 2 * LANES,
+    work.panel_steps = steps + p->int16;
     work.b.stride = (p->int16 ? work.blocks * work.panel_steps : p->k) * work.width;
     return work;
 }
@@ -424,18 +431,21 @@ static void cut_tasks(job *work) {
     int64_t wanted = products / TASK_PRODUCTS < TASKS_PER_THREAD * threads || threads == 1
                          ? threads
                          : TASKS_PER_THREAD * threads;
-    /* Threads that each have a wide enough share do better to pack for themselves, into their cache. */
+    /* Threads that each have a wide enough share do better to pack for themselves, into their
+     * cache. */
     int may_share = matrices == 1 && (p->int16 || cs_max(p->m, p->n) < WIDE_SHARE * threads) &&
                     cs_min(p->m, p->n) * p->k <= MOST_SHARED && threads > 1;
     if (!may_share) wanted = cs_ceil_div(threads, matrices);
     if (p->m >= p->n) {
-        down = cs_max(cs_min(wanted, p->m / BAND), may_share ? cs_ceil_div(p->m, cs_max(held, BAND)) : 1);
+        down = cs_max(cs_min(wanted, p->m / BAND),
+                      may_share ? cs_ceil_div(p->m, cs_max(held, BAND)) : 1);
         down = may_share && (down > 1 || panels % threads) ? cs_round_up(down, threads) : down;
         across = down < threads ? cs_ceil_div(cs_min(wanted, threads), down) : 1;
     } else {
         across = cs_min(panels, cs_max(wanted, may_share ? cs_ceil_div(panels, group) : 1));
         across = cs_ceil_div(panels, panels / across);
-        if (across < 4 * threads && across % cs_min(wanted, threads)) down = cs_min(wanted, threads);
+        if (across < 4 * threads && across % cs_min(wanted, threads))
+            down = cs_min(wanted, threads);
     }
     if (!may_share) down *= cs_ceil_div(p->m, down * MOST_ROWS);
     work->columns = cs_ceil_div(panels, across) * work->width;
@@ -447,8 +457,9 @@ static void cut_tasks(job *work) {
     work->shares_b = p->b_is_packed || (may_share && work->row_tasks > 1);
     work->pieces = matrices * work->row_tasks * work->column_tasks;
     work->pieces_per_task = (int64_t)(TASK_PRODUCTS * work->pieces / products / 2) + 1;
-    work->fetches = p->b_is_packed || (p->m * p->n + (p->m + p->n) * p->k) * work->batch * (int64_t)sizeof(float) >
-                    cs_cpu.second_cache / 2;
+    work->fetches = p->b_is_packed ||
+                    (p->m * p->n + (p->m + p->n) * p->k) * work->batch * (int64_t)sizeof(float) >
+                        cs_cpu.second_cache / 2;
 }
 
 INLINE int64_t packed_b_size(const job *work) {
@@ -460,7 +471,8 @@ void gemm(const product *p, cs_arena *arena) {
     work.batch = p->batches ? cs_size(p->batches) / (p->m * p->n) : 1;
     work.parts = parts_for(&work);
     /* A strip of a depth-major a uses little of each cache line that it touches. */
-    work.packs_a = p->int16 || (is_depth_major(&p->a) && p->a.depth.stride > 4 * LINE && p->n > LANES);
+    work.packs_a =
+        p->int16 || (is_depth_major(&p->a) && p->a.depth.stride > 4 * LINE && p->n > LANES);
     work.tiles = tiles_for(p->int16, !work.packs_a && p->a.depth.inner < p->k);
     cut_tasks(&work);
     work.reports = p->after.followers && work.column_tasks == 1 && p->c_rows.inner >= p->m &&
@@ -489,7 +501,8 @@ void gemm(const product *p, cs_arena *arena) {
     work.scratch = cs_take_scratch(arena, work.p.threads, scratch * sizeof(float));
     if (!arena->memory) return;
     run_shared_packing(&work);
-    cs_parallel(work.p.threads, cs_ceil_div(work.pieces, work.pieces_per_task), multiply_pieces, &work);
+    cs_parallel(work.p.threads, cs_ceil_div(work.pieces, work.pieces_per_task), multiply_pieces,
+                &work);
     if (work.parts > 1)
         cs_parallel(work.parts * p->m * p->n > TASK_ELEMENTS ? p->threads : 1,
                     cs_ceil_div(p->m, TILE_ROWS), add_up_band, &work);

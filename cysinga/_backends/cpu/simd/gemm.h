@@ -49,8 +49,8 @@ static inline void list_offsets(int64_t *to, const axis *along, int64_t first, i
     }
 }
 
-/* `outer` runs down the rows of a, or along the columns of b. Unless it has a unit stride, the depth
- * should have one, and then b's `outer` must be plain. */
+/* `outer` runs down the rows of a, or along the columns of b. Unless it has a unit stride, the
+ * depth should have one, and then b's `outer` must be plain. */
 typedef struct {
     const float *data;
     axis outer, depth;

@@ -1,8 +1,9 @@
 /* Packing the operands of the matrix product, and rounding them to 16-bit integers.
  *
- * A row of a block gets the scale max(norm / LARGEST_NORM, largest magnitude / 32767). By Cauchy and
- * Schwarz, no sum of products of two such rows then overflows 32 bits. Rounding moves an element by
- * at most norm / 65534, and so a sum by at most sqrt(INT16_DEPTH) / 32767 of the norms' product. */
+ * A row of a block gets the scale max(norm / LARGEST_NORM, largest magnitude / 32767). By Cauchy
+ * and Schwarz, no sum of products of two such rows then overflows 32 bits. Rounding moves an
+ * element by at most norm / 65534, and so a sum by at most sqrt(INT16_DEPTH) / 32767 of the norms'
+ * product. */
 #include <math.h>
 
 #include "gemm.h"
@@ -86,7 +87,8 @@ INLINE vec safe_factor(vec largest, vec *inverse_root) {
  * value that is not finite. */
 INLINE vec roots_of(vec largest, vec squares) {
     vec inverse_root, factor = safe_factor(largest, &inverse_root);
-    vec scale = larger(square_root(squares) * (1.0f / LARGEST_NORM), largest * factor * (1.0f / 32767));
+    vec scale =
+        larger(square_root(squares) * (1.0f / LARGEST_NORM), largest * factor * (1.0f / 32767));
     return pick(largest < INFINITY, square_root(scale) * inverse_root, splat(NAN));
 }
 
@@ -153,7 +155,8 @@ INLINE vec reduce_each(vec *values, int by_sum) {
     return values[0];
 }
 
-INLINE void measure_row(const float *row, int64_t length, float factor, vec *largest, vec *squares) {
+INLINE void measure_row(const float *row, int64_t length, float factor, vec *largest,
+                        vec *squares) {
     ivec most = {0};
     vec even = splat(0), odd = even;
     for (int64_t i = 0; i < length; i += LANES) {
@@ -202,7 +205,8 @@ INLINE void deal_to_strips(float *to, int64_t steps, const float *const *from, i
         for (int64_t s = 0; s < count; s++)
             memcpy(to + s * TILE_ROWS, from[s] + row, TILE_ROWS * sizeof(float));
     for (; row < rows; row++, to++)
-        for (int64_t s = 0; s < count; s++) memcpy(to + s * TILE_ROWS, from[s] + row, sizeof(float));
+        for (int64_t s = 0; s < count; s++)
+            memcpy(to + s * TILE_ROWS, from[s] + row, sizeof(float));
 }
 
 void pack_band(float *to, const operand *a, patch part, int int16, float *scratch) {

@@ -42,17 +42,18 @@ INLINE void take_step(int kind, int rows, int vectors, vec sums[][MOST_VECTORS],
     }
 }
 
-/* Runs the statement on `sum`, which has `lanes` in use and is at `at` in a tensor with these rows. */
-#define EACH_SUM(table, left, ...)                                                \
-    UNROLLED_FOR (int i = 0; i < rows; i++) {                               \
-        const int64_t first = (table)[i] + left;                            \
-        UNROLLED_FOR (int v = 0; v < vectors; v++) {                        \
-            const int64_t at = first + v * LANES;                           \
-            const int64_t lanes = v == vectors - 1 ? last_lanes : LANES;    \
-            vec sum = sums[i][v];                                           \
-            __VA_ARGS__;                                                    \
-            sums[i][v] = sum;                                               \
-        }                                                                   \
+/* Runs the statement on `sum`, which has `lanes` in use and is at `at` in a tensor with these rows.
+ */
+#define EACH_SUM(table, left, ...)                                       \
+    UNROLLED_FOR (int i = 0; i < rows; i++) {                            \
+        const int64_t first = (table)[i] + left;                         \
+        UNROLLED_FOR (int v = 0; v < vectors; v++) {                     \
+            const int64_t at = first + v * LANES;                        \
+            const int64_t lanes = v == vectors - 1 ? last_lanes : LANES; \
+            vec sum = sums[i][v];                                        \
+            __VA_ARGS__;                                                 \
+            sums[i][v] = sum;                                            \
+        }                                                                \
     }
 
 INLINE void store_sums(int rows, int vectors, tile sums, const tile_job *job, int64_t last_lanes) {
@@ -64,7 +65,8 @@ INLINE void store_sums(int rows, int vectors, tile sums, const tile_job *job, in
         const epilogue after = *job->after;
         if (after.addend) EACH_SUM(c_rows, left, sum += load_first(after.addend + at, lanes));
         if (after.relu) EACH_SUM(c_rows, left, sum = where_positive(sum, sum));
-        if (after.mask) EACH_SUM(c_rows, left, sum = where_positive(load_first(after.mask + at, lanes), sum));
+        if (after.mask)
+            EACH_SUM(c_rows, left, sum = where_positive(load_first(after.mask + at, lanes), sum));
     }
     EACH_SUM(c_rows, left, if (i < stored) store_first(c + at, sum, lanes));
 }
@@ -97,16 +99,16 @@ INLINE void multiply(int kind, int rows, int vectors, tile_job *job) {
     store_sums(rows, vectors, sums, job, job->last_lanes);
 }
 
-#define TILE(kind, rows, vectors)                                 \
-    static void kind##_##rows##_##vectors(tile_job *job) {        \
+#define TILE(kind, rows, vectors)                                        \
+    static void kind##_##rows##_##vectors(tile_job *job) {               \
         if (vectors <= MOST_VECTORS) multiply(kind, rows, vectors, job); \
     }
 #define WIDTHS(EACH, kind, rows) \
     EACH(kind, rows, 1) EACH(kind, rows, 2) EACH(kind, rows, 3) EACH(kind, rows, 4)
 #define ENTRY(kind, rows, vectors) kind##_##rows##_##vectors,
-#define TABLE(name, kind)                                            \
-    WIDTHS(TILE, kind, FEWER_ROWS)                                   \
-    WIDTHS(TILE, kind, TILE_ROWS)                                    \
+#define TABLE(name, kind)          \
+    WIDTHS(TILE, kind, FEWER_ROWS) \
+    WIDTHS(TILE, kind, TILE_ROWS)  \
     static tile_table name = {{WIDTHS(ENTRY, kind, FEWER_ROWS)}, {WIDTHS(ENTRY, kind, TILE_ROWS)}}
 
 TABLE(strided, STRIDED);

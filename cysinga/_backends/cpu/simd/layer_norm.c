@@ -62,7 +62,8 @@ static void differentiate_block(const cs_launch *launch, const cs_block *block) 
     const real *x = cs_block_data(launch, block, 3), *dy = cs_block_data(launch, block, 7);
     const real *means = OPERAND(4), *weight = OPERAND(6);
     real *dx = cs_block_data(launch, block, 0);
-    real *dweight = (real *)launch->workspace + 2 * block->index * length, *dbias = dweight + length;
+    real *dweight = (real *)launch->workspace + 2 * block->index * length,
+         *dbias = dweight + length;
     memset(dweight, 0, 2 * length * sizeof(real));
     for (int64_t r = first; r < first + block->count / length;
          r++, x += length, dy += length, dx += length) {
@@ -103,7 +104,8 @@ static const cs_blockwise gradient = {rows_of, NULL, differentiate_block, add_up
 
 const cs_kernel OF_REAL(layer_norm)[] = {
     {"layer_norm", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, CS_IN_BLOCKS(forward)},
-    {"layer_norm_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_gradient, CS_IN_BLOCKS(gradient)},
+    {"layer_norm_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_gradient,
+     CS_IN_BLOCKS(gradient)},
     {"rms_norm", REAL_DTYPE, CS_FLUSHES_DENORMALS, NULL, CS_IN_BLOCKS(forward)},
     {"rms_norm_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan_gradient, CS_IN_BLOCKS(gradient)},
     {0},

@@ -66,7 +66,8 @@ INLINE void sum_tile(int height, int panels, int fetches, const panel_tile *job,
     add_products(sums, height, panels, from, across, job->b, job->apart, job->depth, job->soon,
                  fetches * panels * 2);
     panel_tile own = *job;
-    UNROLLED_FOR (int i = 0; i < height; i++, own.c += own.c_stride, own.start += own.start_stride) {
+    UNROLLED_FOR (int i = 0; i < height;
+                  i++, own.c += own.c_stride, own.start += own.start_stride) {
         if (i >= rows) break;
         UNROLLED_FOR (int v = 0; v < panels * TILE_VECTORS; v++)
             store(own.c + v * LANES, sums[i][v] + load(own.start + v * LANES));
@@ -104,7 +105,8 @@ INLINE void multiply_packed(real *c, int64_t c_stride, matrix a, int64_t rows, c
                 int adds = options & ACCUMULATE || p;
                 job.c = c + i * c_stride + j, job.a = from_corner(a, i, p);
                 job.start = adds ? job.c : NO_SUMS, job.start_stride = adds ? c_stride : 0;
-                job.b = b + j * packed_depth + p * PANEL, job.depth = cs_min(PANEL_DEPTH, depth - p);
+                job.b = b + j * packed_depth + p * PANEL,
+                job.depth = cs_min(PANEL_DEPTH, depth - p);
                 job.rows = cs_min(rows_to_take(rows - i), rows - i);
                 if (job.rows < TILE_ROWS)
                     (job.rows > FEWER_ROWS ? any_tile : low_tile)(&job, panels);
@@ -113,7 +115,8 @@ INLINE void multiply_packed(real *c, int64_t c_stride, matrix a, int64_t rows, c
                 else if (!(options & FETCH_NEXT) || job.soon >= fetched)
                     tile_by_rows(&job, panels);
                 else
-                    fetching_tile(&job, panels), job.soon += job.depth / UNROLLED * panels * 2 * LINE;
+                    fetching_tile(&job, panels),
+                        job.soon += job.depth / UNROLLED * panels * 2 * LINE;
             }
     }
 }

@@ -50,7 +50,8 @@ static int64_t lay_out(job *net, const cs_launch *launch) {
 #undef OPERAND
     net->gate_count = net->width / net->hidden;
     net->unit_blocks = cs_ceil_div(net->hidden, UNITS);
-    net->has_far_weights = net->hidden * net->width * (int64_t)sizeof(real) > cs_cpu.second_cache / 2;
+    net->has_far_weights =
+        net->hidden * net->width * (int64_t)sizeof(real) > cs_cpu.second_cache / 2;
     cs_arena arena = {launch->workspace};
     net->packed = cs_take(&arena, net->width * cs_round_up(net->hidden, PANEL) * sizeof(real));
     net->scratch = cs_take_scratch(&arena, launch->threads, SCRATCH * sizeof(real));

@@ -76,12 +76,13 @@ INLINE float positive_pow(float base, float exponent) {
 INLINE float normcdf_float(float x) {
     const float terms[] = {-0.0887131644f, 0.329484661f, -0.246388649f, 0.263139351f,
                            0.0332868318f,  0.110191107f, 0.0989998893f};
-    float u = 4 / (4 + fabsf(x)), tail = falling_exp_float(x * x * -0.5f) * u * horner_float(u, terms, 7);
+    float u = 4 / (4 + fabsf(x)),
+          tail = falling_exp_float(x * x * -0.5f) * u * horner_float(u, terms, 7);
     return x < 0 ? tail : 1 - tail;
 }
 INLINE double normcdf_double(double x) { return (1 + erf_double(x * 0.7071067811865476)) / 2; }
 
-#define BY_ARGUMENT(name, x) _Generic((x), float : name##_float, default : name##_double)
+#define BY_ARGUMENT(name, x) _Generic((x), float: name##_float, default: name##_double)
 #undef exp
 #undef expm1
 #undef log

@@ -132,15 +132,15 @@ INLINE void store_first(real *to, vec value, int64_t count) {
 
 /* Calls body(..., channel, vectors, lanes) to cover `count` channels: four vectors at a time while
  * they last, then two, then one, of which `lanes` are in use. */
-#define OVER_CHANNELS(count, body, ...)                                \
-    do {                                                               \
-        int64_t channel_ = 0;                                          \
-        for (; channel_ + 4 * LANES <= (count); channel_ += 4 * LANES) \
-            body(__VA_ARGS__, channel_, 4, LANES);                     \
-        if (channel_ + 2 * LANES <= (count))                           \
+#define OVER_CHANNELS(count, body, ...)                                   \
+    do {                                                                  \
+        int64_t channel_ = 0;                                             \
+        for (; channel_ + 4 * LANES <= (count); channel_ += 4 * LANES)    \
+            body(__VA_ARGS__, channel_, 4, LANES);                        \
+        if (channel_ + 2 * LANES <= (count))                              \
             body(__VA_ARGS__, channel_, 2, LANES), channel_ += 2 * LANES; \
-        for (; channel_ < (count); channel_ += LANES)                  \
-            body(__VA_ARGS__, channel_, 1, (count) - channel_);        \
+        for (; channel_ < (count); channel_ += LANES)                     \
+            body(__VA_ARGS__, channel_, 1, (count) - channel_);           \
     } while (0)
 
 /* A 4-d operand: (batch, channels, height, width), or (filters, channels, height, width). */

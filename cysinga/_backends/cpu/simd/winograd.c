@@ -191,8 +191,9 @@ static void finish_block(const forward *job, int64_t block, int64_t group, const
          i++, inputs += job->input_plane, filters += job->filter_plane) {
         if (job->is_far)
             ahead[NEXT_A] = (upcoming){inputs + job->input_plane, inputs + 2 * job->input_plane};
-        panel_product p = {count, depth, panels, filters, products + i * job->product_plane,
-                           filter_panel, product_panel};
+        panel_product p = {
+            count,        depth,        panels, filters, products + i * job->product_plane,
+            filter_panel, product_panel};
         for (; p.panels > 0; take_next_panels(&p)) {
             if (job->is_far) expect_next_b(ahead, &p, filters + job->filter_plane);
             multiply_rows(inputs, job->channels, &p, ahead);
@@ -232,8 +233,8 @@ static void report_block(const forward *job, int64_t block, int thread) {
         run = cs_min(end - first, t->tile_columns - at.w);
         int64_t count = cs_min(run * side, y->w - at.w * side) * y->c;
         for (int64_t h = at.h * side; h < cs_min((at.h + 1) * side, y->h); h++)
-            cs_report_finished(t->p.after.followers, y->data + pixel_offset(y, at.n, h, at.w * side),
-                               count, thread);
+            cs_report_finished(t->p.after.followers,
+                               y->data + pixel_offset(y, at.n, h, at.w * side), count, thread);
     }
 }
 
@@ -350,8 +351,14 @@ static void backward_task(void *data, int64_t task, int thread) {
             const float *a = inputs.data + i * inputs.plane;
             if (job->is_far) ahead[NEXT_A] = (upcoming){a + inputs.plane, a + 2 * inputs.plane};
             const float *b = gradients.data + i * gradients.plane;
-            panel_product p = {channels, count, panels, b, sums + i * job->sum_plane,
-                               gradients.panel_stride, t->area * job->sum_plane, first > start};
+            panel_product p = {channels,
+                               count,
+                               panels,
+                               b,
+                               sums + i * job->sum_plane,
+                               gradients.panel_stride,
+                               t->area * job->sum_plane,
+                               first > start};
             for (; p.panels > 0; take_next_panels(&p)) {
                 if (job->is_far) expect_next_b(ahead, &p, b + gradients.plane);
                 multiply_columns(a, inputs.tile_stride, &p, ahead);

@@ -38,7 +38,8 @@ typedef struct {
 enum { NEXT_B, NEXT_A = NEXT_B + MOST_PANELS, SOONER_PIXELS, LATER_PIXELS, UPCOMING };
 
 /* c[rows][PANEL] (+)= a[rows][depth] b[depth][PANEL], for as many of the `panels` as a tile takes.
- * It may go past `rows`, to the next even number or to FEWER_ROWS, so a and c have space for that. */
+ * It may go past `rows`, to the next even number or to FEWER_ROWS, so a and c have space for that.
+ */
 typedef struct {
     int64_t rows, depth, panels;
     const float *b;
@@ -51,7 +52,8 @@ typedef struct {
 #define multiply_rows OF_VARIANT(multiply_rows)
 #define multiply_columns OF_VARIANT(multiply_columns)
 void multiply_rows(const float *a, int64_t row_stride, const panel_product *p, upcoming *ahead);
-void multiply_columns(const float *a, int64_t depth_stride, const panel_product *p, upcoming *ahead);
+void multiply_columns(const float *a, int64_t depth_stride, const panel_product *p,
+                      upcoming *ahead);
 
 /* The next b is that of the later panels or, after the last, of the next position. */
 INLINE void expect_next_b(upcoming *ahead, const panel_product *p, const float *next_position) {

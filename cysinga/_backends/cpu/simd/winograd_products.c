@@ -19,7 +19,8 @@ INLINE void multiply_tile(int rows, int panels, const float *a, int64_t row_stri
     tile sums;
     clear_tile(sums, rows);
     UNROLLED_FOR (int i = 0; i < rows; i++) a_rows[i] = a + i * row_stride;
-    add_products(sums, rows, panels, a_rows, depth_stride, p->b, p->b_apart, p->depth, soon, panels);
+    add_products(sums, rows, panels, a_rows, depth_stride, p->b, p->b_apart, p->depth, soon,
+                 panels);
     const int64_t apart = p->c_apart, accumulate = p->accumulate;
     UNROLLED_FOR (int i = 0; i < rows; i++)
         UNROLLED_FOR (int v = 0; v < panels * TILE_VECTORS; v++) {
@@ -48,7 +49,8 @@ void multiply_rows(const float *a, int64_t row_stride, const panel_product *p, u
         multiply(MOST_PANELS, a, row_stride, 1, p, ahead);
 }
 
-void multiply_columns(const float *a, int64_t depth_stride, const panel_product *p, upcoming *ahead) {
+void multiply_columns(const float *a, int64_t depth_stride, const panel_product *p,
+                      upcoming *ahead) {
     if (p->panels < MOST_PANELS)
         multiply(1, a, 1, depth_stride, p, ahead);
     else
