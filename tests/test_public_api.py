@@ -35,7 +35,7 @@ def class_lines(name, cls, public_classes):
     for member in sorted(members):
         if not member.startswith("_") and f"{name}.{member}" not in ONLY_EXPLAIN:
             value = inspect.getattr_static(cls, member, None)
-            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
+            yield f"{name}.{member}{signature(value) if inspect.isfunction(inspect.unwrap(value)) else ''}"
 
 
 def is_ours(member):

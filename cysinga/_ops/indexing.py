@@ -104,6 +104,7 @@ def _resolve(x: Tensor, key: Any) -> tuple[Tensor, Selection | None, tuple[Tenso
     return source, selection, tuple([reshape(index, index.shape + trailing) for index in indices])
 
 
+@shapes.index_shortcut(SLICE)
 def _get_item(x: Tensor, key: Any) -> Any:
     """For a key that is not plain."""
     if not isinstance(key, tuple):
@@ -135,7 +136,7 @@ def _contains(x: Tensor, value: Operand) -> bool:
     return isinstance(matches, Tensor) and bool(matches.any())
 
 
-bind("__getitem__", shapes.index_method(SLICE, _get_item))
+bind("__getitem__", _get_item)
 bind("__setitem__", set_item)
 bind("__iter__", _rows)
 bind("__contains__", _contains)

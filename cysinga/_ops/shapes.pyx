@@ -1,6 +1,6 @@
 """Shapes and strides for the commonest views and reductions, which must cost next to nothing.
 
-The tensors that these return have no history, except through the methods at the end.
+The tensors that these return have no history, except through the shortcuts at the end.
 """
 
 from cpython.slice cimport PySlice_GetIndicesEx
@@ -11,6 +11,8 @@ from cysinga._engine.op cimport Op
 from cysinga._launch cimport CS_MAX_DIMS, cs_itemsize, cs_size, cs_view
 
 import functools
+
+ctypedef tuple (*Parser)(Tensor, tuple)
 
 cdef tuple REVERSED = tuple([tuple(range(ndim))[::-1] for ndim in range(CS_MAX_DIMS + 1)])
 
@@ -169,54 +171,58 @@ def reduce(
     return result if keepdims else without_axes(result, axes)
 
 
-# Tensor's methods for views. Each hands plain arguments to its op, and others to a Python function.
+# Decorators that hand plain arguments straight to an op, and leave others to the Python function.
 
-def index_method(Op op, general):
-    def method(x, key):
-        view = op.dispatch((x, key))
-        return general(x, key) if view is None else view
+cdef object shortcut(Op op, object general, Parser parse):
+    def function(x, *arguments):
+        settings = parse(<Tensor>x, arguments) if isinstance(x, Tensor) else None
+        view = None if settings is None else op.dispatch((x, settings))
+        return general(x, *arguments) if view is None else view
 
-    return method
+    return functools.wraps(general)(function)
 
 
-cdef tuple plain_ints(x, tuple arguments):
-    """A tensor's arguments, which may come in one tuple, if they are all of Python's int."""
+cdef tuple plain_ints(Tensor x, tuple arguments):
+    """The arguments, which may come in one tuple, if they are all of Python's int."""
     if len(arguments) == 1 and type(arguments[0]) is tuple:
         arguments = <tuple>arguments[0]
     for number in arguments:
         if type(number) is not int:
             return None
-    return arguments if isinstance(x, Tensor) else None
+    return arguments
 
 
-def reshape_method(Op op, general):
-    def method(x, *arguments):
-        shape = plain_ints(x, arguments)
-        view = None if shape is None else op.dispatch((x, shape))
-        return general(x, *arguments) if view is None else view
-
-    return functools.wraps(general)(method)
-
-
-cdef bint is_order(tuple axes, int ndim) except -1:
-    cdef int seen = 0
+cdef tuple plain_order(Tensor x, tuple arguments):
+    cdef tuple axes = plain_ints(x, arguments)
+    cdef int seen = 0, ndim = x.view.ndim
+    if axes is None or len(axes) != ndim:
+        return None
     for axis in axes:
         seen |= 1 << <int>axis if 0 <= axis < ndim else 0
-    return len(axes) == ndim and seen == (1 << ndim) - 1
+    return axes if seen == (1 << ndim) - 1 else None
 
 
-def transpose_method(Op op, general):
-    def method(x, *arguments):
-        order = plain_ints(x, arguments)
-        if order is not None and is_order(order, (<Tensor>x).view.ndim):
-            return op.dispatch((x, order))
-        return general(x, *arguments)
-
-    return functools.wraps(general)(method)
+def reshape_shortcut(Op op):
+    return lambda general: shortcut(op, general, plain_ints)
 
 
-def reversing_method(Op op):
-    def method(Tensor x not None):
+def transpose_shortcut(Op op):
+    return lambda general: shortcut(op, general, plain_order)
+
+
+def index_shortcut(Op op):
+    def decorate(general):
+        def function(x, key):
+            view = op.dispatch((x, key))
+            return general(x, key) if view is None else view
+
+        return functools.wraps(general)(function)
+
+    return decorate
+
+
+def reversing(Op op):
+    def function(Tensor x not None):
         return op.dispatch((x, REVERSED[x.view.ndim]))
 
-    return method
+    return function

@@ -75,6 +75,8 @@ FLIP = Op("flip", _flip, lambda dy, _, axes: _flip(dy, axes), kind="view")
 DIAGONAL = Op("diagonal", _diagonal, _among_zeros(_diagonal), kind="view")
 
 
+@method
+@shapes.reshape_shortcut(RESHAPE)
 def reshape(x: Tensor, *shape: ShapeLike) -> Tensor:
     """The elements, in row-major order, in another shape: a view if possible, or else a copy.
 
@@ -106,6 +108,8 @@ def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
     return reshape(x, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
 
 
+@method
+@shapes.transpose_shortcut(PERMUTE)
 def transpose(x: Tensor, *axes: Axes) -> Tensor:
     """The axes in the given order, or else reversed.
 
@@ -210,7 +214,5 @@ def around(x: Tensor, axis: int) -> Shape:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
-bind("reshape", shapes.reshape_method(RESHAPE, reshape))
-bind("transpose", shapes.transpose_method(PERMUTE, transpose))
-bind("T", property(shapes.reversing_method(PERMUTE), doc="The axes reversed."))
+bind("T", property(shapes.reversing(PERMUTE), doc="The axes reversed."))
 bind("mT", property(lambda x: swapaxes(x, -1, -2), doc="The last two axes exchanged."))

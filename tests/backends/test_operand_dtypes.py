@@ -81,7 +81,9 @@ def launches_in(dtype):
     if dtype == "float32":
         (y,), (x, weight, _), *arguments = launches["conv2d"][0]
         launches["conv2d_prepare"] = [((tensor.zeros(1 << 16),), (x, weight, y), *arguments)]
-        launches["matmul_prepare"] = [((tensor.zeros(1 << 16),), (tensor.ones((4, 4)),) * 2, (), ())]
+        launches["matmul_prepare"] = [
+            ((tensor.zeros(1 << 16),), (tensor.ones((4, 4)),) * 2, (), ())
+        ]
     (dense,), inputs, *arguments = launches["embedding_gradient"][0]
     rows, slots = tensor.zeros((4, 4), dtype), tensor.zeros(len(dense), "int64")
     launches["sparse_embedding_gradient"] = [((rows, slots), inputs, *arguments)]

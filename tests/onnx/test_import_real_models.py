@@ -79,5 +79,7 @@ def test_minilm():
     mask = (np.arange(12) < [[12], [7], [3]]).astype("int64")
     inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
     names = matches_and_learns(path, inputs, first_position, 1e-3)
-    assert {"attention", "gelu", "layer_norm"} <= names
+    assert {"attention", "gelu", "layer_norm"} <= {
+        part for name in names for part in name.split(" + ")
+    }
     assert not names & {"erf", "softmax", "sqrt"}
