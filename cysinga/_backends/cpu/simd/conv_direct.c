@@ -44,6 +44,13 @@ static void over_panels(const conv *p, cs_task task, filter_matrix *filters) {
     cs_parallel(size > TASK_ELEMENTS ? p->threads : 1, cs_ceil_div(p->w.n, PANEL), task, filters);
 }
 
+/* Float32 reads the windows in place. Copying them out costs too much if their rows are short. */
+static int uses_int16(const conv *p, const product *job) {
+    int has_short_rows = p->w.h > 1 && p->w.w * p->w.c < 64;
+    if (has_short_rows && p->precision == CS_INT16_IF_QUICKER) return 0;
+    return int16_pays(p->precision, job->m, job->n, job->k);
+}
+
 void direct_forward(const conv *problem, cs_arena *arena) {
     const conv p = stage_input(problem, 1, arena);
     const grid *w = &p.w;
@@ -57,7 +64,7 @@ void direct_forward(const conv *problem, cs_arena *arena) {
                    p.bias,
                    p.after,
                    p.threads};
-    job.int16 = int16_pays(p.precision, job.m, job.n, job.k);
+    job.int16 = uses_int16(&p, &job);
     if (p.stage != RUN_ONLY && (w->h * w->w > 1 || cs_min(w->n_stride, w->c_stride) > 1)) {
         filter_matrix filters = take_matrix(w, arena);
         if (arena->memory) over_panels(&p, gather_panel, &filters);
@@ -83,13 +90,13 @@ void direct_filter_gradient(const conv *problem, cs_arena *arena) {
     int64_t pixels = p.y.n * p.y.h * p.y.w, depth = w->c * w->h * w->w;
     if (depth == w->c && w->c_stride == 1 && w->c >= cs_min(w->n, WIDEST)) {
         product job = {w->n, depth, pixels, dy, windows, w->data, plain_axis(w->n_stride)};
-        job.threads = p.threads, job.int16 = int16_pays(p.precision, job.m, job.n, job.k);
+        job.threads = p.threads, job.int16 = uses_int16(&p, &job);
         gemm(&job, arena);
         return;
     }
     filter_matrix sums = take_matrix(w, arena);
     product job = {depth, w->n, pixels, windows, dy, sums.data, plain_axis(sums.pitch)};
-    job.threads = p.threads, job.int16 = int16_pays(p.precision, job.m, job.n, job.k);
+    job.threads = p.threads, job.int16 = uses_int16(&p, &job);
     gemm(&job, arena);
     if (arena->memory) over_panels(&p, scatter_panel, &sums);
 }

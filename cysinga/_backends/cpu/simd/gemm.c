@@ -470,9 +470,11 @@ void gemm(const product *p, cs_arena *arena) {
     job work = with_blocks(p);
     work.batch = p->batches ? cs_size(p->batches) / (p->m * p->n) : 1;
     work.parts = parts_for(&work);
-    /* A strip of a depth-major a uses little of each cache line that it touches. */
-    work.packs_a =
-        p->int16 || (is_depth_major(&p->a) && p->a.depth.stride > 4 * LINE && p->n > LANES);
+    /* A strip of a depth-major a uses little of each cache line that it touches. That matters if it
+     * is read again and again, or if the lines crowd into a few sets of the cache. */
+    int64_t apart = p->a.depth.stride;
+    work.packs_a = p->int16 || (is_depth_major(&p->a) && apart > 4 * LINE &&
+                                p->n > (apart % (32 * LINE) ? WIDEST : LANES));
     work.tiles = tiles_for(p->int16, !work.packs_a && p->a.depth.inner < p->k);
     cut_tasks(&work);
     work.reports = p->after.followers && work.column_tasks == 1 && p->c_rows.inner >= p->m &&

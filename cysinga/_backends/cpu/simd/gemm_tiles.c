@@ -128,7 +128,7 @@ const tile_table *tiles_for(int int16, int is_gathered) {
 /* How many times the rate of float32 this variant multiplies 16-bit integers at. */
 static double int16_gain(void) {
 #if defined(__AVX512BW__)
-    return cs_cpu.has_vnni ? 2 : 1;
+    return cs_cpu.has_vnni ? 1.7 : 1;
 #elif defined(__AVX2__) && CS_VECTOR_BYTES == 32
     return cs_cpu.adds_beside_products ? 1.4 : 1;
 #else
@@ -138,7 +138,8 @@ static double int16_gain(void) {
 
 int int16_pays(int precision, int64_t m, int64_t n, int64_t k) {
     if (precision != CS_INT16_IF_QUICKER) return precision == CS_INT16_ALWAYS;
-    /* In products of float32: rounding an element, and scaling a sum. */
-    const double rounding = 12, scaling = 8;
-    return 1 / int16_gain() + rounding / m + rounding / n + scaling / k < 0.95;
+    /* In products of float32: rounding an element, finding a scale, and scaling a sum. */
+    const double rounding = 14, measuring = 1300, scaling = 8;
+    double per_element = rounding + measuring / k;
+    return 1 / int16_gain() + per_element / m + per_element / n + scaling / k < 0.97;
 }

@@ -30,6 +30,7 @@ static tiling tile_with(const conv *p, const scheme *chosen) {
 static double cost_of(const tiling *t) {
     double inputs = (double)cs_ceil_div(t->p.x.c, LANES),
            filters = (double)t->panels * TILE_VECTORS;
+    inputs += t->p.x.c % LANES != 0; /* a short vector is copied first */
     double products = 1.15 * cs_max(t->tiles, FEWER_ROWS) * t->p.x.c * filters;
     return t->area * (products + t->tiles * 8 * (inputs + filters) + 8 * t->p.x.c * filters);
 }
@@ -401,6 +402,14 @@ void winograd_filter_gradient(const conv *problem, cs_arena *arena) {
     int64_t blocks = job.channel_blocks * job.panel_blocks;
     job.parts = cs_max(1, cs_min(cs_ceil_div(ENOUGH_TASKS, blocks), t->tiles / PART_TILES));
     if (job.parts > 2) job.parts -= job.parts % 2;
+    /* No sum depends on how the channels are cut, so that can follow the threads. */
+    for (int64_t tasks = job.parts * blocks;
+         tasks < 4 * problem->threads && tasks % problem->threads && job.channel_block >= 2 * LANES;
+         tasks = job.parts * blocks) {
+        job.channel_block = cs_round_up(job.channel_block / 2, LANES);
+        job.channel_blocks = cs_ceil_div(w->c, job.channel_block);
+        blocks = job.channel_blocks * job.panel_blocks;
+    }
     job.input_plane = plane_of(job.block * job.channel_block);
     job.gradient_plane = plane_of(job.block * PANEL);
     job.sum_plane = plane_of(job.channel_block * PANEL);
