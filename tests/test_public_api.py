@@ -35,7 +35,8 @@ def class_lines(name, cls, public_classes):
     for member in sorted(members):
         if not member.startswith("_") and f"{name}.{member}" not in ONLY_EXPLAIN:
             value = inspect.getattr_static(cls, member, None)
-            yield f"{name}.{member}{signature(value) if inspect.isfunction(inspect.unwrap(value)) else ''}"
+            is_function = inspect.isfunction(inspect.unwrap(value))
+            yield f"{name}.{member}{signature(value) if is_function else ''}"
 
 
 def is_ours(member):

@@ -5,6 +5,7 @@ from typing import Any
 
 from cysinga._core import DTYPES, Device, is_float
 from cysinga._graph.nodes import BufferView, Node, Uses
+from cysinga._graph.schemas import CLAMP
 from cysinga._ops.elementwise import KERNELS as ELEMENTWISE
 
 RELU_GRADIENT = "relu_gradient_a"  # g where y is positive, and 0 elsewhere
@@ -68,10 +69,12 @@ def mask_before_pooling(nodes: list[Node]) -> list[Node]:
 
 
 def absorb_epilogues(nodes: list[Node], device: Device) -> list[Node]:
-    """Move residual additions, ReLU and its gradient into the kernel that makes their input."""
+    """Move residual additions, ReLU, its gradient and clamps into the kernel before them."""
     editor = Editor(nodes)
     for position, node in enumerate(nodes):
-        if node.kernel not in ("add", "relu", RELU_GRADIENT):
+        if _is_plain_clamp(node):
+            node = replace(node, inputs=node.inputs[:1], reals=tuple(node.inputs[1:]))
+        elif node.kernel not in ("add", "relu", RELU_GRADIENT):
             continue
         if not all(
             isinstance(x, BufferView) and x.same_layout(node.outputs[0]) for x in node.inputs
@@ -95,6 +98,13 @@ def absorb_epilogues(nodes: list[Node], device: Device) -> list[Node]:
     return editor.result()
 
 
+def _is_plain_clamp(node: Node) -> bool:
+    if node.kernel not in ("clamp", "hardtanh"):
+        return False
+    bounds = node.inputs[1:]
+    return all(isinstance(x, int | float) for x in bounds) and bounds[0] < bounds[1]
+
+
 def _shaped_like_product(editor: Editor, node: Node) -> Node:
     """A dense layer makes (batch * steps, features), and what follows sees a reshape of that."""
     for value in node.inputs:
@@ -113,14 +123,17 @@ def _shaped_like_product(editor: Editor, node: Node) -> Node:
 def _with_epilogue(producer: Node, node: Node, others: list[BufferView]) -> Node | None:
     if not (named := producer.arguments):
         return None
-    if named["mask"] or (node.kernel == "add" and (named["relu"] or named["addend"])):
+    if named["mask"] or (named["relu"] and node.kernel != RELU_GRADIENT):
         return None  # they come in a fixed order
+    if named["addend"] and node.kernel == "add":
+        return None
     merged = producer.with_arguments(
         addend=others[0] if node.kernel == "add" else named["addend"],
-        relu=named["relu"] or node.kernel == "relu",
+        relu=named["relu"] or (CLAMP if node.reals else node.kernel == "relu"),
         mask=others[0] if node.kernel == RELU_GRADIENT else None,
     )
-    return replace(merged, outputs=node.outputs, absorbed=(*producer.absorbed, node.kernel))
+    absorbed, reals = (*producer.absorbed, node.kernel), node.reals or producer.reals
+    return replace(merged, outputs=node.outputs, absorbed=absorbed, reals=reals)
 
 
 def chain_elementwise(nodes: list[Node]) -> list[Node]:

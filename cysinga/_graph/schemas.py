@@ -1,12 +1,15 @@
 """Names for the inputs and ints of the kernels that passes rewrite, in the order of a launch.
 
 These kernels can finish a result before storing it. Such an epilogue adds `addend`, applies ReLU if
-`relu` is set, and gives 0 wherever `mask` is not positive. Only passes give the inputs from
-`addend` on. A kernel that gains an input or an int is left alone by them until it is named here.
+`relu` is set (or, if that is `CLAMP`, clamps between the two reals), and gives 0 wherever `mask` is
+not positive. Only passes give the inputs from `addend` on. A kernel that gains an input or an int
+is left alone by them until it is named here.
 """
 
 from collections.abc import Sequence
 from typing import Any
+
+CLAMP = 2
 
 
 class Schema:

@@ -194,6 +194,29 @@ def test_epilogues_are_absorbed(kind, fused):
     assert fused <= operations(lambda: net.train_on_batch(x, y))
 
 
+@pytest.mark.parametrize("bounds", [(0, 6), (-0.5, 0.1), (0.0, 1e-30), (1, -1), (np.nan, 1)])
+@pytest.mark.parametrize("producer", ["matmul", "conv2d", "depthwise"])
+def test_a_clamp_between_numbers_is_an_epilogue(variant, producer, bounds):
+    def make(x, w):
+        if producer == "matmul":
+            y = x.reshape(-1, 19) @ w[:, :, 0, 0]
+        else:
+            groups = 19 if producer == "depthwise" else 1
+            y = cs.functional.conv2d(x, w[:, : 19 // groups], groups=groups)
+        return cs.functional.relu(tensor.clip(y, *bounds))
+
+    def scenario():
+        x, w = tensor.randn((2, 19, 9, 9)), tensor.randn((19, 19, 3, 3))
+        x[0, 0, 0, 0], x[1, 3, 8, 8] = np.nan, np.inf
+        step = graph.replay(make)
+        yield step(x, w)
+        names.append(operations(lambda: step(x, w)))
+
+    names = []
+    same_both_ways(scenario)
+    assert bool({"matmul + clamp", "conv2d + clamp"} & names[1]) == (bounds[0] < bounds[1])
+
+
 def test_the_gradient_of_relu_moves_behind_max_pooling():
     net, (x, y) = net_of("normed"), batch()
     plans = plans_made_by(lambda: net.train_on_batch(x, y))

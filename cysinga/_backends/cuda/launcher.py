@@ -15,7 +15,7 @@ import numpy as np
 
 from cysinga._backends.cuda.driver import Driver
 from cysinga._backends.cuda.source import DType, Kernel, Parameter
-from cysinga._graph.schemas import SCHEMAS
+from cysinga._graph.schemas import CLAMP, SCHEMAS
 
 # The addresses that a plan runs with are those of the operands, and then these.
 FAULTS, WORKSPACE = -2, -1
@@ -111,6 +111,8 @@ class Plan:
             raise DeclinedError(f"{name}: the GPU has no kernel for operands of {given}")
         if (schema := SCHEMAS.get(name)) and len(inputs) == schema.inputs.index("mask") + 1:
             named, inputs = schema.bind(inputs, self.ints), inputs[: schema.own_inputs]
+            if named["relu"] == CLAMP:
+                raise DeclinedError(f"{name}: the GPU has no epilogue that clamps")
             self.epilogue = named["addend"], named["relu"], named["mask"]
         function(self, *outputs, *inputs)
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from cysinga import functional, tensor
 from cysinga._ops import table as rows
-from cysinga.onnx._operators.table import EitherSetting, Setting, Weight, on_device, operator
+from cysinga.onnx._operators.table import EitherSetting, Setting, Value, Weight, on_device, operator
 from cysinga.tensor import Tensor
 
 _UNARY: dict[str, Callable[..., Tensor]] = {
@@ -86,9 +86,15 @@ def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Ten
 
 
 @operator("Clip")
-def clip(x: Tensor, min: Setting | None = None, max: Setting | None = None) -> Tensor:
-    low, high = (bound.reshape(()) if isinstance(bound, Tensor) else bound for bound in (min, max))
-    return tensor.clip(x, low, high)
+def clip(x: Tensor, min: EitherSetting | None = None, max: EitherSetting | None = None) -> Tensor:
+    def bound(value: Value | None) -> Tensor | float | None:
+        if value is None:
+            return None
+        if x._is_float and not isinstance(value, Tensor):  # a number can join an epilogue
+            return float(value.reshape(()))
+        return on_device(value, x.device).reshape(())
+
+    return tensor.clip(x, bound(min), bound(max))
 
 
 @operator("LeakyRelu")

@@ -64,7 +64,11 @@ INLINE void store_sums(int rows, int vectors, tile sums, const tile_job *job, in
     if (job->after) {
         const epilogue after = *job->after;
         if (after.addend) EACH_SUM(c_rows, left, sum += load_first(after.addend + at, lanes));
-        if (after.relu) EACH_SUM(c_rows, left, sum = where_positive(sum, sum));
+        if (after.relu == CLAMP) {
+            EACH_SUM(c_rows, left, sum = clamped(sum, after.low, after.high));
+        } else if (after.relu) {
+            EACH_SUM(c_rows, left, sum = where_positive(sum, sum));
+        }
         if (after.mask)
             EACH_SUM(c_rows, left, sum = where_positive(load_first(after.mask + at, lanes), sum));
     }
