@@ -62,6 +62,10 @@ cdef class Device:
         """Give the freed blocks that the device's pool is holding back to the system."""
         raise NotImplementedError
 
+    def _empty_pool(self):
+        """`empty_cache`, without disturbing what graph mode holds."""
+        self.empty_cache()
+
     def memory_stats(self):
         """Bytes ``in_use``, their ``peak`` since `empty_cache`, ``cached``, and ``cache_limit``."""
         raise NotImplementedError

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Literal, get_args
 
 from cysinga._backends.cpu import runtime
+from cysinga._engine.observer import graph_break
+from cysinga._graph import compiler
 from cysinga._graph.recording import forget_recordings, use_precision
 from cysinga._ops import convolution
 from cysinga._utils.validate import whole_number
@@ -30,8 +32,9 @@ def set_default_threads(count: int) -> None:
 
 
 def _use_threads(count: int) -> None:
-    runtime.set_threads(count)
-    forget_recordings()
+    with compiler.planning:
+        runtime.set_threads(count)
+        forget_recordings()
 
 
 def get_num_threads() -> int:
@@ -73,10 +76,13 @@ def set_matmul_precision(precision: Precision) -> None:
             "set_matmul_precision: precision must be 'highest', 'high' or 'medium', "
             f"not {precision!r}"
         )
+    if precision != _precision:
+        graph_break("changes the precision of products")
     is_exact = precision == "highest"
-    runtime.set_precision(runtime.FLOAT32_PRODUCTS if is_exact else runtime.INT16_IF_QUICKER)
-    use_precision(str(precision))
-    _precision = precision
+    with compiler.planning:
+        runtime.set_precision(runtime.FLOAT32_PRODUCTS if is_exact else runtime.INT16_IF_QUICKER)
+        use_precision(str(precision))
+        _precision = precision
 
 
 def get_matmul_precision() -> Precision:

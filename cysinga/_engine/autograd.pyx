@@ -587,7 +587,7 @@ def accumulate_gradients(outputs, gradients, bint retain_graph):
         if backward.reducer is not None:
             backward.due = <uint64_t>-1
     backward.run(outputs, gradients, retain_graph)
-    cdef set targets = {
+    cdef set targets = {  # nobody has seen one that is still lazy
         leaf.gradient.memory for leaf in backward.leaves if leaf.gradient is not None
     }
     for leaf, gradient in backward.leaves.items():

@@ -1,5 +1,7 @@
 """From a finished recorder to a Recording that can be replayed."""
 
+import os
+import threading
 from typing import Any
 
 from cysinga._core import Device
@@ -11,6 +13,17 @@ from cysinga._graph.recording import Plan, Recording
 
 # The pool marks a block that it gets back, which makes a huge page of it resident.
 LARGE_BYTES = 1 << 21
+
+# Kernels are planned more than once, and another thread must not change their settings in between.
+planning = threading.RLock()
+
+
+def _forget_other_threads() -> None:
+    global planning
+    planning = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def compile_recording(
@@ -37,11 +50,16 @@ def compile_recording(
     nodes = [n for n in recorder.nodes if n.host or any(x and x.nbytes for x in n.outputs)]
     nodes = dce.eliminate_dead_code(dce.separate_versions(nodes))
     gradients.sparsify(nodes, uses, results, device)
-    once, always = _improved(nodes, device, trained, exact=recorder.went_backward)
-    kept = gradients.leave_in_arena(always, uses, results) if device._borrows_arena else set()
+    with planning:
+        once, always = _improved(nodes, device, trained, exact=recorder.went_backward)
+        kept = gradients.leave_in_arena(always, uses, results) if device._borrows_arena else set()
+        plan, preparation = (
+            _plan(always, device, kept),
+            _plan(once, device, set()) if once else None,
+        )
     recording = Recording(
-        _plan(always, device, kept),
-        _plan(once, device, set()) if once else None,
+        plan,
+        preparation,
         recorder.arguments,
         uses,
         results,
@@ -64,8 +82,8 @@ def _release_memory(recorder: Recorder, device: Device) -> set[Buffer]:
         elif buffer.role != "fixed":
             buffer.block = None
             if buffer.size >= LARGE_BYTES:
-                device.empty_cache()
-    device.empty_cache()
+                device._empty_pool()
+    device._empty_pool()
     return stored
 
 

@@ -78,7 +78,8 @@ def pack_weights(
 ) -> list[Node]:
     """Pack or transform constant filters and right operands of products, in nodes of their own.
 
-    The `trained` ones change between steps. Going back would take a second copy of each matrix.
+    The `trained` ones change between steps. The backward pass is left alone, since it would need a
+    second copy of each.
     """
     constant, result = _constant_buffers(nodes) - trained, []
     matrices: dict[tuple[BufferView, int], BufferView] = {}  # each is packed once for all uses

@@ -13,7 +13,7 @@ from cysinga._graph.dce import overwrites
 from cysinga._graph.nodes import Buffer, BufferView, Node, Uses
 
 LEADERS = ("matmul", "conv2d", "conv2d_input_gradient")
-MOST_STAGES = 12
+MOST_STAGES = 12  # as in followers.h
 REACH = 32  # nodes that a follower may move back past
 
 

@@ -11,12 +11,14 @@ from dataclasses import dataclass, replace
 
 from cysinga._core import Device, Tensor
 from cysinga._engine.observer import unobserved
+from cysinga._graph.memory import plan_memory
 from cysinga._graph.nodes import Buffer, BufferView, Node, Uses, new_view
 from cysinga._ops.arguments import int64
 from cysinga._ops.copies import clone
 
 UPDATES = ("sgd_update", "adaptive_update")
 LARGE_BYTES = 1 << 16
+MOST_HELD = 8  # gradients may hold on to an arena of this many times their size
 
 
 @dataclass
@@ -73,13 +75,21 @@ def leave_in_arena(
 ) -> set[Buffer]:
     """Returns the buffers, which are now temporaries that must last to the end."""
     applied = {node.inputs[0].buffer for node in nodes if node.kernel in UPDATES}
-    kept = set()
-    for buffer, use in _unshared(gradients, results).items():
-        if use.after and buffer in applied and buffer.size >= LARGE_BYTES:
-            use.make, use.parts, use.after = _from_arena, (use.after,), None
-            buffer.role = "temporary"
-            kept.add(buffer)
-    return kept
+    found = {
+        buffer: use
+        for buffer, use in _unshared(gradients, results).items()
+        if buffer in applied and buffer.size >= LARGE_BYTES
+    }
+    if (
+        not found
+        or MOST_HELD * sum(b.size for b in found) < plan_memory(nodes, [0] * len(nodes), 1)[1]
+    ):
+        return set()
+    for buffer, use in found.items():
+        assert use.after is not None
+        use.make, use.parts, use.after = _from_arena, (use.after,), None
+        buffer.role = "temporary"
+    return set(found)
 
 
 # To a step that is being recorded, the results of these are older tensors.

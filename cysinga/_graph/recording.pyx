@@ -39,8 +39,10 @@ cdef tuple settings = (0, "highest")  # how often they have changed, and the pre
 cdef object plans = set()  # of weak references
 cdef int64_t common_arena_size = -1  # until it is worked out afresh
 
-# Weak references to the tensors whose gradients may be in an arena. Only one arena is held so.
+# Weak references to the tensors whose gradients may be in an arena, and the bytes of those.
+# Only one arena is held so.
 cdef list arena_holders = []
+cdef int64_t held_bytes = 0
 
 cdef object packed_matrices = weakref.WeakValueDictionary()
 # Recordings whose constants are nearly all shared cost little, as for sentences of many lengths.
@@ -171,6 +173,7 @@ cdef class Recording:
     cdef list writes_given  # a flag for each argument, and then for each gradient that is read
     cdef list packings  # (number, Packed) of the constants that are shared
     cdef list holders
+    cdef int64_t kept_bytes
     cdef bint is_light
     cdef object prepared_at
 
@@ -183,7 +186,7 @@ cdef class Recording:
         self.numbers = {buffer: number for number, buffer in enumerate(arguments)}
         self.results = [self.output_view(view) for view in results]
         self.gradients, self.watched, self.weights = [], [], []
-        self.holders = []
+        self.holders, self.kept_bytes = [], sum([buffer.size for buffer in plan.kept])
         for each in gradients:
             use = Gradient()
             use.tensor, use.is_read = each.tensor, each.is_read
@@ -288,8 +291,7 @@ cdef class Recording:
         for use in self.gradients:
             if not use.is_read:
                 set_gradient(use.tensor, None)  # first, so that the new one can have its memory
-        if self.holders:
-            take_over_arena(self.holders)
+        self.make_room()
         for number, size in self.fresh:
             blocks[number] = new_block(self.plan.device, size)
         find_starts(blocks, starts)
@@ -316,6 +318,16 @@ cdef class Recording:
                 use.tensor.lazy_gradient = functools.partial(use.make, *parts)
         return [output_view.open(blocks, starts) for output_view in self.results]
 
+    cdef int make_room(self) except -1:
+        """A second arena is only better than copying gradients out of the first if it is small."""
+        global arena_holders, held_bytes
+        if arena_holders and arena_holders is not self.holders:
+            if self.holders or self.plan.arena_size > held_bytes:
+                release_arena()
+        if self.holders:
+            arena_holders, held_bytes = self.holders, self.kept_bytes
+        return 0
+
     cdef list prepared_blocks(self, char** starts):
         """A copy of `blocks`, with constants that reflect the weights as they are now."""
         cdef Block weight
@@ -341,14 +353,13 @@ cdef class Recording:
         return blocks
 
 
-cdef int take_over_arena(list holders) except -1:
-    """Copy out what an earlier step has left there, so that the pool can have its arena back."""
+cpdef release_arena():
+    """Copy out the gradients that a step has left there, so that the pool can have it back."""
     global arena_holders
-    earlier, arena_holders = arena_holders, holders
-    for reference in earlier if earlier is not holders else ():
+    holders, arena_holders = arena_holders, []
+    for reference in holders:
         if (tensor := reference()) is not None:
             gradient_of(tensor)
-    return 0
 
 
 cdef void find_starts(list blocks, char** starts) noexcept:
@@ -444,6 +455,8 @@ cdef class RecordingCache:
     def remember(self, key, owners, guards, Recording recording, template):
         cdef Entry old, entry = Entry()
         cdef list entries = self.entries
+        if key[0] != settings:  # they changed while it was being made
+            return
         guards.seal()
         entry.key, entry.owners, entry.guards = key, owners, guards
         entry.recording, entry.template = recording, template

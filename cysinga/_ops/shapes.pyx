@@ -174,10 +174,10 @@ def reduce(
 # Decorators that hand plain arguments straight to an op, and leave others to the Python function.
 
 cdef object shortcut(Op op, object general, Parser parse):
-    def function(x, *arguments):
-        settings = parse(<Tensor>x, arguments) if isinstance(x, Tensor) else None
+    def function(x, *arguments, **keywords):
+        settings = parse(<Tensor>x, arguments) if isinstance(x, Tensor) and not keywords else None
         view = None if settings is None else op.dispatch((x, settings))
-        return general(x, *arguments) if view is None else view
+        return general(x, *arguments, **keywords) if view is None else view
 
     return functools.wraps(general)(function)
 

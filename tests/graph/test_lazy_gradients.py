@@ -118,19 +118,45 @@ def test_a_tied_embedding_gets_both_gradients():
     same_both_ways(scenario)
 
 
-def test_many_trained_models_hold_one_arena_between_them():
-    def trained():
-        net = cs.FeedForwardNet([layer.Linear(200), layer.Tanh(), layer.Linear(200)])
-        net.compile(opt.SGD(lr=0.1), loss.MSE()).train_on_batch(x, x)
-        return net
+def trained(x, width):
+    net = cs.FeedForwardNet([layer.Linear(width), layer.Tanh(), layer.Linear(x.shape[1])])
+    net.compile(opt.SGD(lr=0.1), loss.MSE()).train_on_batch(x, x)
+    return net
 
-    x = tensor.randn((8000, 200))
-    nets = [trained()]
+
+def in_use():
     gc.collect()
-    before = x.device.memory_stats()["in_use"]
-    nets += [trained() for _ in range(4)]
-    assert x.device.memory_stats()["in_use"] - before < 4 * x.size
-    assert all(np.isfinite(net[0].weight.grad).all() for net in nets)
+    return cs.device.get_default_device().memory_stats()["in_use"]
+
+
+def test_one_arena_at_most_is_held_and_only_until_the_cache_is_emptied():
+    x = tensor.randn((1024, 512))
+    x.device.empty_cache()
+    before, weights = in_use(), 2 * 512 * 512 * 4
+    nets = [trained(x, 512)]
+    arena = in_use() - before - weights
+    assert arena > 2 * weights
+    nets += [trained(x, 512) for _ in range(3)]
+    assert in_use() - before < 7.1 * weights + arena
+    x.device.empty_cache()
+    assert in_use() - before < 8.1 * weights
+    assert all(np.asarray(net[0].weight.grad).any() for net in nets)
+
+
+def test_small_gradients_do_not_hold_a_large_arena():
+    x = tensor.randn((20000, 128))
+    before, net = in_use(), trained(x, 128)
+    assert in_use() - before < x.size
+    assert net[0].weight.grad.shape == (128, 128)
+
+
+def test_plain_sgd_leaves_idle_rows_as_they_are(variant):
+    def scenario():
+        net = text_net("sgd")
+        net[0].weight.detach().set_value(1e-40)
+        yield step(net), net.state_dict()
+
+    same_both_ways(scenario)
 
 
 def test_frozen_weights_stay_packed_until_they_change():

@@ -10,6 +10,7 @@ from cysinga._backends.cpu.runtime cimport CS_CALLS_BLAS, choose_kernel, cs_kern
 from cysinga._launch cimport cs_launch, cs_size
 
 from cysinga._backends.cpu import allocator, program, runtime
+from cysinga._graph.recording import release_arena
 
 # Below this many elements, a kernel ends sooner than the GIL could change hands.
 cdef int64_t BRIEF = 4096
@@ -56,6 +57,10 @@ cdef class CpuDevice(Device):
         return 0
 
     def empty_cache(self):
+        release_arena()
+        allocator.empty_cache()
+
+    def _empty_pool(self):
         allocator.empty_cache()
 
     def memory_stats(self):

@@ -107,6 +107,8 @@ cdef int64_t lay_out(node, Instruction* leader, Instruction* followers, int64_t 
     cdef int64_t workspace, end = start
     cdef cs_rows shape, widest = cs_rows(0, 0, -1)
     group.count = len(node.followers)
+    if group.count >= CS_MOST_FOLLOWERS:
+        raise ValueError(f"{node.kernel}: {group.count} followers are too many")
     for number, stage in enumerate(node.stages):
         instruction = &followers[<int>number - 1] if number else leader
         instruction.kernel = describe_node(stage, &instruction.launch, &workspace)
@@ -255,7 +257,6 @@ cdef class CpuProgram(Program):
             leader.kernel = NULL
             if node.host:
                 continue
-            assert len(node.stages) <= CS_MOST_FOLLOWERS
             lay_out(node, leader, self.instructions + self.count, addresses[node][1])
             leader.followers.first = self.count
             for number, stage in enumerate(node.stages):

@@ -87,9 +87,9 @@ def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Ten
 
 @operator("Clip")
 def clip(x: Tensor, min: EitherSetting | None = None, max: EitherSetting | None = None) -> Tensor:
-    def bound(value: Value | None) -> Tensor | float | None:
-        if value is None:
-            return None
+    def bound(value: Value | float | None) -> Tensor | float | None:
+        if value is None or isinstance(value, float):  # an attribute, before version 11
+            return value
         if x._is_float and not isinstance(value, Tensor):  # a number can join an epilogue
             return float(value.reshape(()))
         return on_device(value, x.device).reshape(())

@@ -137,6 +137,20 @@ def test_large_convolutions_and_their_gradients(variant, x_shape, filters, windo
     check_convolution(x_shape, filters, window, **options)
 
 
+def test_a_step_that_changes_the_precision_runs_eagerly():
+    def step(x):
+        cs.set_matmul_precision("highest")
+        y = x @ x
+        cs.set_matmul_precision("high")
+        return y
+
+    x = tensor.randn((300, 300))
+    exact = x @ x
+    cs.set_matmul_precision("high")
+    with pytest.warns(graph.EagerWarning, match="precision"):
+        assert graph.replay(step)(x).tolist() == exact.tolist()
+
+
 def test_each_precision_has_its_own_recording(variant):
     net = cs.FeedForwardNet([layer.Conv2d(40, 1), layer.Flatten(), layer.Linear(50)])
     x = tensor.randn((6, 30, 3, 3))

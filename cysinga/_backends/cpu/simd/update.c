@@ -40,7 +40,9 @@ static void sgd_span(const job *work, int64_t first, int64_t count, const real *
             store_first(p.velocity + i, moving, count);
             step = p.nesterov ? step + p.momentum * moving : moving;
         }
-        store_first(p.value + i, old - p.rate * step, count);
+        vec updated = old - p.rate * step; /* which would flush a denormal weight */
+        store_first(p.value + i, p.ignores_idle_rows ? pick(step == 0, old, updated) : updated,
+                    count);
     }
 }
 
