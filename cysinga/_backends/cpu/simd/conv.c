@@ -13,9 +13,36 @@ static conv_method *choose(const conv *problem, int algorithms, int direction) {
     return filters ? direct_filter_gradient : direct_forward;
 }
 
-static int64_t solve(const conv *problem, int algorithms, int direction, char *memory) {
+/* Along one axis, leave out the taps that only ever see padding. Returns how many come first. */
+static int64_t crop_taps(int64_t *taps, int64_t *pad, int64_t inputs, int64_t reach,
+                         int64_t dilation) {
+    int64_t first = 0, end = *taps;
+    while (end - first > 1 && reach + first * dilation < *pad) first++;
+    while (end - first > 1 && (end - 1) * dilation - *pad >= inputs) end--;
+    *taps = end - first, *pad -= first * dilation;
+    return first;
+}
+
+/* Late in a net, an image may be smaller than the filters. */
+static conv cropped(conv p) {
+    int64_t top = crop_taps(&p.w.h, &p.pad_h, p.x.h, (p.y.h - 1) * p.stride_h, p.dilation_h);
+    int64_t left = crop_taps(&p.w.w, &p.pad_w, p.x.w, (p.y.w - 1) * p.stride_w, p.dilation_w);
+    p.w.data += pixel_offset(&p.w, 0, top, left);
+    return p;
+}
+
+static void zero_filter(void *data, int64_t k, int thread) {
+    const grid *w = data;
+    memset(w->data + k * w->n_stride, 0, w->c * w->h * w->w * sizeof(float));
+}
+
+static int64_t solve(const conv *whole, int algorithms, int direction, char *memory) {
     cs_arena arena = {memory, 0};
-    choose(problem, algorithms, direction)(problem, &arena);
+    const conv problem = whole->groups > 1 ? *whole : cropped(*whole);
+    int is_cropped = problem.w.h * problem.w.w < whole->w.h * whole->w.w;
+    if (memory && is_cropped && direction == FILTER_GRADIENT) /* which is row-major */
+        cs_parallel(whole->threads, whole->w.n, zero_filter, (void *)&whole->w);
+    choose(&problem, algorithms, direction)(&problem, &arena);
     return arena.used;
 }
 
