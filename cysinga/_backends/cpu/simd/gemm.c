@@ -117,6 +117,7 @@ INLINE void set_ends(const job *work, piece *at) {
 
 static piece piece_at(const job *work, int64_t number) {
     const product *p = &work->p;
+    if (number == work->pieces) return (piece){number};
     int64_t index = number / (work->row_tasks * work->column_tasks);
     piece at = {number, index, index % work->parts, .a = p->a, .b = p->b};
     at.top = number / work->column_tasks % work->row_tasks * work->rows;
@@ -418,6 +419,14 @@ static int64_t parts_for(const job *work) {
 /* No sum depends on any of this. */
 static void cut_tasks(job *work) {
     product *p = &work->p;
+    if (work->batch * work->blocks == 1 && p->m <= BAND && p->n <= WIDEST &&
+        p->m * p->n * p->k < 2 * TASK_PRODUCTS) { /* too small to be worth the divisions below */
+        work->slab = work->row_tasks = work->column_tasks = work->pieces = work->pieces_per_task =
+            1;
+        work->rows = BAND, work->columns = work->group = work->width;
+        work->shares_b = p->b_is_packed, p->threads = 1;
+        return;
+    }
     int64_t step_bytes = work->panel_steps * sizeof(float), matrices = work->batch * work->parts;
     int64_t slab = cs_min(MOST_SLAB_BLOCKS, cs_cpu.first_cache / 5 / (TILE_ROWS * step_bytes));
     work->slab = even_piece(cs_ceil_div(work->blocks, work->parts), slab, 1);

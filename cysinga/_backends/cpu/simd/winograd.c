@@ -404,8 +404,7 @@ void winograd_filter_gradient(const conv *problem, cs_arena *arena) {
     if (job.parts > 2) job.parts -= job.parts % 2;
     /* No sum depends on how the channels are cut, so that can follow the threads. */
     for (int64_t tasks = job.parts * blocks;
-         tasks < 4 * problem->threads && tasks % problem->threads && job.channel_block >= 2 * LANES;
-         tasks = job.parts * blocks) {
+         tasks < problem->threads && job.channel_block >= 2 * LANES; tasks = job.parts * blocks) {
         job.channel_block = cs_round_up(job.channel_block / 2, LANES);
         job.channel_blocks = cs_ceil_div(w->c, job.channel_block);
         blocks = job.channel_blocks * job.panel_blocks;
