@@ -99,8 +99,7 @@ INLINE void convolve_tile(int is_gradient, int is_full, int span, int stride, co
         const epilogue after = p->after;
         float sums[PIXELS][LANES], *data = p->y.data;
         UNROLLED_FOR (int i = 0; i < PIXELS; i++) store(sums[i], pixels[i]);
-        int64_t left = count, offset = at->y + k;
-        __asm__("" : "+r"(left)); /* or this would be unrolled too */
+        int64_t left = opaque(count), offset = at->y + k;
         for (int64_t i = 0; i < left; i++, offset += y_step)
             finish(&after, data, offset, load(sums[i]), lanes);
     }

@@ -5,7 +5,7 @@
  * packed once, beforehand. A task packs any other just before use, having fetched it meanwhile. */
 #include "gemm.h"
 
-enum { TASK_PRODUCTS = 1 << 17, TASKS_PER_THREAD = 2, WIDE_SHARE = 256 };
+enum { TASK_PRODUCTS = 1 << 17, TASKS_PER_THREAD = 2, WIDE_SHARE = 192 };
 enum { MOST_ROWS = 20 * BAND, MOST_SHARED = 1 << 24, MOST_SLAB_BLOCKS = 4 };
 /* A deep product with few results is summed in parts, which the threads share out. */
 enum { FEW_RESULTS = 3 << 15, PART_DEPTH = 1024, MOST_PARTS = 32, PARTS_ELEMENTS = 1 << 20 };

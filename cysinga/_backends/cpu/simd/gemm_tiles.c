@@ -2,7 +2,6 @@
 #include "gemm.h"
 
 enum { STRIDED, GATHERED, PAIRS, VNNI };
-enum { B_AHEAD = 8 }; /* steps */
 
 /* sum + the products of the low halves and of the high halves. The lanes hold integers. */
 INLINE vec add_pairs(int kind, vec a, vec b, vec sum) {
@@ -30,10 +29,7 @@ INLINE vec splat_bits(const float *from) {
 INLINE void take_step(int kind, int rows, int vectors, vec sums[][MOST_VECTORS],
                       const float *const *a, int64_t at, const float *b) {
     vec right[MOST_VECTORS];
-    UNROLLED_FOR (int v = 0; v < vectors; v++) {
-        right[v] = load(b + v * LANES);
-        if (LANES == LINE && vectors > 2) __builtin_prefetch(b + (B_AHEAD * vectors + v) * LANES);
-    }
+    UNROLLED_FOR (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
     UNROLLED_FOR (int i = 0; i < rows; i++) {
         vec left = kind < PAIRS ? splat(a[i][at]) : splat_bits(a[i] + at);
         UNROLLED_FOR (int v = 0; v < vectors; v++)
@@ -75,25 +71,32 @@ INLINE void store_sums(int rows, int vectors, tile sums, const tile_job *job, in
     EACH_SUM(c_rows, left, if (i < stored) store_first(c + at, sum, lanes));
 }
 
+/* Every instruction beside the products shows in the time, even a prefetch of b. */
+#define TAKE_STEPS(count)                                                     \
+    UNROLLED_FOR (int step = 0; step < count; step++, b += vectors * LANES) { \
+        if (kind == GATHERED) at = *places++;                                 \
+        take_step(kind, rows, vectors, sums, a, at, b);                       \
+        at = opaque(at + stride);                                             \
+    }
+
 INLINE void multiply(int kind, int rows, int vectors, tile_job *job) {
     tile sums = {0};
-    const float *a[TILE_ROWS], *b = job->b;
-    const int64_t *places = job->a_places, stride = job->a_stride;
-    int64_t at = 0, steps = job->steps, part = 0;
+    const float *a[TILE_ROWS], *b = job->b, **soon = job->soon;
+    const int64_t *places = job->a_places, stride = kind == GATHERED ? 0 : job->a_stride;
+    int64_t at = 0, steps = job->steps;
     UNROLLED_FOR (int i = 0; i < rows; i++) a[i] = job->a + job->a_rows[i];
-    for (; steps >= UNROLLED; steps -= UNROLLED) {
-        if (job->soon < job->end && !job->pace) {
-            fetch(*job->soon + part, 1);
-            if ((part += LINE) >= WIDEST) part = 0, job->soon++;
+    for (int64_t part = 0; steps >= UNROLLED && soon < job->end; steps -= UNROLLED) {
+        if (job->pace) {
+            for (int64_t n = job->pace; n && soon < job->end; n--) fetch(*soon++, WIDEST);
         } else {
-            for (int64_t n = job->pace; n && job->soon < job->end; n--) fetch(*job->soon++, WIDEST);
+            fetch(*soon + part, 1);
+            if ((part += LINE) >= WIDEST) part = 0, soon++;
         }
-        UNROLLED_FOR (int step = 0; step < UNROLLED; step++, at += stride, b += vectors * LANES)
-            take_step(kind, rows, vectors, sums, a, kind == GATHERED ? *places++ : at, b);
+        TAKE_STEPS(UNROLLED)
     }
-    __asm__("" : "+r"(steps)); /* or the few that are left would be unrolled too */
-    for (; steps; steps--, at += stride, b += vectors * LANES)
-        take_step(kind, rows, vectors, sums, a, kind == GATHERED ? *places++ : at, b);
+    job->soon = soon;
+    for (; steps >= UNROLLED; steps -= UNROLLED) TAKE_STEPS(UNROLLED)
+    for (steps = opaque(steps); steps; steps--) TAKE_STEPS(1)
     /* In this order, nothing overflows or underflows unless the result does. */
     UNROLLED_FOR (int i = 0; kind >= PAIRS && i < rows; i++)
         UNROLLED_FOR (int v = 0; v < vectors; v++) {

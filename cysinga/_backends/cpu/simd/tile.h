@@ -61,6 +61,13 @@ INLINE void add_outer_product(tile sums, int rows, int panels, const real *const
     }
 }
 
+/* Hides a number from the compiler, which would otherwise give each of its multiples a register, or
+ * unroll a loop that it counts. */
+INLINE int64_t opaque(int64_t number) {
+    __asm__("" : "+r"(number));
+    return number;
+}
+
 enum { UNROLLED = 4 }; /* steps */
 
 /* The same for `depth` consecutive rows, with `at` moving on by `stride` for each. It fetches a few
@@ -70,11 +77,13 @@ INLINE void add_products(tile sums, int rows, int panels, const real *const *a, 
     int64_t at = 0;
     for (; depth >= UNROLLED; depth -= UNROLLED, soon += lines * LINE) {
         fetch(soon, lines * LINE);
-        UNROLLED_FOR (int i = 0; i < UNROLLED; i++, at += stride, b += PANEL)
+        UNROLLED_FOR (int i = 0; i < UNROLLED; i++, b += PANEL) {
             add_outer_product(sums, rows, panels, a, at, b, apart);
+            at = __builtin_constant_p(stride) && i + 1 < UNROLLED ? at + stride
+                                                                  : opaque(at + stride);
+        }
     }
-    __asm__("" : "+r"(depth)); /* or the few that are left would be unrolled too */
-    for (; depth > 0; depth--, at += stride, b += PANEL)
+    for (depth = opaque(depth); depth > 0; depth--, at += stride, b += PANEL)
         add_outer_product(sums, rows, panels, a, at, b, apart);
 }
 
