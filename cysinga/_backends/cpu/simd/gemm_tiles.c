@@ -146,7 +146,8 @@ static double int16_gain(void) {
 int int16_pays(int precision, int64_t m, int64_t n, int64_t k) {
     if (precision != CS_INT16_IF_QUICKER) return precision == CS_INT16_ALWAYS;
     /* In products of float32: rounding an element, finding a scale, and scaling a sum. */
-    const double rounding = 14, measuring = 1300, scaling = 8;
+    const double rounding = k > 4096 ? 22 : 14; /* such operands come from beyond the caches */
+    const double measuring = 1300, scaling = 8;
     double per_element = rounding + measuring / k;
     return 1 / int16_gain() + per_element / m + per_element / n + scaling / k < 0.97;
 }
