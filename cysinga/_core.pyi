@@ -18,6 +18,7 @@ from cysinga._ops import selection as _selection
 from cysinga._ops import singa as _singa
 from cysinga._ops import sorting as _sorting
 from cysinga._ops import views as _views
+from cysinga._ops.arguments import Axes, ShapeLike
 
 _Shape: TypeAlias = int | Sequence[int]
 _Operand: TypeAlias = Tensor | float | np.generic | np.ndarray[Any, Any] | Sequence[Any]
@@ -154,7 +155,7 @@ class Tensor:
     prod = _reductions.prod
     repeat = _joining.repeat
     reset_like = _singa.reset_like
-    reshape = _views.reshape
+    def reshape(self, *shape: ShapeLike) -> Tensor: ...
     roll = _joining.roll
     scatter_add = _selection.scatter_add
     set_value = _copies.set_value
@@ -173,7 +174,7 @@ class Tensor:
     to_host = _copies.to_host
     tolist = _exchange.tolist
     topk = _sorting.topk
-    transpose = _views.transpose
+    def transpose(self, *axes: Axes) -> Tensor: ...
     tril = _joining.tril
     triu = _joining.triu
     uniform = _random.uniform
