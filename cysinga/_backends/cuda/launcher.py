@@ -196,7 +196,8 @@ class Call:
             ) from None
         except TypeError as error:
             raise TypeError(f"{self.kernel.name}: {parameter.name}: {error}") from None
-        return value if dtype.names else value[0]
+        # CuPy would list a struct's fields at each launch.
+        return value.view(f"V{dtype.itemsize}") if dtype.names else value[0]
 
 
 def _checked(dtype: DType, value: Any) -> Any:

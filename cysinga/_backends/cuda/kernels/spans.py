@@ -26,7 +26,8 @@ class SpanCopier:
             blocks = min(ceil_div(max(sizes), 16 * kernel.threads), MOST_BLOCKS_PER_SPAN)
             described = {inner: [span[2] for span in some], outer: [], "bytes": sizes}
             call = Call(kernel, (blocks, len(some)), (described, ARENA))
-            self._calls.append((call, call.values[0][outer][0, : len(some)], some))
+            outside = call.values[0].view(kernel.parameters[0].dtype)[outer]
+            self._calls.append((call, outside[0, : len(some)], some))
 
     def __call__(self, driver: Driver, slots: Sequence[int]) -> None:
         """Slot 0 is the arena."""
