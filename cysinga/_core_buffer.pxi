@@ -16,6 +16,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.string cimport memcpy
 
+from cysinga._launch cimport CS_BFLOAT16
+
 cdef enum:
     SMALL = 1 << 18  # bytes; a larger copy is worth the kernel's threads
 
@@ -29,6 +31,8 @@ cdef int export_buffer(Tensor tensor, Py_buffer* buffer, int flags) except -1:
     )
     if tensor.memory.device is not host:
         raise BufferError(f"the tensor is on {tensor.device}; use to_numpy")
+    if tensor.view.dtype == CS_BFLOAT16:
+        raise BufferError("a buffer has no format for bfloat16; use np.asarray")
     if read_only and flags & PyBUF_WRITABLE:
         raise BufferError("the tensor is read-only or requires gradients")
     if current_observer != NULL:

@@ -2,6 +2,8 @@
 
 from cysinga._launch cimport cs_compute_dtype, cs_promote
 
+import ml_dtypes  # no-cython-lint: it gives NumPy its bfloat16
+
 from cysinga._dtypes import TABLE
 
 DTYPES = tuple(np.dtype(row.name) for row in TABLE)
@@ -35,7 +37,7 @@ def is_float(dtype):
 
 
 def compute_dtype(dtype):
-    """The dtype that kernels do the arithmetic of `dtype` in: float32 for float16."""
+    """The dtype that kernels do the arithmetic of `dtype` in: float32 for those of 16 bits."""
     return dtypes[cs_compute_dtype(dtype_code(dtype))]
 
 

@@ -21,13 +21,14 @@ class DTypeRow(NamedTuple):
 
 # fmt: off
 TABLE = (
-    DTypeRow("bool",    "b", 1, "uint8_t",  "bool",    ("uint8",),   6, "BOOL", 9),
-    DTypeRow("uint8",   "i", 1, "uint8_t",  "uint8",   ("int32",),   1, "U8",   2),
-    DTypeRow("int32",   "i", 4, "int32_t",  "int32",   ("int64",),   0, "I32",  6),
-    DTypeRow("int64",   "i", 8, "int64_t",  "int64",   ("float16",), 0, "I64",  7),
-    DTypeRow("float16", "f", 2, "uint16_t", "float32", ("float32",), 2, "F16",  10),
-    DTypeRow("float32", "f", 4, "float",    "float32", ("float64",), 2, "F32",  1),
-    DTypeRow("float64", "f", 8, "double",   "float64", (),           2, "F64",  11),
+    DTypeRow("bool",     "b", 1, "uint8_t",  "bool",    ("uint8",),              6, "BOOL", 9),
+    DTypeRow("uint8",    "i", 1, "uint8_t",  "uint8",   ("int32",),              1, "U8",   2),
+    DTypeRow("int32",    "i", 4, "int32_t",  "int32",   ("int64",),              0, "I32",  6),
+    DTypeRow("int64",    "i", 8, "int64_t",  "int64",   ("float16", "bfloat16"), 0, "I64",  7),
+    DTypeRow("float16",  "f", 2, "uint16_t", "float32", ("float32",),            2, "F16",  10),
+    DTypeRow("bfloat16", "f", 2, "uint16_t", "float32", ("float32",),            4, "BF16", 16),
+    DTypeRow("float32",  "f", 4, "float",    "float32", ("float64",),            2, "F32",  1),
+    DTypeRow("float64",  "f", 8, "double",   "float64", (),                      2, "F64",  11),
 )
 # fmt: on
 

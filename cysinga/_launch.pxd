@@ -5,7 +5,7 @@ cdef extern from "cysinga/_launch.h" nogil:
     enum:
         CS_MAX_DIMS, CS_MAX_OPERANDS, CS_MAX_INTS, CS_MAX_REALS, CS_ABSENT
     enum:  # only the dtypes that some Cython file names
-        CS_BOOL, CS_UINT8, CS_INT32, CS_INT64, CS_FLOAT32, CS_FLOAT64, CS_DTYPES
+        CS_BOOL, CS_UINT8, CS_INT32, CS_INT64, CS_BFLOAT16, CS_FLOAT32, CS_FLOAT64, CS_DTYPES
 
     ctypedef struct cs_view:
         char* data

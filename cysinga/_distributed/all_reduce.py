@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga import tensor
+from cysinga._ops.host import borrow
 from cysinga._core import Device, Tensor, dtype_code, host_device, launch
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import unobserved
@@ -70,8 +71,9 @@ class AllReduce:
 
     def _send(self, array: NDArray[Any]) -> Any:
         mpi, comm = self._group.mpi, self._group.comm
-        if array.dtype == np.float16:  # few MPIs can add these
-            return comm.Iallreduce(mpi.IN_PLACE, (array, mpi.UINT16_T), _half_sum(mpi))
+        if array.dtype in (tensor.float16, tensor.bfloat16):  # few MPIs can add these
+            bits = array.view(np.uint16), mpi.UINT16_T
+            return comm.Iallreduce(mpi.IN_PLACE, bits, _half_sum(mpi, array.dtype))
         return comm.Iallreduce(mpi.IN_PLACE, array)
 
     def _receive(self, staging: Tensor) -> None:
@@ -126,10 +128,10 @@ class SparseAllReduce(AllReduce):
 
 
 @functools.cache
-def _half_sum(mpi: Any) -> Any:
+def _half_sum(mpi: Any, dtype: Any) -> Any:
     def add(more: Any, total: Any, _: Any) -> None:
         with unobserved():
-            a, b = (tensor.from_dlpack(np.frombuffer(x, np.float16)) for x in (total, more))
+            a, b = (borrow(np.frombuffer(x, dtype)) for x in (total, more))
             launch("add", (a,), (a, b), (dtype_code(tensor.float32),))
 
     return mpi.Op.Create(add, commute=True)

@@ -1,7 +1,7 @@
 """Safetensors files, read and written one tensor at a time.
 
-The safetensors package checks each header. It cannot give NumPy a bfloat16, nor write without
-holding every tensor on the host, so the bytes are moved here.
+The safetensors package checks each header. It cannot write without holding every tensor on the
+host, so the bytes are moved here.
 """
 
 import itertools
@@ -27,22 +27,19 @@ _METADATA = "__metadata__"
 
 
 class StoredTensor:
-    """An entry of an open file. ``np.asarray`` reads it; bfloat16 comes as float32."""
+    """An entry of an open file. ``np.asarray`` reads it."""
 
     def __init__(self, file: BinaryIO, start: int, name: str, entry: Mapping[str, Any]) -> None:
         self.shape: tuple[int, ...] = tuple(entry["shape"])
         self._file, self._start, self._code = file, start + entry["data_offsets"][0], entry["dtype"]
-        if self._code not in (*_DTYPES, "BF16"):
+        if self._code not in _DTYPES:
             raise ValueError(f"{name} has the dtype {self._code}, which cysinga cannot read")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        array = np.empty(self.shape, _DTYPES.get(self._code, "uint16"))
+        array = np.empty(self.shape, _DTYPES[self._code])
         self._file.seek(self._start)
         if self._file.readinto(_bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
             raise ValueError("it was cut off while it was being read")
-        if self._code == "BF16":  # the upper half of a float32
-            wide = array.astype(np.uint32)
-            array = np.left_shift(wide, 16, out=wide).view(np.float32)
         return array if dtype is None else array.astype(dtype, copy=False)
 
 

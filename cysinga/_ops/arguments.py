@@ -18,7 +18,7 @@ Operand: TypeAlias = Tensor | Scalar | np.ndarray[Any, Any] | Sequence[Any]
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
 bool_, uint8, int32, int64 = map(as_dtype, ("bool", "uint8", "int32", "int64"))
-float16, float32, float64 = map(as_dtype, ("float16", "float32", "float64"))
+float16, bfloat16, float32, float64 = map(as_dtype, ("float16", "bfloat16", "float32", "float64"))
 
 _ALL_AXES = tuple(tuple(range(ndim)) for ndim in range(MAX_DIMS + 1))
 

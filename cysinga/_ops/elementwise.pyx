@@ -7,6 +7,7 @@ from cysinga._engine.autograd cimport Context, close_record, open_record, wants_
 from cysinga._engine.op cimport Op
 from cysinga._core cimport Tensor, allocate, copy_of, dtype_code, launch, resolve_device
 from cysinga._launch cimport (
+    CS_BFLOAT16,
     CS_BOOL,
     CS_FLOAT32,
     CS_FLOAT64,
@@ -209,7 +210,9 @@ cdef class Elementwise(Op):
                 floats = operand.dtype if operand._is_float else floats
         values = []
         for operand in operands:
-            if isinstance(operand, np.generic) and operand.dtype.kind in "biuf":
+            if isinstance(operand, np.generic) and operand.dtype is DTYPES[CS_BFLOAT16]:
+                values.append(float(operand))
+            elif isinstance(operand, np.generic) and operand.dtype.kind in "biuf":
                 values.append(float(operand) if operand.dtype.kind == "f" else operand.item())
             elif isinstance(operand, (float, int)):
                 values.append(operand)

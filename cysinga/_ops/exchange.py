@@ -11,7 +11,7 @@ from cysinga._core import DTYPES, Device, Tensor, bind, copy_of, empty, host_dev
 from cysinga._engine.observer import graph_break, host_read
 from cysinga._engine.op import primitive
 from cysinga._ops import host, transfers  # noqa: F401
-from cysinga._ops.arguments import DType, Operand, float32, method, require_tensor
+from cysinga._ops.arguments import DType, Operand, bfloat16, float16, float32, method, require_tensor
 
 # The ufunc behind each of an array's operators, and the tensor's method that answers it.
 _REFLECTED = {
@@ -149,10 +149,17 @@ def _repr(x: Tensor) -> str:
 def _array(x: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
     if x.device is not host_device():
         raise TypeError(f"NumPy cannot share a tensor on {x.device.name}; use tensor.to_numpy")
-    shared = np.asarray(memoryview(x))
+    shared = _shared_bfloat16(x) if x.dtype is bfloat16 else np.asarray(memoryview(x))
     if copy is False and dtype is not None and np.dtype(dtype) != x.dtype:
         raise ValueError(f"__array__: {x.dtype} cannot become {np.dtype(dtype)} without a copy")
     return shared.astype(dtype or x.dtype, copy=bool(copy))
+
+
+def _shared_bfloat16(x: Tensor) -> np.ndarray[Any, Any]:
+    """The buffer protocol has no format for it."""
+    bits = x._memory._tensor(float16, x.shape, x._strides, x._offset * x.dtype.itemsize)
+    shared = memoryview(bits)
+    return np.asarray(shared.toreadonly() if host.is_read_only(x) else shared).view(bfloat16)
 
 
 def _array_function(

@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from cysinga._core import Device, Tensor, bind
@@ -100,7 +101,7 @@ def nan_to_num(
     require_tensor("nan_to_num", x)
     if not x._is_float:
         return clone(x)
-    largest = float(np.finfo(x.dtype).max)
+    largest = float(ml_dtypes.finfo(x.dtype).max)
     result = where(x == math.inf, largest if posinf is None else posinf, x)
     result = where(x == -math.inf, -largest if neginf is None else neginf, result)
     return where(table.isnan(x), nan, result)

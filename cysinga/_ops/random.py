@@ -3,6 +3,7 @@
 import math
 import secrets
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -113,7 +114,7 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     low, high = _finite("uniform", "low", low), _finite("uniform", "high", high)
     if low > high:
         raise ValueError(f"uniform: low {low} is above high {high}")
-    if max(-low, high) > float(np.finfo(x.dtype).max):
+    if max(-low, high) > float(ml_dtypes.finfo(x.dtype).max):
         raise ValueError(f"uniform: {low} to {high} is out of range for {x.dtype}")
     values = _floats("uniform", x.shape, x.dtype, x.device, low, high)
     return assign("uniform", x, values, initializing=True)

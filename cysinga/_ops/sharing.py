@@ -8,6 +8,7 @@ import numpy as np
 from cysinga._core import Device, Tensor, alias, bind, copy_of, host_device
 from cysinga._engine.observer import graph_break, host_read
 from cysinga._ops import host
+from cysinga._ops.arguments import bfloat16
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLPack's kinds of memory
 _DEFAULT_STREAM, _NO_STREAM = 1, -1
@@ -96,6 +97,8 @@ def _cuda_array_interface(x: Tensor) -> dict[str, Any]:
     gpu: Any = x.device
     if gpu is host_device():
         raise AttributeError("__cuda_array_interface__: the tensor is on the CPU")
+    if x.dtype is bfloat16:
+        raise AttributeError("__cuda_array_interface__: it has no bfloat16; use from_dlpack")
     host_read()
     if id(x) not in _exports:
         weakref.finalize(x, _exports.pop, id(x))

@@ -72,7 +72,7 @@ def _as_array(caller: str, value: Any) -> Tensor | NDArray[Any]:
     if isinstance(value, Tensor):
         return value.detach()
     array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and array.dtype != tensor.bfloat16:
         raise TypeError(
             f"{caller}: expected an array of numbers, not a {type(value).__name__} of {array.dtype}"
         )

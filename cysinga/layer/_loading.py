@@ -29,6 +29,6 @@ def _batch_count(value: Any) -> Any:
     if shape_of(value) not in ((), (1,)):
         return value
     count = (tensor.to_numpy(value) if isinstance(value, Tensor) else np.asarray(value)).reshape(())
-    if count.dtype.kind == "f":
+    if count.dtype.kind in "fV":
         return np.where(np.isfinite(count), count, 0).astype(np.int64)
     return count

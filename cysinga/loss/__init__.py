@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -164,7 +165,7 @@ class CrossEntropy(_CrossEntropy):
     name = "cross_entropy"
 
     def _logarithms(self, scores: Tensor) -> Tensor:
-        logarithms = tensor.log(scores + float(np.finfo(scores.dtype).smallest_normal))
+        logarithms = tensor.log(scores + float(ml_dtypes.finfo(scores.dtype).smallest_normal))
         # Raw scores given by mistake show up as NaN, in whichever class they are negative.
         return logarithms + tensor.sum(logarithms.detach(), 1, keepdims=True) * 0
 

@@ -16,19 +16,21 @@ from cysinga._dtypes import TABLE, promotions
 def test_a_row_agrees_with_numpy_safetensors_and_onnx(row):
     array = np.ones(2, row.name)
     x = tensor.from_numpy(array)
-    assert (x.strides, x._is_float) == ((row.size,), array.dtype.kind == "f")
+    assert (x.strides, x._is_float) == ((row.size,), array.dtype.kind in "fV")
     assert (is_float(row.name), x._is_integer) == (x._is_float, array.dtype.kind in "iu")
     assert compute_dtype(row.name) == row.compute
-    assert np.from_dlpack(x).dtype == tensor.from_dlpack(array).dtype == array.dtype
+    if row.name != "bfloat16":  # which NumPy's DLPack lacks
+        assert np.from_dlpack(x).dtype == tensor.from_dlpack(array).dtype == array.dtype
     content = safetensors.numpy.save({"x": array})
     assert json.loads(content[8 : -array.nbytes])["x"]["dtype"] == row.safetensors
     assert pytest.importorskip("onnx").helper.np_dtype_to_tensor_dtype(array.dtype) == row.onnx
 
 
 def test_python_and_the_operations_promote_alike():
-    chain = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64"]
+    chain = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
     for a, b in itertools.product(DTYPES, repeat=2):
         expected = max(a.name, b.name, key=chain.index)
+        expected = "float32" if {a.name, b.name} == {"float16", "bfloat16"} else expected
         assert promote_types(a, b) == (tensor.ones(1, a) + tensor.ones(1, b)).dtype == expected
 
 

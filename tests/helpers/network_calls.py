@@ -10,6 +10,11 @@ from cysinga import metric, tensor
 from cysinga._ops import recurrence
 
 
+def in_16_bits(values, dtype):
+    """Values that both float16 and bfloat16 hold exactly."""
+    return values.astype("bfloat16").astype("float16").astype(dtype)
+
+
 class NetworkCall(NamedTuple):
     name: str
     function: Callable
@@ -17,8 +22,8 @@ class NetworkCall(NamedTuple):
 
     def operands(self, dtype, device=None):
         random = np.random.default_rng(0)
-        arrays = (random.standard_normal(shape).astype("float16") for shape in self.shapes)
-        return [tensor.from_numpy(x.astype(dtype), device, requires_grad=True) for x in arrays]
+        arrays = (in_16_bits(random.standard_normal(shape), dtype) for shape in self.shapes)
+        return [tensor.from_numpy(x, device, requires_grad=True) for x in arrays]
 
     def results(self, dtype, device=None):
         """The outputs and then the gradients, as arrays."""
@@ -27,7 +32,7 @@ class NetworkCall(NamedTuple):
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         for y in outputs:
             if y.requires_grad:
-                weights = np.cos(np.arange(y.size)).astype("float16").astype(y.dtype)
+                weights = in_16_bits(np.cos(np.arange(y.size)), y.dtype)
                 y.backward(weights.reshape(y.shape), retain_graph=True)
         gradients = [x.grad for x in operands if x.grad is not None]
         return [tensor.to_numpy(y) for y in (*outputs, *gradients)]

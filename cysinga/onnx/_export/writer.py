@@ -7,6 +7,7 @@ number that differs among them must be a simple function of the batch size.
 from collections.abc import Generator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
@@ -207,7 +208,7 @@ class Writer:
         wide = int64 if exact else float64
         found = np.stack(arrays, -1).astype(wide)
         steady = (found == found[..., :1]).all(-1)
-        slack = 0 if exact else 4 * np.finfo(dtype).eps
+        slack = 0 if exact else 4 * ml_dtypes.finfo(dtype).eps
         for power in (1, 2) if exact else (1, 2, -1, 0.5, -0.5):
             terms = np.array(self._sizes, wide) ** power
             with np.errstate(all="ignore"):

@@ -19,12 +19,18 @@ INLINE uint16_t float_to_half(float value) {
     return (uint16_t)(half | (bits >> 16 & 0x8000));
 }
 
+INLINE uint16_t float_to_bfloat16(float value) {
+    uint32_t bits = (uint32_t)bits_of_float(value);
+    return (uint16_t)((value != value ? bits | 1 << 22 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
 /* Rounding to an odd last bit on the way keeps two roundings from differing from one. */
-INLINE uint16_t double_to_half(double value) {
+INLINE float round_to_odd(double value) {
     float single = (float)value;
     int32_t bits = bits_of_float(single) - (fabs((double)single) > fabs(value));
-    return float_to_half(single == value || value != value ? single : from_bits_float(bits | 1));
+    return single == value || value != value ? single : from_bits_float(bits | 1);
 }
+#define SINGLE(x) _Generic((x), double: round_to_odd(x), default: (float)(x))
 
 /* A float beyond the range gives the nearest end of it, and NaN gives 0. */
 INLINE int32_t float_to_int32(double value) {
@@ -45,6 +51,7 @@ INLINE int64_t float_to_int64(double value) {
 #define READ_INT32(x) (x)
 #define READ_INT64(x) (x)
 #define READ_FLOAT16(x) half_to_float(x)
+#define READ_BFLOAT16(x) from_bits_float((int32_t)((uint32_t)(x) << 16))
 #define READ_FLOAT32(x) (x)
 #define READ_FLOAT64(x) (x)
 
@@ -52,7 +59,8 @@ INLINE int64_t float_to_int64(double value) {
 #define WRITE_UINT8(x) (uint8_t)WRITE_INT32(x)
 #define WRITE_INT32(x) (IS_FLOAT(x) ? float_to_int32(x) : (int32_t)(x))
 #define WRITE_INT64(x) (IS_FLOAT(x) ? float_to_int64(x) : (int64_t)(x))
-#define WRITE_FLOAT16(x) _Generic((x), double: double_to_half, default: float_to_half)(x)
+#define WRITE_FLOAT16(x) float_to_half(SINGLE(x))
+#define WRITE_BFLOAT16(x) float_to_bfloat16(SINGLE(x))
 #define WRITE_FLOAT32(x) (float)(x)
 #define WRITE_FLOAT64(x) (double)(x)
 
