@@ -6,8 +6,8 @@ Most methods of `Tensor` are the function of the same name, whose first argument
 from cysinga._core import Block, Tensor
 from cysinga._ops import backward as _backward  # noqa: F401 (these two only add methods)
 from cysinga._ops import indexing as _indexing  # noqa: F401
-from cysinga._ops.arguments import bool_ as bool
 from cysinga._ops.arguments import bfloat16, float16, float32, float64, int32, int64, uint8
+from cysinga._ops.arguments import bool_ as bool
 from cysinga._ops.classification import log_softmax, softmax
 from cysinga._ops.copies import as_type, clone, contiguous
 from cysinga._ops.creation import (
@@ -169,12 +169,12 @@ from cysinga._ops.views import (
 __all__ = [
     "Block", "Tensor", "abs", "add", "add_column", "add_row", "all", "any", "arange", "arccos",
     "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort",
-    "as_type", "average", "axpy", "bitwise_and", "bitwise_or", "bitwise_xor", "bool",
+    "as_type", "average", "axpy", "bfloat16", "bitwise_and", "bitwise_or", "bitwise_xor", "bool",
     "broadcast_to", "ceil", "clip", "clone", "concatenate", "concatenate_columns",
     "concatenate_rows", "contiguous", "copy_columns", "copy_data_to_from", "copy_rows", "copysign",
     "cos", "cosh", "cumprod", "cumsum", "diag", "diagonal", "div", "div_column", "div_row",
     "divide", "dot", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten",
-    "flip", "bfloat16", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "from_numpy",
+    "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "from_numpy",
     "full", "full_like", "gather", "greater", "greater_equal", "hypot", "int32", "int64", "invert",
     "isclose", "isfinite", "isinf", "isnan", "l1", "l2", "left_shift", "less", "less_equal",
     "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and",

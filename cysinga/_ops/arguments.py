@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
+import ml_dtypes
 import numpy as np
 from numpy.exceptions import AxisError
+from numpy.typing import DTypeLike
 
 from cysinga._core import MAX_DIMS, Tensor, as_dtype, bind, is_float
+from cysinga._engine.op import autocast_dtype
 from cysinga._utils.validate import SEQUENCES, whole_number, whole_numbers
 
 Shape: TypeAlias = tuple[int, ...]
@@ -19,6 +22,7 @@ AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
 bool_, uint8, int32, int64 = map(as_dtype, ("bool", "uint8", "int32", "int64"))
 float16, bfloat16, float32, float64 = map(as_dtype, ("float16", "bfloat16", "float32", "float64"))
+finfo: Callable[[DTypeLike], Any] = ml_dtypes.finfo  # NumPy's own knows no bfloat16
 
 _ALL_AXES = tuple(tuple(range(ndim)) for ndim in range(MAX_DIMS + 1))
 

@@ -3,12 +3,11 @@
 import math
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
 from cysinga._core import Device, Tensor, bind
 from cysinga._ops import table
-from cysinga._ops.arguments import Operand, bool_, float64, method, require_tensor
+from cysinga._ops.arguments import Operand, bool_, finfo, float64, method, require_tensor
 from cysinga._ops.copies import as_type, assign, clone
 from cysinga._ops.exchange import as_tensor
 from cysinga._utils.validate import real_number
@@ -101,7 +100,7 @@ def nan_to_num(
     require_tensor("nan_to_num", x)
     if not x._is_float:
         return clone(x)
-    largest = float(ml_dtypes.finfo(x.dtype).max)
+    largest = float(finfo(x.dtype).max)
     result = where(x == math.inf, largest if posinf is None else posinf, x)
     result = where(x == -math.inf, -largest if neginf is None else neginf, result)
     return where(table.isnan(x), nan, result)

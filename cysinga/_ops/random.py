@@ -3,8 +3,6 @@
 import math
 import secrets
 
-import ml_dtypes
-import numpy as np
 from numpy.typing import DTypeLike
 
 from cysinga._core import (
@@ -25,6 +23,7 @@ from cysinga._ops.arguments import (
     Shape,
     ShapeLike,
     bool_,
+    finfo,
     float32,
     float64,
     int64,
@@ -114,7 +113,7 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     low, high = _finite("uniform", "low", low), _finite("uniform", "high", high)
     if low > high:
         raise ValueError(f"uniform: low {low} is above high {high}")
-    if max(-low, high) > float(ml_dtypes.finfo(x.dtype).max):
+    if max(-low, high) > float(finfo(x.dtype).max):
         raise ValueError(f"uniform: {low} to {high} is out of range for {x.dtype}")
     values = _floats("uniform", x.shape, x.dtype, x.device, low, high)
     return assign("uniform", x, values, initializing=True)

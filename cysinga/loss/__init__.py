@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,6 +9,7 @@ from cysinga import tensor
 from cysinga._engine.observer import unobserved
 from cysinga._io.config import saveable
 from cysinga._ops import losses, table
+from cysinga._ops.arguments import finfo
 from cysinga._ops.classification import as_rows
 from cysinga._utils import validate
 from cysinga._utils.hints import module_getattr
@@ -165,7 +165,7 @@ class CrossEntropy(_CrossEntropy):
     name = "cross_entropy"
 
     def _logarithms(self, scores: Tensor) -> Tensor:
-        logarithms = tensor.log(scores + float(ml_dtypes.finfo(scores.dtype).smallest_normal))
+        logarithms = tensor.log(scores + float(finfo(scores.dtype).smallest_normal))
         # Raw scores given by mistake show up as NaN, in whichever class they are negative.
         return logarithms + tensor.sum(logarithms.detach(), 1, keepdims=True) * 0
 

@@ -58,8 +58,8 @@ def test_functions_that_ask_for_its_limits():
 
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.name)
 def test_network_functions_are_those_of_float32_rounded(call):
-    cs.seed(0)
     expected = call.results("float32")
+    cs.seed(0)
     for ours, theirs in zip(call.results("bfloat16"), expected, strict=True):
         assert_allclose(ours.astype("float32"), theirs, 0, 2**-6 * abs(theirs).max(initial=1))
 

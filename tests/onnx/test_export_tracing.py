@@ -13,7 +13,7 @@ from exporting import Calling, Exported
 
 import cysinga as cs
 from cysinga import autograd, functional, graph, layer, tensor
-from cysinga._core import empty_like, launch, observer
+from cysinga._core import dtype_code, empty_like, launch, observer
 
 
 def noise(batch, sample=(4, 6)):
@@ -164,7 +164,7 @@ def hiding_the_error(x):
 
 def with_a_strange_kernel(x):
     y = empty_like(x)
-    launch("relu_gradient_a", (y,), (x, x), (5,))
+    launch("relu_gradient_a", (y,), (x, x), (dtype_code(x.dtype),))
     return y
 
 

@@ -7,13 +7,12 @@ number that differs among them must be a simple function of the batch size.
 from collections.abc import Generator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from cysinga._core import is_float
-from cysinga._ops.arguments import float64, int64
+from cysinga._ops.arguments import finfo, float64, int64
 from cysinga._ops.exchange import to_numpy
 from cysinga.onnx._export.tracer import Trace
 from cysinga.onnx._export.values import (
@@ -208,7 +207,7 @@ class Writer:
         wide = int64 if exact else float64
         found = np.stack(arrays, -1).astype(wide)
         steady = (found == found[..., :1]).all(-1)
-        slack = 0 if exact else 4 * ml_dtypes.finfo(dtype).eps
+        slack = 0 if exact else 4 * finfo(dtype).eps
         for power in (1, 2) if exact else (1, 2, -1, 0.5, -0.5):
             terms = np.array(self._sizes, wide) ** power
             with np.errstate(all="ignore"):
