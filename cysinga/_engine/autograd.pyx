@@ -460,6 +460,8 @@ cdef class BackwardPass:
                 return 0
         if observer() is not None:
             observer().going_back(context.scope)
+        if context.function is View and self.add_to_part(context, slots[0]):
+            return 0
         returned = call_backward(context, incoming(context, slots))
         if context.saved and not retain_graph:
             context.saved = None
@@ -469,6 +471,18 @@ cdef class BackwardPass:
             if gradient is not None:
                 self.send(edge, gradient)
         return 0
+
+    cdef bint add_to_part(self, Context view, Tensor gradient) except -1:
+        """Whether a slice's gradient could go straight into what its base has got so far."""
+        cdef Edge edge = view.edges[0]
+        cdef Tensor total = self.leaves.get(edge.leaf)
+        if edge.leaf is None:
+            total = self.waiting.get(edge.node, {}).get(edge.output)
+        if total is None or not is_ours(total) or not hasattr(view.vjp, "select"):
+            return False
+        part = view.vjp.select(total, *view.settings[1:])
+        launch_add(part, part, gradient)
+        return True
 
     cdef int keep_to(self, outputs, list targets) except -1:
         """Mark the nodes that lie between `outputs` and the `targets` edges."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cysinga._core import Tensor, bind, empty, launch
 from cysinga._engine.op import Op
@@ -21,16 +21,16 @@ from cysinga._ops.copies import contiguous
 from cysinga._utils.validate import whole_number, whole_numbers
 
 
-def _among_zeros(select: Callable[..., Any]) -> Callable[..., Tensor]:
+class _AmongZeros(NamedTuple):
     """The backward of a view that `select` takes of some of the elements."""
 
-    def backward(dy: Tensor, shape: Shape, *settings: Any) -> Tensor:
+    select: Callable[..., Any]  # with which autograd can add to a gradient that it has already
+
+    def __call__(self, dy: Tensor, shape: Shape, *settings: Any) -> Tensor:
         dx = empty(shape, dy.dtype, dy.device)
         launch("copy", (dx,), (0,))
-        launch("copy", (select(dx, *settings),), (dy,))
+        launch("copy", (self.select(dx, *settings),), (dy,))
         return dx
-
-    return backward
 
 
 def _reshape_backward(dy: Tensor, shape: Shape, _: Shape) -> Tensor:
@@ -67,12 +67,12 @@ def _flip(x: Tensor, axes: Shape) -> Tensor:
 
 # RESHAPE gives None if no strides will do, and SLICE for a key that is not plain.
 RESHAPE = Op("reshape", shapes.reshaped, _reshape_backward, kind="view")
-SLICE = Op("slice", shapes.sliced, _among_zeros(shapes.sliced), kind="view")
+SLICE = Op("slice", shapes.sliced, _AmongZeros(shapes.sliced), kind="view")
 SQUEEZE = Op("squeeze", shapes.without_axes, _reshape_backward, kind="view")
 PERMUTE = Op("permute", shapes.permuted, _permute_backward, kind="view")
 BROADCAST = Op("broadcast", _broadcast, lambda dy, *_: dy, kind="view")
 FLIP = Op("flip", _flip, lambda dy, _, axes: _flip(dy, axes), kind="view")
-DIAGONAL = Op("diagonal", _diagonal, _among_zeros(_diagonal), kind="view")
+DIAGONAL = Op("diagonal", _diagonal, _AmongZeros(_diagonal), kind="view")
 
 
 @method

@@ -9,6 +9,7 @@ import pytest
 from operands import Draw
 from reference import assert_matches
 
+import cysinga as cs
 from cysinga import autograd, device, tensor
 from cysinga.autograd import Function, GradientError
 
@@ -251,6 +252,7 @@ def test_backward_frees_as_it_goes():
             seen.append(in_use() - start)
             return dy
 
+    gc.collect()
     x, seen, start = tensor.ones(2**16, requires_grad=True), [], in_use()
     y = Probe.apply(x)
     for _ in range(20):
@@ -464,3 +466,17 @@ def test_gradcheck_refuses_what_it_cannot_check():
         autograd.gradcheck(lambda x: x.detach() * 2, leaf(1))
     with pytest.raises(ValueError, match="no float"):
         autograd.gradcheck(lambda x: x > 0, leaf(1))
+
+
+def test_the_gradients_of_slices_are_added_in_place_and_spare_what_others_hold():
+    x = tensor.from_numpy(np.arange(12.0).reshape(3, 4), requires_grad=True)
+    y, held = x * 1, tensor.ones((3, 4), tensor.float64)
+    parts = y[:, 1:].sum() + 2 * y[1].sum() + 4 * y.diagonal().sum() + 8 * x[0, ::2].sum()
+    (found,) = autograd.grad([parts + 16 * x[2, 3], y], [x], [tensor.ones((), "float64"), held])
+    assert found.tolist() == [[13, 2, 10, 2], [3, 8, 4, 4], [1, 2, 6, 18]]
+    assert held.tolist() == [[1] * 4] * 3
+    pieces = (x * 1).split(4, 1)
+    with cs.profile() as profile:
+        autograd.grad(tensor.concatenate(pieces, 1), [x], held)
+    calls = {row["name"]: row["calls"] for row in profile.rows("operation")}
+    assert (calls["copy"], calls["add"]) == (2, 3)
