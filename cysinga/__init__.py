@@ -40,6 +40,7 @@ from cysinga._backends.settings import (
     set_num_threads,
     set_winograd,
 )
+from cysinga._engine.autocast import autocast
 from cysinga._graph.profiler import profile
 from cysinga._model import FeedForwardNet, History, Model, load
 from cysinga._model.singa_states import read_singa_states
@@ -56,6 +57,7 @@ __all__ = [
     "History",
     "Model",
     "Preprocessing",
+    "autocast",
     "autograd",
     "callback",
     "data",

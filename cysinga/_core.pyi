@@ -30,6 +30,7 @@ class Device:
     _random_state: Any
     _alignment: int
     _borrows_arena: bool  # whether each replay takes one from the pool
+    _has_16_bit_kernels: bool
     _kernels: Container[str]
     @property
     def name(self) -> str: ...

@@ -43,6 +43,8 @@ include "_core_buffer.pxi"
 cdef class Device:
     """A place where tensors live and kernels run."""
 
+    _has_16_bit_kernels = False  # for the activations of an Op
+
     def __init__(self):
         raise TypeError("Device: get one from cysinga.device")
 

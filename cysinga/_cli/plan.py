@@ -73,7 +73,9 @@ def make_plan(settings: Settings) -> Plan:
         net = _built(weights.net(problem, fresh), problem, str(weights.path))
     net.class_names = problem.class_names
     criterion = _loss(net, recipe, target)
-    net.compile(None, criterion, target.metrics(criterion))
+    net.compile(
+        None, criterion, target.metrics(criterion), mixed_precision=settings.mixed_precision
+    )
     description = net._description() | {"input_shape": problem.shape}
     if weights is not None:
         weights.freeze(net, only_classifier=bool(settings.freeze))
@@ -93,6 +95,7 @@ def make_plan(settings: Settings) -> Plan:
         + (f", augmented by {', '.join(augment)}" if augment else "")
         + f", on {settings.device or 'cpu'}"
         + (f" at {settings.precision} precision" if settings.precision != "highest" else "")
+        + (f", with activations in {settings.mixed_precision}" if settings.mixed_precision else "")
         + (f", shared among {ranks} ranks" if ranks > 1 else "")
     )
     settings = replace(

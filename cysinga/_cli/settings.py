@@ -10,6 +10,7 @@ from types import UnionType
 from typing import Any, Self, get_args, get_origin
 
 from cysinga._backends.settings import PRECISIONS
+from cysinga._engine.autocast import AUTOCAST_DTYPES
 
 NAMED_DATA = ("digits", "cifar10")
 
@@ -28,6 +29,7 @@ class Settings:
     seed: int | None = None
     device: str | None = None
     precision: str | None = None
+    mixed_precision: str | None = None
     validation: float | str | None = None
     patience: int | None = None
     freeze: bool | None = None
@@ -72,6 +74,8 @@ class Settings:
                 raise ValueError(f"{field.name} is not of {field.type}")
         if settings.precision not in (None, *PRECISIONS):
             raise ValueError("there is no such precision")
+        if settings.mixed_precision not in (None, *AUTOCAST_DTYPES):
+            raise ValueError("there is no such mixed precision")
         return settings
 
     def given(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from cysinga._cli.settings import Settings
 from cysinga._cli.tasks.modalities import AUGMENTATIONS
 from cysinga._distributed import process_group
 from cysinga._distributed.buckets import Compression
+from cysinga._engine.autocast import AUTOCAST_DTYPES
 from cysinga._model import History, Model
 from cysinga._model.history import save_figure
 from cysinga.data._paths import warn
@@ -54,6 +55,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=integer(1), metavar="N", help="samples per step")
     add("--seed", type=integer(0), metavar="N", help="(default: 0)")
     options.add_device(parser)
+    add(
+        "--mixed-precision",
+        choices=AUTOCAST_DTYPES,
+        help="train with activations of 16 bits, which is quicker on a GPU",
+    )
     add(
         "--validation",
         type=_validation,

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga import tensor
-from cysinga._ops.host import borrow
 from cysinga._core import Device, Tensor, dtype_code, host_device, launch
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import unobserved
+from cysinga._ops.host import borrow
 
 # On one host a transfer takes the cores that the kernels use, so a small one gains nothing from a
 # thread of its own.

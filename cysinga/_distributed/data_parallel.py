@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from cysinga import tensor
-from cysinga._core import Device, Tensor, empty, launch
+from cysinga._core import Device, Tensor, compute_dtype, empty, launch
 from cysinga._distributed.all_reduce import AllReduce
 from cysinga._distributed.buckets import Buckets, Reducer
 from cysinga._distributed.process_group import ProcessGroup
@@ -138,10 +138,10 @@ class DataParallel:
         self, x: Tensor, running: Sequence[Tensor], momentum: float, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The whole batch's mean and 1 / std, and the part of its values that are on this rank."""
-        x, rows = x.detach(), x.size // x.shape[1]
+        x, rows, dtype = x.detach(), x.size // x.shape[1], compute_dtype(x.dtype)
         # With a momentum of 1, the kernel's running variance becomes that of these rows.
         mean, *spare, unbiased = (
-            tensor.zeros(x.shape[1], x.dtype, device=x.device) for _ in range(4)
+            tensor.zeros(x.shape[1], dtype, device=x.device) for _ in range(4)
         )
         launch("batch_statistics", (mean, *spare, unbiased), (x,), (1,), (1.0, 1.0))
         count = self.shard.on(x.device)[1] * rows
@@ -159,7 +159,7 @@ class DataParallel:
         latest = mean, variance * (total / (total - 1))
         for buffer, old, new in zip(running, before, latest, strict=False):
             launch("copy", (buffer,), (old * (1 - momentum) + new * momentum,))
-        return mean.as_type(x.dtype), tensor.rsqrt(variance + eps).as_type(x.dtype), count / total
+        return mean.as_type(dtype), tensor.rsqrt(variance + eps).as_type(dtype), count / total
 
     def batch_gradients(self, part: Tensor, *own: Tensor) -> list[Tensor]:
         """The whole batch's sums, for a kernel that divides them by this rank's rows."""

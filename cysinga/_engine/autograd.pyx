@@ -21,7 +21,7 @@ import os
 from heapq import heappop, heappush
 from threading import RLock
 
-from cysinga._core import empty, empty_like
+from cysinga._core import compute_dtype, empty, empty_like
 
 
 cdef extern from *:
@@ -271,9 +271,8 @@ class AsStrided:
         cdef Tensor whole = info.like_base(gradient)
         shape = tuple([n if stride else min(n, 1) for n, stride in zip(info.shape, info.strides)])
         launch("copy", (whole,), (0,))
-        launch(
-            "copy", (whole._view(shape, info.strides, info.shift),), (sum_to(gradient, shape),)
-        )
+        total = sum_to(gradient, shape, gradient.dtype)
+        launch("copy", (whole._view(shape, info.strides, info.shift),), (total,))
         return whole
 
 
@@ -345,8 +344,11 @@ cpdef Tensor copy_into(Tensor target, object source):
 
 # The backward pass.
 
-cdef Tensor sum_to(Tensor gradient, tuple shape):
-    """Undo broadcasting. None if `shape` does not broadcast to the gradient's."""
+cdef Tensor sum_to(Tensor gradient, tuple shape, object dtype):
+    """Undo broadcasting. None if `shape` does not broadcast to the gradient's.
+
+    A sum that is on its way to another `dtype` is not rounded to 16 bits first.
+    """
     cdef tuple full = gradient.shape
     if full == shape:
         return gradient
@@ -356,7 +358,9 @@ cdef Tensor sum_to(Tensor gradient, tuple shape):
     for n, m in zip(padded, full):
         if n != 1 and n != m:
             return None
-    total = empty(padded, gradient.dtype, gradient.device)
+    if dtype is not gradient.dtype:
+        dtype = compute_dtype(gradient.dtype)
+    total = empty(padded, dtype, gradient.device)
     launch("sum", (total,), (gradient, None), (), (1.0,))
     return total._view(shape, total._strides[len(full) - len(shape):])
 
@@ -367,7 +371,7 @@ cdef Tensor fit_to_edge(object gradient, Edge edge, Context context):
             f"{context.function.__name__}: backward must return Tensors or None, "
             f"not {type(gradient).__name__}"
         )
-    cdef Tensor fitted = sum_to(<Tensor>gradient, edge.shape)
+    cdef Tensor fitted = sum_to(<Tensor>gradient, edge.shape, edge.dtype)
     if fitted is None:
         raise GradientError(
             f"{context.function.__name__}: backward returned a gradient of shape "

@@ -3,14 +3,20 @@
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 
-from cysinga._core cimport Tensor, allocate
+from cysinga._core cimport Tensor, allocate, dtype_code
 from cysinga._engine.autograd cimport call_and_record, copy_into, record_view, wants_record
-from cysinga._launch cimport cs_compute_dtype, cs_is_float, cs_promote
+from cysinga._launch cimport CS_FLOAT32, cs_compute_dtype, cs_is_float, cs_promote
+
+from cysinga._core import DTYPES
 
 
 cdef extern from *:
     "static _Thread_local PyObject *cs_tracer;"
     PyObject* tracer "cs_tracer"
+
+cdef extern from *:
+    "static _Thread_local int cs_autocast = -1;"
+    int autocast_code "cs_autocast"
 
 OPS = {}
 ALL = range(2**31)  # for `upcast`
@@ -24,6 +30,19 @@ def set_tracer(new):
         Py_INCREF(new)
     Py_XDECREF(tracer)
     tracer = NULL if new is None else <PyObject*>new
+    return previous
+
+
+cpdef object autocast_dtype():
+    """The dtype of 16 bits in which this thread's products are made, or None."""
+    return None if autocast_code < 0 else DTYPES[autocast_code]
+
+
+def set_autocast_dtype(dtype):
+    """Returns the previous one."""
+    global autocast_code
+    previous = autocast_dtype()
+    autocast_code = -1 if dtype is None else dtype_code(dtype)
     return previous
 
 
@@ -66,17 +85,22 @@ cdef class Op:
             functions are ``forward(x, *settings)`` and ``backward(dy, x.shape, *settings)``.
         upcast: The places of the float operands that are cast to their compute dtype first. The
             results are cast back.
+        activations: The places among those that can stay in 16 bits, on a device that has such
+            kernels. Under autocast, they alone decide the results' dtype.
+        autocasts: Whether autocast takes its float32 activations down to 16 bits.
         supports: Whether `forward` takes these arguments. If not, `composite` does.
     """
 
     def __init__(
         self, str name, forward=None, backward=None, *,
         composite=None, str kind="result", upcast=None, supports=None,
+        tuple activations=(), bint autocasts=False,
     ):
         if OPS.setdefault(name, self) is not self:
             raise ValueError(f"Op: there is already one named {name!r}")
         self.__name__, self.kind, self.upcast, self.supports = name, kind, upcast, supports
         self.forward, self.backward, self.composite = forward, backward, composite
+        self.activations, self.autocasts = activations, autocasts
 
     def __call__(self, *arguments):
         return self.dispatch(arguments)
@@ -93,20 +117,54 @@ cdef class Op:
         return self.run_upcast(arguments, False)
 
     cdef object run_upcast(self, tuple arguments, bint decompose):
-        if self.upcast is None or not needs_upcast(arguments):
+        global autocast_code
+        cdef int code = autocast_code
+        if self.upcast is None or (code < 0 and not needs_upcast(arguments)):
             return self.run(arguments, decompose)
+        if code < 0:
+            return self.run_cast(arguments, decompose, self.upcast)
+        if self.autocasts:
+            arguments = tuple([
+                autocast(x) if place in self.activations else x for place, x in enumerate(arguments)
+            ])
+        autocast_code = -1  # the ops within this one get the dtypes that it asks for
+        try:
+            return self.run_cast(arguments, decompose, self.activations or self.upcast)
+        finally:
+            autocast_code = code
+
+    cdef object run_cast(self, tuple arguments, bint decompose, object deciding):
+        """The results get the common dtype of the operands at the `deciding` places."""
         cdef list values = list(arguments)
         cdef int dtype = -1, own
-        for place, x in enumerate(arguments):
-            if isinstance(x, Tensor) and place in self.upcast and x._is_float:
-                own, values[place] = (<Tensor>x).view.dtype, upcast(x)
+        floats = {
+            place: x for place, x in enumerate(arguments)
+            if isinstance(x, Tensor) and place in self.upcast and x._is_float
+        }
+        for place, x in floats.items():
+            if place in deciding:
+                own = (<Tensor>x).view.dtype
                 dtype = own if dtype < 0 else cs_promote(dtype, own)
+        kept = self.activations if not decompose and self.takes_as_is(arguments, dtype) else ()
+        for place, x in floats.items():
+            values[place] = x if place in kept else upcast(x)
         result = self.run(tuple(values), decompose)
         if dtype < 0:
             return result
         if isinstance(result, tuple):
             return tuple([cast_back(y, dtype) for y in result])
         return cast_back(result, dtype)
+
+    cdef bint takes_as_is(self, tuple arguments, int dtype) except -1:
+        """Whether the activations all have this dtype, and the kernels can read it."""
+        for place in self.activations:
+            if (<Tensor?>arguments[place]).view.dtype != dtype:
+                return False
+        return (
+            self.activations
+            and (<Tensor>arguments[0]).memory.device._has_16_bit_kernels
+            and (self.forward is None or self.composite is None or self.has_kernel_for(arguments))
+        )
 
     cdef object run(self, tuple arguments, bint decompose):
         # This is settled before any launch, since a recorder cannot take one back.
@@ -165,3 +223,13 @@ cdef Tensor cast_back(Tensor y, int dtype):
 def upcast(Tensor x not None):
     """`x` in the dtype that kernels compute it in."""
     return cast(x, cs_compute_dtype(x.view.dtype))
+
+
+def autocast(Tensor x not None):
+    """`x` as a product would take it."""
+    return cast(x, autocast_code) if autocast_code >= 0 and x.view.dtype == CS_FLOAT32 else x
+
+
+def undo_autocast(Tensor x not None):
+    """For a function whose result could overflow in 16 bits, or needs more digits."""
+    return cast(x, CS_FLOAT32) if x.view.dtype == autocast_code else x

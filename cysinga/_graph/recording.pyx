@@ -5,6 +5,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
 
 from cysinga._engine.autograd cimport is_grad_enabled
+from cysinga._engine.op cimport autocast_dtype
 from cysinga._core cimport (
     Block,
     Device,
@@ -440,7 +441,7 @@ cdef class RecordingCache:
             return self.within_recording(arguments)
         if not enabled:
             return self.function(*arguments)
-        key = settings, is_grad_enabled(), describe(arguments, tensors)
+        key = settings, is_grad_enabled(), autocast_dtype(), describe(arguments, tensors)
         for entry in entries:
             if entry.key != key or not entry.applies():
                 continue

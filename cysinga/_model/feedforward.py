@@ -1,7 +1,7 @@
 """The sequential model."""
 
 import warnings
-from typing import Self
+from typing import Any, Self
 
 from cysinga._io.config import saveable
 from cysinga._model.model import Model
@@ -33,7 +33,12 @@ class FeedForwardNet(Chain, Model):
     """
 
     def compile(
-        self, optimizer: Optimizer | None, loss: Criterion, metrics: Metrics = None
+        self,
+        optimizer: Optimizer | None,
+        loss: Criterion,
+        metrics: Metrics = None,
+        *,
+        mixed_precision: Any = None,
     ) -> Self:
         last = self[-1] if self._keys else None
         if isinstance(last, Softmax) and isinstance(loss, SoftmaxCrossEntropy):
@@ -48,7 +53,7 @@ class FeedForwardNet(Chain, Model):
                 "another; drop the layer",
                 stacklevel=2,
             )
-        return super().compile(optimizer, loss, metrics)
+        return super().compile(optimizer, loss, metrics, mixed_precision=mixed_precision)
 
     def _score_kind(self) -> ScoreKind | None:
         last = self[-1] if self._keys else None

@@ -13,10 +13,12 @@ from typing import Any, Self
 from cysinga import autograd, tensor
 from cysinga._distributed.shards import count_of
 from cysinga._engine import parallel
+from cysinga._engine.autocast import autocast, checked_name
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
 from cysinga._graph.replayer import Replayer, WarnOnce
 from cysinga._model import fileformat
+from cysinga._model import mixed_precision as mixed
 from cysinga._model.class_names import ClassNames
 from cysinga._model.history import History
 from cysinga._model.objective import Criterion, Means, Metrics, Objective, Totals
@@ -130,7 +132,7 @@ class Model(Layer):
             with running_as(self.preprocessing):
                 inputs, named = tree_map(self.preprocessing, (inputs, named), data=True)
             if (scaling := self._target_scaling()) is not None:
-                outputs = super().__call__(*inputs, **named)
+                outputs = mixed.in_float32(super().__call__(*inputs, **named))
                 with running_as(scaling):
                     return scaling._in_target_units(outputs)
         return super().__call__(*inputs, **named)
@@ -159,14 +161,25 @@ class Model(Layer):
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | None) -> None:
+        self._use(optimizer, self._objective)
+
+    def _use(self, optimizer: Optimizer | None, objective: Objective | None) -> None:
         if not isinstance(optimizer, Optimizer | None):
             raise TypeError(f"compile: expected an optimizer such as opt.SGD(), not {optimizer!r}")
+        mixed_precision = None if objective is None else objective.mixed_precision
+        mixed.require_compatible(optimizer, mixed_precision)
         if optimizer is not None:
             optimizer._bind(self)
-        self._optimizer = optimizer
+            mixed.set_loss_scale(optimizer, mixed_precision)
+        self._optimizer, self._objective = optimizer, objective
 
     def compile(
-        self, optimizer: Optimizer | None, loss: Criterion, metrics: Metrics = None
+        self,
+        optimizer: Optimizer | None,
+        loss: Criterion,
+        metrics: Metrics = None,
+        *,
+        mixed_precision: Any = None,
     ) -> Self:
         """Choose the optimizer, the loss and the metrics. It runs nothing, and returns the model.
 
@@ -176,6 +189,8 @@ class Model(Layer):
             loss: A function of (outputs, targets) that gives the batch's mean, or one value per
                 sample.
             metrics: Functions of the same kind: one, a list, or a dict by name.
+            mixed_precision: "bfloat16" or "float16", to train with activations of that dtype
+                where they would be float32. The weights, `evaluate` and `predict` do not change.
 
         Example:
             >>> net = cs.FeedForwardNet([layer.Linear(3)])
@@ -184,8 +199,8 @@ class Model(Layer):
             0.01
         """
         objective = Objective(loss, metrics)
-        self.optimizer = optimizer
-        self._objective = objective
+        objective.mixed_precision = checked_name("compile: mixed_precision", mixed_precision)
+        self._use(optimizer, objective)
         return self
 
     @with_hints
@@ -404,11 +419,11 @@ class Model(Layer):
             optimizer.zero_grad()
         ddp = optimizer._ddp if isinstance(optimizer, DistOpt) else None
         if ddp is None:
-            means = self._evaluate_step(objective, x, y)
+            means = self._evaluate_step(objective, x, y, objective.mixed_precision)
         else:
             ddp.has_rebalanced = False
             with parallel.rng(per_rank=True):
-                means = self._evaluate_step(objective, x, y)
+                means = self._evaluate_step(objective, x, y, objective.mixed_precision)
             weight = objective.loss_weight(means, 0)
             if isinstance(weight, Tensor) and not ddp.has_rebalanced:  # as the library's losses do
                 means[0] = ddp.rebalanced(means[0], weight)
@@ -417,13 +432,24 @@ class Model(Layer):
                 f"{self._title}: the loss depends on no parameter that can be trained; they may "
                 "all be frozen or be made inside forward, or no_grad may be in force"
             )
-        means[0].backward()
-        optimizer._launch()
+        scale = optimizer._loss_scale
+        (means[0] if scale is None else means[0] * scale.on(means[0].device)).backward()
+        if scale is not None and optimizer._given is not None:
+            own = set(optimizer._given)
+            scale.divide([p.grad for p in self._live_parameters() if p not in own])
+        optimizer._launch(scale)
         means[0] = means[0].detach()
         return means
 
-    def _evaluate_step(self, objective: Objective, x: Any, y: Any) -> Means:
-        return objective.compute(self._predict_step(x), y, self._target_scaling())
+    def _evaluate_step(
+        self, objective: Objective, x: Any, y: Any, mixed_precision: str | None = None
+    ) -> Means:
+        if mixed_precision is None:
+            outputs = self._predict_step(x)
+        else:
+            with autocast(mixed_precision):
+                outputs = mixed.in_float32(self._predict_step(x))
+        return objective.compute(outputs, y, self._target_scaling())
 
     def _target_scaling(self) -> Preprocessing | None:
         scaling = self.preprocessing

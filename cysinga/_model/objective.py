@@ -28,6 +28,7 @@ class Objective:
     """The loss and the named metrics."""
 
     _unwatched = ()
+    mixed_precision: str | None = None  # of the outputs that training computes it from
 
     def __init__(self, loss: Criterion, metrics: Metrics) -> None:
         self.loss = _checked("the loss", loss)

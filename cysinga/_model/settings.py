@@ -48,6 +48,7 @@ def of_training(state: TrainState) -> Settings:
         "class_names": _plain(checked_class_names(state.model.class_names)),
         _PREPROCESSING: _checksum(_plain(state.model.preprocessing)),
         "precision": get_matmul_precision(),
+        "mixed_precision": state.objective.mixed_precision,
         "frozen": [name for name, layer in layers if layer._frozen],
         "untrained": [n for n, p in parts if isinstance(p, Parameter) and not p.requires_grad],
         **{_layer_key(name): _layer_settings(layer) for name, layer in layers},
@@ -63,7 +64,7 @@ def conflicts(first: Settings, latest: Settings, given: Settings) -> list[str]:
         _difference(name, first.get(name), given.get(name))
         for name in first | given
         if given.get(name) not in (first.get(name), latest.get(name))
-        and (name in first or name.startswith(_LAYER))  # not one of a later release
+        and (name in first or name.startswith((_LAYER, "mixed_")))  # not one of a later release
         and name != "precision"  # `restore` sets it
         and not (name in ("frozen", "untrained") and not given[name])
         and (name in given or not name.startswith(_PARAMETER))  # its size is not known yet

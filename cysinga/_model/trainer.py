@@ -189,6 +189,8 @@ class Trainer:
 
     def _diverged(self, what: str, epoch: int) -> NoReturn:
         advice = "lower the learning rate, or look for NaN in the data"
+        if self._state.objective.mixed_precision == "float16":
+            advice = f"float16 ends at 65,504, so try mixed precision in bfloat16, or {advice}"
         if isinstance(self._state.objective.loss, CrossEntropy):
             advice = (
                 "CrossEntropy takes probabilities, and raw scores need SoftmaxCrossEntropy. "

@@ -44,7 +44,10 @@ def require_tensor(name: str, value: object, role: str = "the input") -> None:
 
 
 def require_floats(name: str, **tensors: Tensor | None) -> None:
-    """The first is a float tensor, and the others, if given, have its dtype."""
+    """The first is a float tensor, and the others, if given, have its dtype.
+
+    Under autocast, its dtype and float32 go together.
+    """
     first_role, first = next(iter(tensors.items()))
     require_tensor(name, first, first_role)
     assert first is not None
@@ -53,7 +56,8 @@ def require_floats(name: str, **tensors: Tensor | None) -> None:
     for role, tensor in tensors.items():
         if tensor is not None:
             require_tensor(name, tensor, role)
-            if tensor.dtype is not first.dtype:
+            is_same = tensor.dtype is first.dtype
+            if not is_same and {tensor.dtype, first.dtype} != {float32, autocast_dtype()}:
                 raise TypeError(
                     f"{name}: {role} is {tensor.dtype}, but {first_role} is {first.dtype}"
                 )

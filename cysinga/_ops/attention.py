@@ -95,7 +95,14 @@ def _composite(
 
 
 ATTENTION = Op(
-    "attention", _forward, _backward, composite=_composite, upcast=(0, 1, 2), supports=_supports
+    "attention",
+    _forward,
+    _backward,
+    composite=_composite,
+    upcast=(0, 1, 2),
+    supports=_supports,
+    activations=(0, 1, 2),
+    autocasts=True,
 )
 
 

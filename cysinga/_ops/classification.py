@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cysinga._core import Tensor, empty, empty_like, launch
-from cysinga._engine.op import ALL, Op, primitive, upcast
+from cysinga._engine.op import ALL, Op, primitive, undo_autocast, upcast
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Shape,
@@ -63,7 +63,8 @@ SOFTMAX = Op(
 
 def _softmax(name: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
     require_tensor(name, x)
-    return SOFTMAX(as_type(x, float_for(x.dtype)), one_axis(name, axis, x.ndim), logarithm)
+    x = undo_autocast(as_type(x, float_for(x.dtype)))
+    return SOFTMAX(x, one_axis(name, axis, x.ndim), logarithm)
 
 
 @method

@@ -3,11 +3,11 @@
 import math
 from typing import Any, Literal, NamedTuple
 
-from cysinga._core import Tensor, empty, launch
+from cysinga._core import Tensor, compute_dtype, empty, launch
 from cysinga._engine.op import ALL, Op
 from cysinga._ops.arguments import Shape, ShapeLike, require_floats
-from cysinga._ops.copies import channels_last, contiguous
-from cysinga._ops.reductions import sum
+from cysinga._ops.copies import as_type, channels_last, contiguous
+from cysinga._ops.shapes import reduce
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
 from cysinga._ops.views import reshape
 from cysinga._utils.validate import per_axis, whole_number
@@ -32,7 +32,8 @@ class Geometry(NamedTuple):
 
 def _run(kernel: str, shape: Shape, geometry: Geometry, a: Tensor, b: Tensor, *bias: Any) -> Tensor:
     (strides, pads, dilations, _, groups), is_image = geometry, kernel != "conv2d_filter_gradient"
-    result = empty((*shape[:2], *as_pair(shape[2:], 1)), a.dtype, a.device, channels_last=is_image)
+    dtype = a.dtype if is_image else compute_dtype(a.dtype)
+    result = empty((*shape[:2], *as_pair(shape[2:], 1)), dtype, a.device, channels_last=is_image)
     if a.size and b.size:
         ints = *as_pair(strides, 1), *as_pair(pads, 0), *as_pair(dilations, 1), groups, algorithms
         launch(kernel, (result,), (as_images(a), as_images(b), *bias), ints)
@@ -48,7 +49,9 @@ def _save(context: Any, x: Tensor, weight: Tensor, geometry: Geometry) -> None:
 
 
 def _bias_gradient(context: Any, dy: Tensor) -> Tensor | None:
-    return sum(dy, (0, *range(2, dy.ndim))) if context.needs_input_grad[2] else None
+    if not context.needs_input_grad[2]:
+        return None
+    return reduce("sum", dy, (0, *range(2, dy.ndim)), compute_dtype(dy.dtype), keepdims=False)
 
 
 def _forward(
@@ -77,7 +80,7 @@ def _transpose_forward(
     x, geometry = channels_last(x), geometry._replace(strides=tuple(strides))
     _save(context, x, weight, geometry)
     y = _run("conv2d_input_gradient", shape, geometry, x, weight)
-    return y if bias is None else y + reshape(bias, -1, *[1] * len(strides))
+    return y if bias is None else y + reshape(as_type(bias, y.dtype), -1, *[1] * len(strides))
 
 
 def _transpose_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -88,8 +91,15 @@ def _transpose_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dweight, dbias
 
 
-CONV = Op("conv", _forward, _backward, upcast=ALL)
-CONV_TRANSPOSE = Op("conv_transpose", _transpose_forward, _transpose_backward, upcast=ALL)
+CONV = Op("conv", _forward, _backward, upcast=ALL, activations=(0,), autocasts=True)
+CONV_TRANSPOSE = Op(
+    "conv_transpose",
+    _transpose_forward,
+    _transpose_backward,
+    upcast=ALL,
+    activations=(0,),
+    autocasts=True,
+)
 
 
 def _check_operands(

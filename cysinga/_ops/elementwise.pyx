@@ -4,7 +4,7 @@ cimport cython
 from libc.math cimport INFINITY
 
 from cysinga._engine.autograd cimport Context, close_record, open_record, wants_record
-from cysinga._engine.op cimport Op
+from cysinga._engine.op cimport Op, autocast_dtype
 from cysinga._core cimport Tensor, allocate, copy_of, dtype_code, launch, resolve_device
 from cysinga._launch cimport (
     CS_BFLOAT16,
@@ -33,6 +33,11 @@ cdef tuple integer_ranges = tuple([
     for code, dtype in enumerate(DTYPES)
 ])
 cdef tuple numpy_types = (np.ndarray, np.generic)
+
+# Under autocast, as in PyTorch. Their results or their gradients outgrow float16.
+NEED_FLOAT32 = frozenset(
+    "cosh cube exp expm1 log log10 log1p log2 power reciprocal rsqrt sinh square tan".split()
+)
 
 KERNELS = {}  # every kernel of the table, and whether its result has the dtype that it computes in
 
@@ -103,14 +108,14 @@ cdef Tensor allocate_result(str name, tuple operands, int dtype):
 
 @cython.final
 cdef class Elementwise(Op):
-    cdef bint to_float, compares, logical
+    cdef bint to_float, compares, logical, undoes_autocast
     cdef int dtypes  # a bit for each that it computes in
     cdef tuple gradients  # for each operand, its kernel (None to pass g on) and what that reads
 
     def __init__(self, row):
         Op.__init__(self, row.name, None, self.differentiate)
         self.to_float, self.compares = row.rule == "float", row.rule == "compare"
-        self.logical = row.rule == "logical"
+        self.logical, self.undoes_autocast = row.rule == "logical", row.name in NEED_FLOAT32
         self.dtypes = sum([1 << n for n, it in enumerate(TABLE) if it.kind in KINDS[row.rule]])
         self.gradients = tuple([
             (None if gradient == "g" else row.gradient_kernel(place), variables_in(gradient))
@@ -189,6 +194,8 @@ cdef class Elementwise(Op):
             widest = CS_FLOAT32
         elif widest == CS_BOOL and has_int:
             widest = CS_INT64
+        elif self.undoes_autocast and DTYPES[widest] is autocast_dtype():
+            widest = CS_FLOAT32
         if not self.dtypes >> widest & 1:
             raise TypeError(f"{self.__name__}: not defined for {DTYPES[widest]} operands")
         if has_number:

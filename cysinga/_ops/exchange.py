@@ -11,7 +11,15 @@ from cysinga._core import DTYPES, Device, Tensor, bind, copy_of, empty, host_dev
 from cysinga._engine.observer import graph_break, host_read
 from cysinga._engine.op import primitive
 from cysinga._ops import host, transfers  # noqa: F401
-from cysinga._ops.arguments import DType, Operand, bfloat16, float16, float32, method, require_tensor
+from cysinga._ops.arguments import (
+    DType,
+    Operand,
+    bfloat16,
+    float16,
+    float32,
+    method,
+    require_tensor,
+)
 
 # The ufunc behind each of an array's operators, and the tensor's method that answers it.
 _REFLECTED = {

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from cysinga._core import Tensor, alias, empty, empty_like, launch
+from cysinga._core import Tensor, alias, compute_dtype, empty, empty_like, launch
 from cysinga._engine import parallel
 from cysinga._engine.autograd import check_writable
 from cysinga._engine.op import ALL, Op, composite, primitive, upcast
@@ -59,7 +59,7 @@ def _lrn_composite(x: Tensor, size: int, constants: tuple[float, ...]) -> Any:
     return x / (k + total * (alpha / size)) ** beta
 
 
-LRN = Op("lrn", _lrn_forward, _lrn_backward, composite=_lrn_composite, upcast=ALL)
+LRN = Op("lrn", _lrn_forward, _lrn_backward, composite=_lrn_composite, upcast=ALL, activations=(0,))
 
 
 def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
@@ -193,7 +193,7 @@ def batch_norm(
     return _batch_norm_training(x, weight, bias, running, (momentum, eps), is_shard)
 
 
-@composite("batch_norm_inference", upcast=ALL)
+@composite("batch_norm_inference", upcast=ALL, activations=(0,))
 def batch_norm_inference(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, eps: float
 ) -> Tensor:
@@ -203,7 +203,7 @@ def batch_norm_inference(
     return NORMALIZE(x, weight, bias, Statistics(mean, scale, 0, eps))
 
 
-@composite("batch_norm_training", upcast=ALL)
+@composite("batch_norm_training", upcast=ALL, activations=(0,))
 def _batch_norm_training(
     x: Tensor,
     weight: Tensor | None,
@@ -225,7 +225,7 @@ def _statistics(
     x: Tensor, shape: ShapeLike, width: int, running: list[Tensor], constants: tuple[float, float]
 ) -> tuple[Tensor, Tensor]:
     """The mean and 1 / std. `constants` are the momentum of the `running` ones, and eps."""
-    mean, scale = empty(shape, x.dtype, x.device), empty(shape, x.dtype, x.device)
+    mean, scale = (empty(shape, compute_dtype(x.dtype), x.device) for _ in range(2))
     working = [contiguous(upcast(vector)) for vector in running]
     if x.size:
         outputs = mean, scale, *(working or (None, None))
@@ -236,7 +236,7 @@ def _statistics(
     return mean, scale
 
 
-@composite("group_norm", upcast=ALL)
+@composite("group_norm", upcast=ALL, activations=(0,))
 def normalize_groups(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
 ) -> Tensor:

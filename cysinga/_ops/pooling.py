@@ -9,7 +9,7 @@ import numpy as np
 
 from cysinga._core import Tensor, empty, empty_like, launch
 from cysinga._engine.op import ALL, Op
-from cysinga._ops.arguments import Shape, ShapeLike, float32, int32, int64, require_floats
+from cysinga._ops.arguments import Shape, ShapeLike, float64, int32, int64, require_floats
 from cysinga._ops.copies import channels_last
 from cysinga._ops.reductions import mean
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
@@ -34,7 +34,7 @@ def _forward(context: Any, x: Tensor, kind: str, sizes: Shape, window: Window) -
     outputs: tuple[Tensor | None, ...] = (y,)
     if kind == "max":
         wanted = context.needs_input_grad[0]
-        outputs = y, empty_like(y, int32 if y.dtype is float32 else int64) if wanted else None
+        outputs = y, empty_like(y, int64 if y.dtype is float64 else int32) if wanted else None
     size, strides, pads, count_padding = window
     height = int(any(strides))
     ints = *as_pair(strides, height), *as_pair(pads, 0), *as_pair(size, height), count_padding
@@ -51,7 +51,7 @@ def _backward(context: Any, dy: Tensor) -> Tensor:
     return from_images(dx, dy.ndim - 2)
 
 
-POOL = Op("pool", _forward, _backward, upcast=ALL)
+POOL = Op("pool", _forward, _backward, upcast=ALL, activations=(0,))
 
 
 def _require_few_pixels(name: str, x: Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from cysinga._core import Tensor, bind, compute_dtype, empty, launch, promote_types
 from cysinga._engine.op import ALL, Op, composite
 from cysinga._ops.arguments import (
+    DType,
     Operand,
     Shape,
     broadcast_shapes,
@@ -45,14 +46,14 @@ def _for_blas(x: Tensor) -> Tensor:
     return contiguous(x)
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias, for matrices or batches of one dtype that the kernels have. Records nothing."""
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: DType | None = None) -> Tensor:
+    """a @ b + bias, for matrices or batches of dtypes that the kernels have. Records nothing."""
     *a_batch, rows, inner = a.shape
     *b_batch, _, columns = b.shape
     if max(rows, inner, columns) > _BLAS_LIMIT:
         raise ValueError(f"matmul: BLAS takes no axis over 2**31 - 1, as in {a.shape} @ {b.shape}")
     batch = broadcast_shapes("matmul", tuple(a_batch), tuple(b_batch)) if a_batch or b_batch else ()
-    result = empty((*batch, rows, columns), a.dtype, a.device)
+    result = empty((*batch, rows, columns), dtype or a.dtype, a.device)
     if inner == 0:
         launch("copy", (result,), (0 if bias is None else bias,))
     else:
@@ -83,7 +84,7 @@ def _bmm_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | Non
     )
 
 
-BMM = Op("matmul", _bmm_forward, _bmm_backward)
+BMM = Op("matmul", _bmm_forward, _bmm_backward, upcast=ALL, activations=(0, 1), autocasts=True)
 
 
 def _pair(name: str, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
@@ -133,6 +134,8 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim > 2 and b.ndim == 2:  # one large product, and no sum over the batch going back
         return reshape(_matmul(flatten(a, 0, -2), b), (*a.shape[:-1], b.shape[1]))
     if a.dtype is b.dtype and a.dtype in _KERNEL_DTYPES:
+        return BMM(a, b)
+    if a._is_float and b._is_float and compute_dtype(a.dtype) is compute_dtype(b.dtype):
         return BMM(a, b)
     dtype = promote_types(a.dtype, b.dtype)
     working = promote_types(compute_dtype(dtype), int32)
@@ -210,12 +213,14 @@ def _linear_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), rows = context.saved_tensors, _as_matrix(dy)
     return (
         None if weight is None else _with_batch(product(rows, weight), dy.shape[:-1]),
-        None if x is None else product(_flipped(rows), x),
+        None if x is None else product(_flipped(rows), x, None, compute_dtype(x.dtype)),
         rows if context.needs_input_grad[2] else None,
     )
 
 
-LINEAR = Op("linear", _linear_forward, _linear_backward, upcast=ALL)
+LINEAR = Op(
+    "linear", _linear_forward, _linear_backward, upcast=ALL, activations=(0,), autocasts=True
+)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

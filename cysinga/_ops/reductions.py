@@ -5,13 +5,14 @@ import math
 from typing import Any
 
 from cysinga._core import Tensor, compute_dtype
-from cysinga._engine.op import ALL, Op, composite, primitive, upcast
+from cysinga._engine.op import ALL, Op, autocast_dtype, composite, primitive, undo_autocast, upcast
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Axes,
     DType,
     Shape,
     bool_,
+    float32,
     float64,
     float_for,
     int64,
@@ -80,7 +81,8 @@ def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """
     if type(x) is not Tensor:  # on a small tensor, even this call would show
         require_tensor("sum", x)
-    return SUM(x, some_axes("sum", axis, x.ndim), x.dtype if x._is_float else int64, 1, keepdims)
+    dtype = float32 if x.dtype is autocast_dtype() else x.dtype if x._is_float else int64
+    return SUM(x, some_axes("sum", axis, x.ndim), dtype, 1, keepdims)
 
 
 @method
@@ -128,7 +130,8 @@ def _variance(name: str, x: Tensor, axis: Axes, ddof: float, keepdims: bool) -> 
 @method
 def var(x: Tensor, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The variance, with the divisor ``count - ddof``. As in NumPy, `ddof` is 0 by default."""
-    return as_type(_variance("var", x, axis, ddof, keepdims), float_for(x.dtype))
+    variance = _variance("var", x, axis, ddof, keepdims)
+    return variance if x.dtype is autocast_dtype() else as_type(variance, float_for(x.dtype))
 
 
 @method
@@ -154,7 +157,7 @@ PROD = Op("prod", _prod_forward, _prod_backward)
 def prod(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The product. Integers and bools give int64."""
     axes = _axes("prod", x, axis)
-    return _finish(PROD(x, axes), axes, keepdims)
+    return _finish(PROD(undo_autocast(x), axes), axes, keepdims)
 
 
 def _extreme_forward(context: Any, x: Tensor, axes: Shape, kernel: str) -> Tensor:
@@ -241,7 +244,7 @@ def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """``log(sum(exp(x)))``, without overflow."""
     axes = _axes("logsumexp", x, axis)
-    return _finish(_logsumexp(as_type(x, float_for(x.dtype)), axes), axes, keepdims)
+    return _finish(_logsumexp(undo_autocast(as_type(x, float_for(x.dtype))), axes), axes, keepdims)
 
 
 @composite("logsumexp", upcast=ALL)
@@ -292,7 +295,7 @@ def norm(
     a column and of a row, and -1 and -inf the smallest.
     """
     axes = _axes("norm", x, axis)
-    values = as_type(x, float_for(x.dtype))
+    values = undo_autocast(as_type(x, float_for(x.dtype)))
     order = 2 if ord is None else real_number("norm", "ord", ord)
     if ord is None or len(axes) != 2:
         result = vector_norm(values, order, axes)

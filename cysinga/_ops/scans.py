@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cysinga._core import Tensor, empty, launch
-from cysinga._engine.op import Op
+from cysinga._engine.op import Op, undo_autocast
 from cysinga._ops.arguments import Shape, float64, int64, method
 from cysinga._ops.copies import as_type, assign
 from cysinga._ops.creation import ones_like, zeros_like
@@ -79,10 +79,12 @@ CUMPROD = Op("cumprod", _cumprod_forward, _cumprod_backward)
 @method
 def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
     """The running sum along an axis, or of the flattened tensor, kept in 64 bits."""
-    return CUMSUM(*along_one_axis("cumsum", x, axis))
+    x, axis = along_one_axis("cumsum", x, axis)
+    return CUMSUM(undo_autocast(x), axis)
 
 
 @method
 def cumprod(x: Tensor, axis: int | None = None) -> Tensor:
     """The running product along an axis, or of the flattened tensor, kept in 64 bits."""
-    return CUMPROD(*along_one_axis("cumprod", x, axis))
+    x, axis = along_one_axis("cumprod", x, axis)
+    return CUMPROD(undo_autocast(x), axis)

@@ -1,4 +1,7 @@
-"""The optimizers' fused updates. A float64 `factor` multiplies the gradient before all else."""
+"""The optimizers' fused updates. A float64 `factor` multiplies the gradient before all else.
+
+If it is negative, the update changes nothing: that is how a step is skipped without the host.
+"""
 
 from typing import Any
 
@@ -42,15 +45,16 @@ def adaptive_update(
     decay: float = 0.0,
     decoupled_decay: float = 0.0,
     factor: Tensor | None = None,
+    is_taken: Tensor | None = None,
 ) -> None:
     """A step that is divided by the root of the gradient's accumulated `squares`.
 
     `rates` holds lr, momentum and the share of `squares` that is kept, as float64. Adam needs a
-    `velocity`, and a `count` of its earlier steps, which is raised. An `extra` is the largest
-    `squares` so far for Adam, and the gradient's running mean for RMSProp.
+    `velocity`, and a `count` of its earlier steps, which is raised if the step `is_taken`. An
+    `extra` is the largest `squares` so far for Adam, and the gradient's running mean for RMSProp.
     """
     if count is not None:
-        launch("add", (count,), (count, 1), _IN_INT64)
+        launch("add", (count,), (count, 1 if is_taken is None else is_taken), _IN_INT64)
     reals = (lr_mult, decay, decoupled_decay, eps)
     state = squares, velocity, extra
     _update("adaptive_update", value, state, gradient, (rates, count, factor), rule, reals)

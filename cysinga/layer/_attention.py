@@ -6,6 +6,7 @@ from typing import Any
 
 from cysinga import functional, initializer, tensor
 from cysinga._core import compute_dtype
+from cysinga._engine.op import autocast
 from cysinga._io.config import saveable
 from cysinga._ops.attention import as_addend, attention_weights
 from cysinga._utils import validate
@@ -144,7 +145,7 @@ class MultiheadAttention(LazyLayer, SequenceLayer):
             raise ValueError(f"{self._title}: kdim and vdim are {wanted}, unlike {shapes}")
         # An input that is given twice is laid out once.
         ready = {id(x): x for x in (query, key, value)}
-        ready = {number: x.as_type(self.dtype).contiguous() for number, x in ready.items()}
+        ready = {number: autocast(self._cast(x)).contiguous() for number, x in ready.items()}
         return [ready[id(x)] for x in (query, key, value)]
 
     def _projections(self) -> tuple[list[Any], list[Any]]:

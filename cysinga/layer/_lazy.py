@@ -12,6 +12,7 @@ from cysinga._core import observer
 from cysinga._dtypes import TABLE
 from cysinga._engine import parallel
 from cysinga._engine.observer import unobserved
+from cysinga._engine.op import autocast_dtype
 from cysinga._io.config import is_saveable
 from cysinga._io.state import shape_of
 from cysinga._utils import validate
@@ -117,7 +118,12 @@ class LazyLayer(Layer):
                 f"{self._title}: {self._size_name} is {size}, but the input of shape {shape} "
                 f"has {shape[axis]}"
             )
-        return x if x.dtype is self.dtype else x.as_type(self.dtype)
+        return x if x.dtype is self.dtype else self._cast(x)
+
+    def _cast(self, x: Tensor) -> Tensor:
+        """To this layer's dtype, unless autocast has chosen that of `x`."""
+        is_autocast = x.dtype is autocast_dtype() and self.dtype == tensor.float32
+        return x if is_autocast else x.as_type(self.dtype)
 
     def _parameter(
         self, role: str, shape: tuple[int, ...], device: Device | None, default: Any

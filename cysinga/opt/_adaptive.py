@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from cysinga._ops.updates import ADAGRAD, ADAM, RMSPROP, adaptive_update
 from cysinga._utils import validate
 from cysinga._utils.hints import init_with_hints
-from cysinga.opt._gradients import Constraint
+from cysinga.opt._gradients import Constraint, Scaling
 from cysinga.opt._optimizer import HostValue, MomentumOptimizer, Optimizer, Rate
 from cysinga.tensor import Tensor
 
@@ -19,7 +19,7 @@ class _Adaptive(Optimizer):
         self,
         parameter: Tensor,
         gradient: Tensor,
-        factor: Tensor | None,
+        scaling: Scaling,
         lr_mult: float,
         decay: float,
     ) -> None:
@@ -33,7 +33,8 @@ class _Adaptive(Optimizer):
             state.get("peak" if self._rule == ADAM else "mean"),
             state.get("step"),
             self._rates_on(parameter.device),
-            factor=factor,
+            factor=scaling.factor,
+            is_taken=scaling.is_taken,
             lr_mult=lr_mult,
             eps=self.eps,
             decay=0.0 if self._decouples_decay else decay,

@@ -10,6 +10,7 @@ from cysinga._distributed.all_reduce import AllReduce
 from cysinga._distributed.buckets import Buckets, Compression
 from cysinga._engine.observer import on_host, unobserved
 from cysinga._engine.pytree import tree_leaves
+from cysinga.opt._loss_scale import LossScale
 from cysinga.opt._optimizer import Optimizer
 from cysinga.tensor import Tensor
 
@@ -113,8 +114,12 @@ class DistOpt(Optimizer):
     def _parameters(self) -> Sequence[Tensor]:
         return self.optimizer._parameters()
 
-    def _launch(self) -> None:
-        self.optimizer._launch()
+    @property
+    def _loss_scale(self) -> LossScale | None:  # type: ignore[override]
+        return self.optimizer._loss_scale
+
+    def _launch(self, loss_scale: LossScale | None = None) -> None:
+        self.optimizer._launch(loss_scale)
 
     def _bind(self, owner: Any) -> None:
         self.optimizer._bind(owner)

@@ -1,6 +1,7 @@
 """Regularizers and constraints. The constraint comes first, so it never scales the decay."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from cysinga import tensor
 from cysinga._io.config import Configurable, saveable
@@ -89,15 +90,35 @@ class ClipGlobalNorm(Configurable):
     def _factors(self, gradients: Sequence[Tensor]) -> dict[Device, Tensor]:
         """The float64 factor on each of their devices. An update applies it as it reads them."""
         device = gradients[0].device
-        squares = [_sum_of_squares(gradient) for gradient in gradients]
-        first, *others = (part if part.device is device else part.clone(device) for part in squares)
-        norm = tensor.sqrt(sum(others, first))
+        norm = tensor.sqrt(joint_squares(gradients))
         factor = tensor.minimum(self.max_norm / (norm + 1e-6), 1)
         devices = dict.fromkeys(gradient.device for gradient in gradients)
         return {each: factor if each is device else factor.clone(each) for each in devices}
 
 
 Constraint = Callable[[Tensor], Tensor] | ClipGlobalNorm
+
+
+class Scaling(NamedTuple):
+    """The `factor` and `is_taken` of the fused updates."""
+
+    factor: Tensor | None
+    is_taken: Tensor | None
+
+    @classmethod
+    def on(cls, device: Device, factor: Tensor | None, is_taken: Tensor | None) -> "Scaling":
+        if is_taken is None:
+            return cls(factor, None)
+        is_taken = is_taken if is_taken.device is device else is_taken.clone(device)
+        factor = tensor.ones((), tensor.float64, device=device) if factor is None else factor
+        return cls(tensor.where(is_taken, factor, -1), is_taken)
+
+
+def joint_squares(gradients: Sequence[Tensor]) -> Tensor:
+    """On the device of the first."""
+    device, squares = gradients[0].device, map(_sum_of_squares, gradients)
+    first, *others = [part if part.device is device else part.clone(device) for part in squares]
+    return sum(others, first)
 
 
 def _sum_of_squares(gradient: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from cysinga._engine.observer import graph_break, on_host, running_as, unobserve
 from cysinga._io.state import checked_state
 from cysinga._utils import validate
 from cysinga.device import Device
-from cysinga.opt._gradients import ClipGlobalNorm, Constraint
+from cysinga.opt._gradients import ClipGlobalNorm, Constraint, Scaling
+from cysinga.opt._loss_scale import STATE_NAMES, LossScale
 from cysinga.opt._schedules import Schedule
 from cysinga.tensor import Tensor
 
@@ -71,6 +72,7 @@ class Optimizer:
 
     # A replay does not depend on these: the host's half of a step deals with them.
     _unwatched: tuple[str, ...] = ("_lr", "_steps", "_epoch", "_rates", "_prepared_for", "_owner")
+    _loss_scale: LossScale | None = None  # while a model trains with it in float16
 
     def __init__(
         self,
@@ -134,6 +136,10 @@ class Optimizer:
             if parameter.requires_grad or str(index) in indices
         }
         targets = self._counters()
+        if self._loss_scale is None:  # as when training goes on in another precision
+            state = {name: value for name, value in state.items() if name not in STATE_NAMES}
+        elif STATE_NAMES[0] in state:
+            targets |= self._loss_scale.named_state()
         for index, (_, entries) in fresh.items():
             targets.update((f"{index}.{name}", target) for name, target in entries.items())
         for name, value in checked_state(state, targets).items():
@@ -165,7 +171,7 @@ class Optimizer:
 
     def _named_state(self) -> dict[str, Tensor]:
         """The state dict, without copying."""
-        named = self._counters()
+        named = self._counters() | (self._loss_scale.named_state() if self._loss_scale else {})
         for index, parameter in enumerate(self._parameters()):
             if parameter.requires_grad or parameter in self._state:
                 state = self._state_of(parameter)
@@ -226,7 +232,7 @@ class Optimizer:
         self,
         parameter: Tensor,
         gradient: Tensor,
-        factor: Tensor | None,
+        scaling: Scaling,
         lr_mult: float,
         decay: float,
     ) -> None:
@@ -250,7 +256,7 @@ class Optimizer:
                     self._rates_on(parameter.device)
                     self._state_of(parameter)
 
-    def _launch(self) -> None:
+    def _launch(self, loss_scale: LossScale | None = None) -> None:
         if parallel.active is not None:
             parallel.active.warn_if_unsummed(self._title, self._parameters())
         with running_as(self):
@@ -259,22 +265,27 @@ class Optimizer:
                 for parameter in self._parameters()
                 if parameter.requires_grad and (gradient := parameter.grad) is not None
             ]
-            factors = {}
+            factors, is_taken = {}, None
+            if loss_scale is not None and trained:
+                is_taken = loss_scale.unscale([gradient for _, gradient in trained])
             if isinstance(self.constraint, ClipGlobalNorm):
                 joint = [g for p, g in trained if not getattr(p, "constraint", None)]
                 factors = self.constraint._factors(joint) if joint else {}
+            devices = dict.fromkeys(gradient.device for _, gradient in trained)
+            scalings = {d: Scaling.on(d, factors.get(d), is_taken) for d in devices}
             for parameter, gradient in trained:
-                self._apply(parameter, gradient, factors.get(gradient.device))
+                self._apply(parameter, gradient, scalings[gradient.device])
 
-    def _apply(self, parameter: Tensor, gradient: Tensor, factor: Tensor | None) -> None:
+    def _apply(self, parameter: Tensor, gradient: Tensor, scaling: Scaling) -> None:
         spec = getattr(parameter, "__dict__", {})  # a plain tensor can be trained too
         constraint = spec.get("constraint") or self.constraint
         if callable(constraint):
-            gradient, factor = self._constrained(constraint, gradient), None
+            gradient = self._constrained(constraint, gradient)
+            scaling = Scaling.on(gradient.device, None, scaling.is_taken)
         regularizer = spec.get("regularizer")
         decay = self.weight_decay if regularizer is None else regularizer.coefficient
         decay *= spec.get("decay_mult", 1.0)
-        self._update(parameter, gradient, factor, spec.get("lr_mult", 1.0), decay)
+        self._update(parameter, gradient, scaling, spec.get("lr_mult", 1.0), decay)
 
     def _constrained(self, constraint: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
         result = constraint(gradient)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from cysinga._ops.updates import sgd_update
 from cysinga._utils import validate
 from cysinga._utils.hints import init_with_hints
-from cysinga.opt._gradients import Constraint
+from cysinga.opt._gradients import Constraint, Scaling
 from cysinga.opt._optimizer import MomentumOptimizer, Rate
 from cysinga.tensor import Tensor
 
@@ -67,10 +67,10 @@ class SGD(MomentumOptimizer):
         self,
         parameter: Tensor,
         gradient: Tensor,
-        factor: Tensor | None,
+        scaling: Scaling,
         lr_mult: float,
         decay: float,
     ) -> None:
         velocity = self._state_of(parameter).get("velocity")
-        rates = self._rates_on(parameter.device)
+        rates, factor = self._rates_on(parameter.device), scaling.factor
         sgd_update(parameter, gradient, velocity, rates, lr_mult, decay, self.nesterov, factor)

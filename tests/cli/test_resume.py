@@ -158,3 +158,13 @@ def test_overwriting_waits_until_the_new_run_can_start(houses, run, refusal):
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
     run("train --data houses.csv --epochs 1 --out run --overwrite")
     assert len(outcome("run")[1]) == 1
+
+
+def test_mixed_precision_is_one_of_a_runs_settings(run, refusal, houses):
+    said = run(
+        "train --data houses.csv --target price --epochs 2 --mixed-precision float16 --out mixed"
+    )
+    assert "with activations in float16" in said.out
+    run("train --out mixed --resume")
+    message = refusal("train --out mixed --resume --mixed-precision bfloat16")
+    assert "--mixed-precision was float16 and is now bfloat16" in message

@@ -93,7 +93,8 @@ static void update_part(void *data, int64_t task, int thread) {
 
 #define OPERAND(index) ((real *)launch->views[index].data)
 
-/* What both kernels share. The factor of the gradient is a float64, or None. */
+/* What both kernels share. The factor of the gradient is a float64, or None. A negative one skips
+ * the step. */
 static job job_of(const cs_launch *launch, span_function *update, int factor_operand) {
     const double *rates = (const double *)OPERAND(launch->outputs + 1);
     const double *factor = (const double *)OPERAND(factor_operand);
@@ -106,6 +107,7 @@ static job job_of(const cs_launch *launch, span_function *update, int factor_ope
         work.width = launch->views[0].shape[1];
         work.task_size = cs_round_up(TASK_ELEMENTS, work.width);
     }
+    if (work.factor < 0) work.size = 0;
     return work;
 }
 
