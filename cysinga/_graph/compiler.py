@@ -4,14 +4,14 @@ import os
 import threading
 from typing import Any
 
-from cysinga._core import Device
+from cysinga._core import Device, host_device
 from cysinga._graph import constants, dce, followers, fusion, gradients
 from cysinga._graph.memory import plan_memory
 from cysinga._graph.nodes import Buffer, BufferView, Node
 from cysinga._graph.recorder import Recorder, clear
 from cysinga._graph.recording import Plan, Recording
 
-# The pool marks a block that it gets back, which makes a huge page of it resident.
+# The CPU's pool marks a block that it gets back, which makes a huge page of it resident.
 LARGE_BYTES = 1 << 21
 
 # Kernels are planned more than once, and another thread must not change their settings in between.
@@ -81,7 +81,7 @@ def _release_memory(recorder: Recorder, device: Device) -> set[Buffer]:
             stored.add(buffer)
         elif buffer.role != "fixed":
             buffer.block = None
-            if buffer.size >= LARGE_BYTES:
+            if buffer.size >= LARGE_BYTES and device is host_device():
                 device._empty_pool()
     device._empty_pool()
     return stored

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from cysinga._core import Block, Device, Tensor, launch, set_observer
+from cysinga._core import Block, Device, Tensor, empty, host_device, launch, set_observer
 from cysinga._engine.observer import Observer, observed_by
 from cysinga._graph.guards import Guards
 from cysinga._graph.nodes import Buffer, BufferView, Node
 from cysinga._ops.random import GENERATORS
+
+SWEEPS_PER_DOUBLING = 16  # of the memory in use. One at each allocation would take quadratic time
 
 
 class Recorder(Observer):
@@ -25,6 +27,8 @@ class Recorder(Observer):
         self.nodes: list[Node] = []
         self.device: Device | None = None  # that of the nodes
         self.buffers: dict[Block, Buffer] = {}
+        self._resident: list[Block] = []  # the temporaries that take up a GPU's memory
+        self._bytes_before_sweep = 0
         self.arguments: list[Buffer] = []
         self.origins: dict[Buffer, int] = {}  # where in its block a given tensor starts
         self.signatures: dict[Block, int] = {}
@@ -73,6 +77,21 @@ class Recorder(Observer):
     def allocated(self, block: Block) -> None:
         self.buffers[block] = Buffer("temporary", block.size, block)
         block._defer(True)
+        if block.device is not host_device():  # where untouched memory costs nothing
+            if self._bytes_before_sweep <= 0:
+                self._release_unused()
+            self._resident.append(block)
+            self._bytes_before_sweep -= block.size
+
+    def _release_unused(self) -> None:
+        """Give back the temporaries that no tensor has any more. A graph break gets others."""
+        for block in self._resident:
+            if not block.ref_count:
+                self.buffers.pop(block).block = None
+        self._resident = [block for block in self._resident if block in self.buffers]
+        self._bytes_before_sweep = (
+            sum(block.size for block in self._resident) // SWEEPS_PER_DOUBLING
+        )
 
     def gradient_used(self, tensor: Tensor, gradient: Tensor | None, replacing: bool) -> None:
         if tensor in self.gradients or self._buffer_of(tensor._memory).role != "fixed":
@@ -123,6 +142,7 @@ class Recorder(Observer):
         for block in self.buffers:
             block._defer(False)
         self.buffers.clear()
+        self._resident.clear()
         self.overwritten.clear()
 
     def run_eagerly(self) -> None:
@@ -155,14 +175,16 @@ class Recorder(Observer):
         outputs, inputs = (tuple(map(self._tensor_at, x)) for x in (node.outputs, node.inputs))
         for output in outputs:
             if output is not None:
-                output._memory._version -= 1  # it was counted when the node was written down
+                # It was counted when the node was written down, unless its memory is new.
+                output._memory._version = max(output._memory._version - 1, 0)
         launch(node.kernel, outputs, inputs, node.ints, node.reals, node.fault)
 
     def _tensor_at(self, view: Any) -> Any:
         if not isinstance(view, BufferView):
             return view
         assert view.buffer is not None
-        assert view.buffer.block is not None
+        if view.buffer.block is None:
+            view.buffer.block = empty(view.buffer.size, "uint8", self.device)._memory
         offset = view.offset + self.origins.get(view.buffer, 0)
         return view.buffer.block._tensor(view.dtype, view.shape, view.strides, offset)
 
