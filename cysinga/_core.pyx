@@ -80,6 +80,14 @@ cdef class Device:
         """If the node is worth running a block of rows at a time, their length, or 0 for any."""
         return None
 
+    def _facts(self):
+        """For a report on the hardware and its libraries."""
+        return {}
+
+    def _fuse(self, nodes):
+        """The device's own graph passes, which come last."""
+        return nodes
+
     def _program(self, nodes, addresses, arena_size):
         """Recorded nodes made ready to run many times, and the bytes that each run needs."""
         raise NotImplementedError

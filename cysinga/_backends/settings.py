@@ -60,8 +60,8 @@ def set_matmul_precision(precision: Precision) -> None:
     Args:
         precision: "highest", the default, is float32 throughout. With "high", the product of a
             row `a` and a column `b` is within ``5e-4 * norm(a) * norm(b)`` at any scale, and a
-            NaN or an infinity makes its own row or column not finite. "medium" allows operands
-            as coarse as bfloat16, and computes as "high" does.
+            NaN or an infinity makes its own row or column not finite. On a GPU it is TF32, whose
+            worst case is twice that. "medium" allows operands as coarse as bfloat16.
 
     Example:
         >>> cs.set_matmul_precision("high")

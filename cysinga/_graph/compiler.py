@@ -97,7 +97,7 @@ def _improved(
     nodes = constants.pack_weights(nodes, device, trained)
     once, always = constants.hoist_constants(nodes)
     always = followers.recompute_batch_norm(fusion.chain_elementwise(always), device)
-    return once, followers.gather_followers(always, device)
+    return once, device._fuse(followers.gather_followers(always, device))
 
 
 def _plan(nodes: list[Node], device: Device, kept: set[Buffer]) -> Plan:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from cysinga._core import Device, launch, set_observer
 from cysinga._engine.observer import Observer, Scope, graph_break, unobserved
+from cysinga._graph.gradients import UPDATES
 from cysinga._graph.nodes import Node
 from cysinga._graph.recording import Plan
 
@@ -48,7 +49,7 @@ def _name(node: Node) -> str:
     """The kernels in it. After the first, a prime marks an elementwise gradient."""
     names = [x for s in node.stages for x in (s.absorbed if s.chain else (s.kernel, *s.absorbed))]
     short = [re.sub("_gradient_[abc]$", "'", name) for name in names]
-    return " + ".join(short) if len(names) > 1 else node.kernel
+    return " + ".join(short) if len(names) > 1 and node.kernel not in UPDATES else node.kernel
 
 
 class _Timer(Observer):

@@ -7,8 +7,8 @@ import pytest
 from cysinga import autograd, functional, graph, metric, opt, tensor
 from cysinga._backends.cpu import runtime
 from cysinga._backends.cuda import kernels  # noqa: F401
-from cysinga._backends.cuda.launcher import PLANNERS, Plan
-from cysinga._backends.cuda.program import views_of
+from cysinga._backends.cuda.launcher import PLANNERS, Launch, Options, Plan
+from cysinga._backends.cuda.program import view_of
 from cysinga._core import DTYPES, dtype_code, launch
 from cysinga._engine.observer import Observer, observed_by, unobserved
 from cysinga._ops import recurrence
@@ -17,6 +17,9 @@ from cysinga._ops.elementwise import KERNELS as ROWS
 REDUCTIONS = {"sum", "prod", "min", "max", "sum_abs", "sum_squares", "find"}
 CONVERTING = {*ROWS, *REDUCTIONS, "chain", "copy", "concatenate", "scan"}
 PREPARING = {"conv2d_prepare", "matmul_prepare"}
+# On the GPU, these operands may be the only one to have 16 bits.
+MAY_HAVE_16_BITS = {("batch_statistics", 4), ("layer_norm", 0), ("layer_norm_gradient", 7)}
+MAY_HAVE_16_BITS |= {("matmul", 1), ("softmax_cross_entropy", 2)}
 CHECKED = sorted(runtime.kernel_names() - CONVERTING)
 
 
@@ -98,7 +101,8 @@ def on_cpu(kernel, outputs, inputs, *arguments):
 
 
 def on_gpu(kernel, outputs, inputs, ints, reals, fault=None):
-    Plan(kernel, *views_of(outputs, inputs), ints, reals)
+    views, count = [view_of(*pair) for pair in enumerate((*outputs, *inputs))], len(outputs)
+    Plan(Launch(kernel, views[:count], views[count:], ints, reals), Options())
 
 
 def cases():
@@ -117,6 +121,13 @@ def test_a_wrong_dtype_in_any_operand_is_declined(kernel, dtype, run):
         for index, x in enumerate(checked):
             for wrong in [] if x is None else [each for each in DTYPES if each != x.dtype]:
                 if kernel in ("uniform", "gaussian") and not index and wrong in ("f4", "f8"):
+                    continue
+                if (
+                    run is on_gpu
+                    and x.dtype == "f4"
+                    and (kernel, index) in MAY_HAVE_16_BITS
+                    and wrong.itemsize == 2
+                ):
                     continue
                 operands = [*outputs, *inputs]
                 operands[index] = tensor.zeros(x.shape, wrong)

@@ -17,28 +17,33 @@ cdef class DeviceLock:
     It is compiled so that Ctrl-C cannot land between the steps and leave the lock held.
     """
 
-    cdef object lock, gpu, stream
+    cdef object lock, runtime, stream, has_context
+    cdef int gpu
+    cdef list earlier
 
-    def __init__(self, gpu, stream):
-        self.lock, self.gpu, self.stream = threading.RLock(), gpu, stream
+    def __init__(self, runtime, int gpu, stream, has_context):
+        self.lock, self.earlier = threading.RLock(), []
+        self.runtime, self.gpu, self.stream, self.has_context = runtime, gpu, stream, has_context
 
     def __enter__(self):
         self.lock.acquire()
         try:
-            self.gpu.__enter__()
-            try:
-                self.stream.__enter__()
-            except BaseException:
-                self.gpu.__exit__(None, None, None)
-                raise
+            earlier = self.runtime.getDevice()
+            if earlier != self.gpu:
+                self.runtime.setDevice(self.gpu)
+            self.stream.__enter__()
+            self.earlier.append(earlier)
         except BaseException:
             self.lock.release()
             raise
 
     def __exit__(self, *error):
         try:
+            earlier = self.earlier.pop()
             self.stream.__exit__(*error)
-            self.gpu.__exit__(*error)
+            # Going back to a GPU that is not in use would take a context's memory on it.
+            if earlier != self.gpu and self.has_context(earlier):
+                self.runtime.setDevice(earlier)
         finally:
             self.lock.release()
 
@@ -78,7 +83,8 @@ cdef class DeviceBridge(Device):
                 view = &(<Tensor>operand).view
                 memcpy(&words[used + 2], view.shape, 8 * view.ndim)
                 memcpy(&words[used + 2 + view.ndim], view.strides, 8 * view.ndim)
-                words[used], words[used + 1] = view.dtype, view.ndim
+                words[used] = view.dtype + 256 * (<size_t>view.data % 16)
+                words[used + 1] = view.ndim
                 used += 2 + 2 * view.ndim
                 addresses.append(<intptr_t>view.data)
                 continue

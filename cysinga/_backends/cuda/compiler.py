@@ -58,13 +58,7 @@ def _user_cache() -> Path:
 
 
 def _target(nvrtc: Any, architecture: int) -> str:
-    try:
-        known = nvrtc.getSupportedArchs()
-    except (RuntimeError, ImportError, OSError) as error:
-        raise OSError(
-            f"cuda: NVRTC, which compiles the kernels, does not load ({error}); install cysinga "
-            "with the `cuda13` or `cuda12` extra"
-        ) from None
+    known = nvrtc.getSupportedArchs()
     older = [each for each in known if each <= architecture]
     if not older:
         raise OSError(

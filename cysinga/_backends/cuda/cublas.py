@@ -7,46 +7,43 @@ from collections.abc import Sequence
 from ctypes import POINTER, c_double, c_float, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
+from cysinga._backends.cuda import libraries
 from cysinga._backends.cuda.driver import Driver
 from cysinga._backends.cuda.launcher import View
+from cysinga._backends.cuda.requirements import import_cupy
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper, and more than older GPUs need
 AS_IS, TRANSPOSED = 0, 1  # cublasOperation_t
 ALLOC_FAILED = 3  # cublasStatus_t
+DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType_t
+IN_FLOAT32, IN_FLOAT64, IN_TF32 = 68, 70, 77  # cublasComputeType_t
+ANY_ALGORITHM = -1
+NO_REDUCED_PRECISION_REDUCTION = 16  # cublasMath_t. Otherwise partial sums may have 16 bits
 
 
-def _product_parameters(real: Any, *stride: Any) -> list[Any]:
-    matrix, factor = [c_void_p, c_int, *stride], POINTER(real)
-    return [c_void_p, *[c_int] * 5, factor, *matrix, *matrix, factor, *matrix]
+def _product_parameters(*stride: Any) -> list[Any]:
+    matrix = [c_void_p, c_int, c_int, *stride]
+    return [c_void_p, *[c_int] * 5, c_void_p, *matrix, *matrix, c_void_p, *matrix, c_int, c_int]
 
 
-# A new handle is in the default math mode, in which these use no TF32.
 PARAMETERS = {
     "cublasCreate_v2": [POINTER(c_void_p)],
+    "cublasSetMathMode": [c_void_p, c_int],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
-    "cublasSgemm_v2": _product_parameters(c_float),
-    "cublasDgemm_v2": _product_parameters(c_double),
-    "cublasSgemmStridedBatched": [*_product_parameters(c_float, c_longlong), c_int],
-    "cublasDgemmStridedBatched": [*_product_parameters(c_double, c_longlong), c_int],
+    "cublasGemmEx": _product_parameters(),
+    "cublasGemmStridedBatchedEx": [*_product_parameters(c_longlong), c_int],
 }
-
-
-def open_library() -> Any:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
 
 
 @functools.cache
 def _functions() -> dict[str, Any]:
     try:
-        library = open_library()
+        library = libraries.open_cublas(import_cupy())
         functions = {name: getattr(library, name) for name in PARAMETERS}
-    except (ImportError, OSError, RuntimeError, AttributeError) as error:
-        reason = str(error).partition("\n")[0]  # the rest lists each folder that was searched
+    except (OSError, AttributeError) as error:
         message = (
-            f"cuda: large matrix products will be slower, as cuBLAS does not load ({reason}); "
+            f"cuda: large matrix products will be slower, as cuBLAS does not load ({error}); "
             "install cysinga with the `cuda13` or `cuda12` extra"
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -77,6 +74,7 @@ class _Handle:
         self._pointer = c_void_p()
         self._stream: int | None = None
         _call("cublasCreate_v2", ctypes.byref(self._pointer))
+        _call("cublasSetMathMode", self._pointer, NO_REDUCED_PRECISION_REDUCTION)
 
     def on(self, stream: int) -> c_void_p:
         if stream != self._stream:
@@ -96,22 +94,24 @@ class Product:
     cuBLAS reads by columns, which makes each matrix its transpose. So it is asked for b' @ a'.
     """
 
-    def __init__(self, c: View, a: View, b: View) -> None:
-        (count, rows, columns), depth = c.shape, a.shape[2]
-        letter, real = ("S", c_float) if c.dtype == "float32" else ("D", c_double)
-        self._name = f"cublas{letter}gemm{'StridedBatched' if count > 1 else '_v2'}"
+    def __init__(self, c: View, a: View, b: View, *, tf32: bool) -> None:
+        (count, rows, columns), depth, is_double = c.shape, a.shape[2], c.dtype == "float64"
+        self._name = "cublasGemmStridedBatchedEx" if count > 1 else "cublasGemmEx"
         self._problem = _layout(b)[0], _layout(a)[0], columns, rows, depth
-        self._one, self._zero = real(1), real(0)
-        self._count = (count,) if count > 1 else ()
+        self._one, self._zero = (
+            ctypes.byref((c_double if is_double else c_float)(n)) for n in (1, 0)
+        )
+        computed = IN_FLOAT64 if is_double else IN_TF32 if tf32 else IN_FLOAT32
+        self._rest = *[count] * (count > 1), computed, ANY_ALGORITHM
         self._operands = [
-            (x.slot, x.offset, (_layout(x)[1], x.strides[0]) if count > 1 else (_layout(x)[1],))
+            (x.slot, x.offset, (DATA_TYPES[x.dtype.name], _layout(x)[1], *x.strides[: count > 1]))
             for x in (b, a, c)
         ]
 
     def __call__(self, driver: Driver, addresses: Sequence[int]) -> None:
-        b, a, c = [(addresses[slot] + offset, *strides) for slot, offset, strides in self._operands]
+        b, a, c = [(addresses[slot] + offset, *layout) for slot, offset, layout in self._operands]
         handle = _handle_of(driver).on(driver.current_stream)
-        _call(self._name, handle, *self._problem, self._one, *b, *a, self._zero, *c, *self._count)
+        _call(self._name, handle, *self._problem, self._one, *b, *a, self._zero, *c, *self._rest)
 
 
 def _layout(x: View) -> tuple[int, int]:

@@ -1,16 +1,26 @@
 """An NVIDIA GPU as a Device."""
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cysinga._backends.cuda import collectives, kernels  # noqa: F401
+from cysinga._backends.cuda import collectives, cublas, fusion, kernels  # noqa: F401
 from cysinga._backends.cuda.bridge import DeviceBridge
 from cysinga._backends.cuda.driver import Driver
-from cysinga._backends.cuda.launcher import ALIGNMENT, BY_TICKET, PLANNERS, DeclinedError, Plan
-from cysinga._backends.cuda.program import Arena, CudaProgram, plan_node, views_of
-from cysinga._core import Tensor, observer
+from cysinga._backends.cuda.launcher import (
+    ALIGNMENT,
+    BY_TICKET,
+    PLANNERS,
+    DeclinedError,
+    Launch,
+    Options,
+    Plan,
+)
+from cysinga._backends.cuda.program import Arena, CudaProgram, plan_node, view_of
+from cysinga._backends.settings import get_matmul_precision
+from cysinga._core import Tensor
 from cysinga._engine.observer import unobserved
 from cysinga._ops.random import add_generator
 
@@ -60,6 +70,23 @@ class CudaDevice(DeviceBridge):
             cached, limit = self._driver.cached_bytes(), self._driver.most_bytes()
         return {"in_use": self._in_use, "peak": self._peak, "cached": cached, "cache_limit": limit}
 
+    @property
+    def _has_16_bit_kernels(self) -> bool:  # type: ignore[override]
+        return self._driver.has_tensor_cores and cublas.is_available()
+
+    def _options(self, precision: str | None = None) -> Options:
+        limits = self._driver.has_tensor_cores, self._driver.shared_bytes
+        return Options(precision or get_matmul_precision(), *limits)
+
+    def _facts(self) -> dict[str, str]:
+        with self._driver:
+            return self._driver.facts() | {
+                "cuBLAS": "loads" if cublas.is_available() else "missing"
+            }
+
+    def _fuse(self, nodes: list[Any]) -> list[Any]:
+        return fusion.fuse(nodes, self)
+
     def _communicator(self, group: Any) -> collectives.Communicator | None:
         return collectives.connect(self, group)
 
@@ -68,20 +95,16 @@ class CudaDevice(DeviceBridge):
             return self._driver.free_bytes()
 
     def _allocate(self, nbytes: int) -> Any:
-        try:
-            with self._driver:
-                return self._driver.allocate(nbytes)
-        except MemoryError:
-            if observer() is None or not observer().defers:
-                raise
-        # A recorder keeps every temporary. Running what it holds frees most of them.
-        observer().graph_break("needs more memory to be recorded than the GPU has free")
-        return self._allocate(nbytes)
+        with self._driver:
+            return self._driver.allocate(nbytes)
 
     def _run(self, key: Any, outputs: Any, inputs: Any, addresses: list[int], fault: Any) -> None:
+        key = *key, get_matmul_precision()
         plan = self._plans.get(key)
         if plan is None:
-            plan = Plan(key[0], *views_of(outputs, inputs), key[1], key[2])
+            views, count = [*map(view_of, itertools.count(), outputs + inputs)], len(outputs)
+            launch = Launch(key[0], views[:count], views[count:], key[1], key[2])
+            plan = Plan(launch, self._options(key[-1]))
             if len(self._plans) >= MOST_PLANS:
                 self._plans = {old: kept for old, kept in [*self._plans.items()][MOST_PLANS // 2 :]}
             self._plans[key] = plan
@@ -123,7 +146,7 @@ class CudaDevice(DeviceBridge):
 
     def _workspace(self, node: Any) -> int | None:
         try:
-            return plan_node(node).workspace
+            return plan_node(node, self._options()).workspace
         except DeclinedError:
             return None
 
@@ -131,4 +154,4 @@ class CudaDevice(DeviceBridge):
         with self._driver:
             arena = self._shared_arena() or Arena(self)
             self._shared_arena = weakref.ref(arena)
-        return CudaProgram(self._driver, nodes, addresses, arena, arena_size), 0
+        return CudaProgram(self._driver, self._options(), nodes, addresses, arena, arena_size), 0

@@ -3,8 +3,9 @@
 import collections
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from cysinga._backends.cuda import libraries
 from cysinga._backends.cuda.bridge import DeviceLock
 from cysinga._backends.cuda.compiler import compiled_file
 from cysinga._backends.cuda.requirements import import_cupy, require_gpu
@@ -19,18 +20,24 @@ class Driver(DeviceLock):
     def __init__(self, index: int) -> None:
         cupy = import_cupy()
         require_gpu(cupy, index)
+        libraries.load_nvrtc(cupy)
         self.index = index
         self._cupy, self._cuda, self._runtime = cupy, cupy.cuda, cupy.cuda.runtime
         self._pool = cupy.get_default_memory_pool()
         self._modules: dict[str, Any] = {}
         self._stages: collections.deque[tuple[Any, Any]] = collections.deque()
-        with cupy.cuda.Device(index) as gpu:
-            # CUDA orders a blocking stream with the default one, which CuPy and PyTorch work on.
-            # Otherwise either side could reuse shared memory that the other has yet to read.
-            self._stream = cupy.cuda.Stream(non_blocking=False)
-            self._capture_stream = cupy.cuda.Stream(non_blocking=True)
-            self._architecture = int(gpu.compute_capability)
-        super().__init__(gpu, self._stream)
+        earlier, gpu = self._runtime.getDevice(), cupy.cuda.Device(index)
+        self._runtime.setDevice(index)
+        # CUDA orders a blocking stream with the default one, which CuPy and PyTorch work on.
+        # Otherwise either side could reuse shared memory that the other has yet to read.
+        self._stream = cupy.cuda.Stream(non_blocking=False)
+        self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+        self._architecture = int(gpu.compute_capability)
+        self.has_tensor_cores = self._architecture >= 80  # with TF32 and bfloat16
+        self.shared_bytes: int = gpu.attributes["MaxSharedMemoryPerBlockOptin"]
+        if libraries.has_context(earlier):
+            self._runtime.setDevice(earlier)
+        super().__init__(self._runtime, index, self._stream, libraries.has_context)
         self.stream: int = self._stream.ptr
         with self:
             self.faults = self.allocate(16)  # a plan's ticket, and the value that it met
@@ -41,6 +48,17 @@ class Driver(DeviceLock):
     def current_stream(self) -> int:
         """Where work goes now, which during `capture` is not `stream`."""
         return int(self._cuda.get_current_stream().ptr)
+
+    def facts(self) -> dict[str, str]:
+        name = self._runtime.getDeviceProperties(self.index)["name"].decode()
+        driver = self._runtime.driverGetVersion()
+        return {
+            "GPU": f"{name}, sm_{self._architecture}, {self.most_bytes() / 1e9:.0f} GB",
+            "tensor cores": "used" if self.has_tensor_cores else "not used, before sm_80",
+            "driver": f"for CUDA {driver // 1000}.{driver % 1000 // 10}",
+            "CuPy": self._cupy.__version__,
+            "NVRTC": ".".join(map(str, self._cuda.nvrtc.getVersion())),
+        }
 
     def allocate(self, nbytes: int) -> Any:
         """Memory at ``.ptr``. It may be dropped while queued work still uses it."""
@@ -67,15 +85,17 @@ class Driver(DeviceLock):
     def empty_cache(self) -> None:
         self._pool.free_all_blocks()
 
-    def function(self, source: str, name: str) -> Callable[..., None]:
+    def function(self, source: str, name: str, shared: int = 0) -> Callable[..., None]:
         """A RawKernel. It checks nothing, so only the launcher calls it."""
         if source not in self._modules:
             with compiled_file(self._cuda.nvrtc, source, self._architecture) as path:
                 module = self._cupy.RawModule(path=str(path))
                 module.compile()
             self._modules[source] = module
-        function: Callable[..., None] = self._modules[source].get_function(name)
-        return function
+        function = self._modules[source].get_function(name)
+        if shared and shared > function.max_dynamic_shared_size_bytes:
+            function.max_dynamic_shared_size_bytes = shared
+        return cast(Callable[..., None], function)
 
     def upload(self, to: int, source: int, nbytes: int) -> None:
         """Through pinned memory, so that the caller neither waits nor has to keep `source`."""

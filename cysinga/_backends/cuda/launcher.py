@@ -21,6 +21,8 @@ from cysinga._graph.schemas import CLAMP, SCHEMAS
 FAULTS, WORKSPACE = -2, -1
 ALIGNMENT = 256
 REALS = np.dtype("float32"), np.dtype("float64")  # the floats that kernels compute in
+HALVES = np.dtype("float16"), np.dtype("bfloat16")
+FLOATS = *REALS, *HALVES
 MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 ENOUGH_BLOCKS = 8192  # to fill any GPU. Grid-stride loops do the rest
 
@@ -40,6 +42,11 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     dtype: DType
+    skew: int = 0  # the address, modulo 16
+
+    @property
+    def is_aligned(self) -> bool:
+        return (self.skew + self.offset) % 16 == 0
 
     @property
     def size(self) -> int:
@@ -49,8 +56,32 @@ class View(NamedTuple):
         return self._replace(offset=self.offset + elements * self.dtype.itemsize)
 
 
+class Options(NamedTuple):
+    """What a plan depends on besides its launch."""
+
+    precision: str = "highest"
+    has_tensor_cores: bool = False
+    shared_bytes: int = 48 << 10  # the most that a block can have
+
+
+class Launch(NamedTuple):
+    """Operands are Views, numbers or None."""
+
+    name: str
+    outputs: Sequence[Any]
+    inputs: Sequence[Any]
+    ints: Sequence[int] = ()
+    reals: Sequence[float] = ()
+    chain: Sequence[tuple[str, tuple[int, ...]]] = ()
+
+
 class DeclinedError(TypeError):
     """No kernel takes these operands."""
+
+
+def declined(name: str, operands: Sequence[Any]) -> DeclinedError:
+    given = ", ".join(x.dtype.name for x in operands if isinstance(x, View))
+    return DeclinedError(f"{name}: the GPU has no kernel for operands of {given}")
 
 
 def planner(
@@ -58,7 +89,8 @@ def planner(
 ) -> Callable[[_Planner], _Planner]:
     """Register ``function(plan, *outputs, *inputs)``. Operands are Views, numbers or None.
 
-    The signature is written as in the CPU's kernel.h, and `dtypes` are those that T may be.
+    The signature is written as in the CPU's kernel.h, and `dtypes` are those that T may be. An
+    "a" stands for an activation, which is a T or, like all the others, has 16 bits.
     """
 
     def register(function: _Planner) -> _Planner:
@@ -69,46 +101,44 @@ def planner(
 
 
 def _takes_dtypes(signature: str, dtypes: Sequence[DType], operands: Sequence[Any]) -> bool:
-    own, (letters, rest_are_any, _) = operands[0].dtype, signature.partition("*")
+    letters, rest_are_any, _ = signature.partition("*")
+    pairs = zip(operands, letters if rest_are_any else letters + "T" * len(operands), strict=False)
+    given = [(x.dtype, letter) for x, letter in pairs if isinstance(x, View)]
+    activation = next((dtype for dtype, letter in given if letter == "a"), None)
+    own = REALS[0] if operands[0].dtype in HALVES and activation in HALVES else operands[0].dtype
+    own = own if own in dtypes else dtypes[0]
     wanted = {
-        "T": own if own in dtypes else dtypes[0],
+        "T": own,
+        "a": activation if own == REALS[0] and activation in HALVES else own,
         "i": f"i{own.itemsize}",
         "b": "bool",
         "l": "int64",
         "d": "float64",
     }
-    pairs = zip(operands, letters if rest_are_any else letters + "T" * len(operands), strict=False)
-    return all(x.dtype == wanted[letter] for x, letter in pairs if isinstance(x, View))
+    return all(dtype == wanted[letter] for dtype, letter in given)
 
 
 class Plan:
-    """What the GPU does for one launch of the core."""
+    """What the GPU does for one launch of the core, and for any that fusion has made follow it."""
 
     faults = View(FAULTS, 0, (2,), (1,), np.dtype("int64"))
     epilogue: tuple[Any, ...] = None, False, None  # addend, relu and mask, as kernels take them
 
-    def __init__(
-        self,
-        name: str,
-        outputs: Sequence[Any],
-        inputs: Sequence[Any],
-        ints: Sequence[int] = (),
-        reals: Sequence[float] = (),
-        chain: Sequence[tuple[str, tuple[int, ...]]] = (),
-    ) -> None:
-        self.name, self.ints, self.reals, self.chain = name, tuple(map(int, ints)), reals, chain
+    def __init__(self, launch: Launch, options: Options, followers: Sequence[Launch] = ()) -> None:
+        name, outputs, inputs, ints, self.reals, self.chain = launch
+        self.name, self.ints = name, tuple(map(int, ints))
+        self.options, self.followers = options, followers
         self.actions: list[Action] = []
         self.workspace = 0
         self.fault: Callable[[int], Exception] | None = None
-        self._outputs, self._ticket = len(outputs), 0
+        self._outputs, self._ticket = sum(len(each.outputs) for each in (launch, *followers)), 0
         if name not in PLANNERS:
             raise DeclinedError(f"{name}: the GPU has no such kernel")
         if not any(output is not None and output.size for output in outputs):
             return
         (function, signature, dtypes), operands = PLANNERS[name], (*outputs, *inputs)
         if not _takes_dtypes(signature, dtypes, operands):
-            given = ", ".join(x.dtype.name for x in operands if isinstance(x, View))
-            raise DeclinedError(f"{name}: the GPU has no kernel for operands of {given}")
+            raise declined(name, operands)
         if (schema := SCHEMAS.get(name)) and len(inputs) == schema.inputs.index("mask") + 1:
             named, inputs = schema.bind(inputs, self.ints), inputs[: schema.own_inputs]
             if named["relu"] == CLAMP:
@@ -132,15 +162,16 @@ class Plan:
         self.workspace += aligned(view.size * view.dtype.itemsize)
         return view
 
-    def launch(self, kernel: Kernel, blocks: int | tuple[int, ...], *arguments: Any) -> "Call":
-        """A pointer is given as a View or None, and a struct as a dict."""
-        call = Call(kernel, (blocks,) if isinstance(blocks, int) else blocks, arguments)
+    def launch(
+        self, kernel: Kernel, blocks: int | tuple[int, ...], *arguments: Any, shared: int = 0
+    ) -> None:
+        """A pointer is a View or None, and a struct a dict. `shared` counts dynamic bytes."""
+        call = Call(kernel, (blocks,) if isinstance(blocks, int) else blocks, arguments, shared)
         for parameter, argument in zip(kernel.parameters, arguments, strict=True):
             if isinstance(argument, View) and argument.slot >= self._outputs:
                 call.require(parameter.is_const, parameter, "is an input, but could be written")
         if 0 not in call.grid:  # which CuPy would raise to 1
             self.actions.append(call)
-        return call
 
     def launch_each(self, kernel: Kernel, count: int, *arguments: Any, layers: int = 1) -> None:
         """For a kernel that goes through `count` items with FOR_EACH, in each layer along z."""
@@ -153,8 +184,11 @@ class Plan:
 
 
 class Call:
-    def __init__(self, kernel: Kernel, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
-        self.kernel, self.grid = kernel, grid
+    def __init__(
+        self, kernel: Kernel, grid: tuple[int, ...], arguments: Sequence[Any], shared: int = 0
+    ) -> None:
+        self.kernel, self.grid, self._shared = kernel, grid, shared
+        self._tables: list[tuple[Any, Sequence[View | None]]] = []
         if len(arguments) != len(kernel.parameters):
             raise TypeError(
                 f"{kernel.name}: it takes {len(kernel.parameters)} arguments, not {len(arguments)}"
@@ -167,11 +201,13 @@ class Call:
 
     def __call__(self, driver: Driver, addresses: Sequence[int]) -> None:
         if self._function is None:
-            self._function = driver.function(self.kernel.source, self.kernel.name)
+            self._function = driver.function(self.kernel.source, self.kernel.name, self._shared)
         values = self.values.copy()
         for place, slot, offset in self._pointers:
             values[place] = addresses[slot] + offset  # CuPy passes an int as 8 bytes
-        self._function(self.grid, (self.kernel.threads,), tuple(values))
+        for table, views in self._tables:
+            table[:] = [0 if x is None else addresses[x.slot] + x.offset for x in views]
+        self._function(self.grid, (self.kernel.threads,), tuple(values), shared_mem=self._shared)
 
     def require(self, holds: bool, parameter: Parameter, otherwise: str) -> None:
         if not holds:
@@ -187,6 +223,9 @@ class Call:
             return 0
         assert dtype is not None
         value = np.zeros(1, dtype)
+        if "addresses" in (dtype.names or ()):
+            views, argument = argument["addresses"], argument | {"addresses": []}
+            self._tables.append((value["addresses"][0].reshape(-1)[: len(views)], views))
         try:
             with np.errstate(over="ignore"):  # a float beyond its type becomes infinite
                 value[0] = _checked(dtype, argument)

@@ -10,10 +10,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from cysinga._backends.cuda.bridge import ProgramBridge
 from cysinga._backends.cuda.driver import Driver
-from cysinga._backends.cuda.kernels.spans import SpanCopier
-from cysinga._backends.cuda.launcher import Plan, View, aligned
+from cysinga._backends.cuda.kernels.spans import copies_of
+from cysinga._backends.cuda.launcher import Launch, Options, Plan, View, aligned
 from cysinga._core import Device, Tensor, empty
 from cysinga._engine.observer import unobserved
 from cysinga._graph.nodes import Buffer, BufferView, Node
@@ -21,19 +23,32 @@ from cysinga._graph.nodes import Buffer, BufferView, Node
 Stopwatch = Callable[[Node, float, float], None]
 
 
-def views_of(outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Tensors or BufferViews as a planner sees them. Their slots are their positions."""
-    views = [*outputs, *inputs]
-    for slot, x in enumerate(views):
-        if isinstance(x, Tensor | BufferView):
-            strides = x._strides if isinstance(x, Tensor) else x.strides
-            views[slot] = View(slot, 0, x.shape, strides, x.dtype)
-    return views[: len(outputs)], views[len(outputs) :]
+def view_of(slot: int, x: Any) -> Any:
+    """A Tensor or a BufferView as a planner sees it."""
+    if isinstance(x, Tensor):
+        return View(slot, 0, x.shape, x._strides, x.dtype, x._address % 16)
+    if not isinstance(x, BufferView):
+        return x
+    start = 0
+    if x.buffer is not None and x.buffer.role == "fixed" and x.buffer.block is not None:
+        start = x.buffer.block._tensor("uint8", 0, (1,), 0)._address  # another library may own it
+    return View(slot, 0, x.shape, x.strides, x.dtype, (start + x.offset) % 16)
 
 
-def plan_node(node: Node) -> Plan:
-    views = views_of(node.outputs, node.inputs)
-    plan = Plan(node.kernel, *views, node.ints, node.reals, node.chain)
+def operands_of(node: Node) -> list[Any]:
+    """In the order of their slots."""
+    stages = node.stages
+    return [x for s in stages for x in s.outputs] + [x for s in stages for x in s.inputs]
+
+
+def plan_node(node: Node, options: Options) -> Plan:
+    views = itertools.starmap(view_of, enumerate(operands_of(node)))
+    outputs = [[next(views) for _ in stage.outputs] for stage in node.stages]
+    first, *followers = (
+        Launch(s.kernel, own, [next(views) for _ in s.inputs], s.ints, s.reals, s.chain)
+        for s, own in zip(node.stages, outputs, strict=True)
+    )
+    plan = Plan(first, options, followers)
     plan.fault = node.fault
     return plan
 
@@ -63,6 +78,7 @@ class CudaProgram(ProgramBridge):
     def __init__(
         self,
         driver: Driver,
+        options: Options,
         nodes: Sequence[Node],
         addresses: dict[Any, tuple[int, int]],
         arena: Arena,
@@ -71,7 +87,7 @@ class CudaProgram(ProgramBridge):
         outside = {buffer: slot for buffer, (slot, _) in addresses.items() if slot}
         super().__init__(1 + len(outside))
         self._driver, self._nodes, self._arena = driver, nodes, arena
-        self._plans = {node: plan_node(node) for node in nodes if not node.host}
+        self._plans = {node: plan_node(node, options) for node in nodes if not node.host}
         self._can_fault = any(node.fault for node in nodes)
         self._addresses, self._size = dict(addresses), aligned(temporary_bytes)
         self._steady = [slot for b, slot in outside.items() if b.role in ("fixed", "constant")]
@@ -80,13 +96,13 @@ class CudaProgram(ProgramBridge):
         incoming, outgoing = [], []
         for buffer, (low, high) in _extents(nodes).items():
             if buffer.role in ("given", "result"):
-                span = outside[buffer], low, self._size, high - low
-                incoming += [span] * (buffer.role == "given")
-                outgoing += [span] * (buffer in written)
-                self._addresses[buffer] = 0, self._size - low
-                self._size += aligned(high - low)
-        self._bring_in = SpanCopier(incoming, inward=True)
-        self._take_out = SpanCopier(outgoing, inward=False)
+                there = View(outside[buffer], low, (high - low,), (1,), np.dtype("uint8"))
+                here = there._replace(slot=0, offset=self._size + low % 16)  # as `view_of` says
+                incoming += [(here, there)] * (buffer.role == "given")
+                outgoing += [(there, here)] * (buffer in written)
+                self._addresses[buffer] = 0, here.offset - low
+                self._size = aligned(here.offset + here.size)
+        self._bring_in, self._take_out = copies_of(incoming), copies_of(outgoing)
 
         self._ran_at: list[int] | None = None
         self._stages: list[Callable[[], object]] | None = None
@@ -97,9 +113,11 @@ class CudaProgram(ProgramBridge):
             memory = self._arena.take(self._size)
             try:
                 slots[0] = memory._address
-                self._bring_in(self._driver, slots)
+                for copy in self._bring_in:
+                    copy(self._driver, slots)
                 self._run_nodes(slots, stopwatch)
-                self._take_out(self._driver, slots)
+                for copy in self._take_out:
+                    copy(self._driver, slots)
             finally:
                 self._driver.may_have_faulted |= self._can_fault
                 self._arena.give_back(memory)
@@ -169,14 +187,14 @@ class CudaProgram(ProgramBridge):
             return int(slots[slot] + start + operand.offset)
 
         workspace = slots[0] + self._addresses[node][1]
-        return [*map(address, node.outputs + node.inputs), self._driver.faults.ptr, workspace]
+        return [*map(address, operands_of(node)), self._driver.faults.ptr, workspace]
 
 
 def _extents(nodes: Sequence[Node]) -> dict[Buffer, tuple[int, int]]:
     """The range of bytes that the nodes reach in each buffer."""
     extents: dict[Buffer, tuple[int, int]] = {}
     for node in nodes:
-        for x in node.outputs + node.inputs:
+        for x in operands_of(node):
             if not isinstance(x, BufferView) or x.buffer is None:
                 continue
             size = x.dtype.itemsize

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cysinga._core import DTYPES, compute_dtype
 from cysinga._dtypes import TABLE
 
 DType = np.dtype[Any]
@@ -18,9 +19,11 @@ _NUMBERS: dict[str, DType] = {
     for name, dtype in {
         "bool": "bool", "u8": "uint8", "int": "int32", "u32": "uint32", "i64": "int64",
         "u64": "uint64", "i8": "int8", "u16": "uint16", "float": "float32", "double": "float64",
+        "float16": "float16", "bfloat16": "bfloat16",
     }.items()
 }  # fmt: skip
 _NAMES = {dtype: name for name, dtype in _NUMBERS.items()}
+RAW_16_BITS = len(TABLE)  # a code beside the dtypes'. Going through float would change a NaN
 
 
 class Parameter(NamedTuple):
@@ -54,7 +57,7 @@ class Source:
         self.kernels = {
             name: Kernel(text, name, self._number(threads), tuple(self._parameters(parameters)))
             for threads, name, parameters in re.findall(
-                r"^KERNEL\((\w+)\)\s+(\w+)\(([^)]*)\)", code, re.M
+                r"^KERNEL\((\w+)[^)]*\)\s+(\w+)\(([^)]*)\)", code, re.M
             )
         }
 
@@ -83,7 +86,13 @@ class Source:
 
 @functools.cache
 def source(file: str, **settings: DType | int | str) -> Source:
-    """kernels/`file`.cu, in which each setting is a type, an int constant, or a macro."""
+    """kernels/`file`.cu, in which each setting is a type, an int constant, or a macro.
+
+    A `T` of 16 bits is how activations are stored, `Item`, and kernels then compute in float.
+    """
+    if isinstance(dtype := settings.get("T"), np.dtype):
+        computed = compute_dtype(dtype) if dtype in DTYPES else dtype
+        settings = {"Item": dtype, **settings, "T": computed}
     lines = [_expanded("common.cuh", seen := set[str]()), *_dtype_definitions()]
     for name, value in settings.items():
         if isinstance(value, np.dtype):
@@ -104,6 +113,7 @@ def _dtype_definitions() -> tuple[str, str]:
         own = _NUMBERS[item].name != row.name
         read, write = (f"from_{row.name}", f"to_{row.name}") if own else ("", f"convert<{item}>")
         entries.append(f"X({code}, {item}, {read}, {write})")
+    entries.append(f"X({RAW_16_BITS}, u16, , (u16))")
     return f"#define EACH_DTYPE(X) {' '.join(entries)}", f"constexpr int FLOAT_DTYPES = {floats};"
 
 

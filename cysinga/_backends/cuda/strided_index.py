@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cysinga._backends.cuda.launcher import View
-from cysinga._backends.cuda.source import DType
+from cysinga._backends.cuda.launcher import HALVES, View
+from cysinga._backends.cuda.source import RAW_16_BITS, DType
 from cysinga._core import DTYPES, is_float
 
 MOST_NARROW = 2**31 - 1  # the largest index that a Divisor can divide
@@ -72,7 +72,16 @@ def strided_index(
 
 def dtype_code(operand: object) -> int:
     """For `load` and `store`."""
-    return DTYPES.index(operand.dtype) if isinstance(operand, View) else -1
+    if not isinstance(operand, View):
+        return -1
+    return RAW_16_BITS if operand.dtype == np.uint16 else DTYPES.index(operand.dtype)
+
+
+def as_bits(*views: View) -> Sequence[View]:
+    """For moving values. Between floats of the same 16 bits, there is then no conversion."""
+    if views[0].dtype not in HALVES or any(x.dtype != views[0].dtype for x in views):
+        return views
+    return [x._replace(dtype=np.dtype("uint16")) for x in views]
 
 
 def widest(dtype: DType) -> DType:

@@ -68,7 +68,55 @@ def fresh_plans(gpu):
     gpu._plans.clear()
 
 
-@pytest.fixture(params=tiles.FLOAT32_SHAPES, ids=lambda shape: f"{shape.rows}x{shape.columns}")
+def _force(monkeypatch, tile, blocks):
+    choose = tiles.choose
+
+    def forced(problem, shared_bytes):
+        is_its_kind = problem.kernel.startswith("mma") == bool(tile.stages)
+        return tiles.Choice(tile, blocks) if is_its_kind else choose(problem, shared_bytes)
+
+    monkeypatch.setattr(tiles, "choose", forced)
+
+
+def _tiles(*, on_tensor_cores):
+    found = sorted({tile for tile, _ in tiles.table().values()})
+    chosen = [tile for tile in found if bool(tile.stages) == on_tensor_cores]
+    return {"params": chosen, "ids": lambda tile: "-".join(map(str, tile))}
+
+
+@pytest.fixture(**_tiles(on_tensor_cores=False))
 def tile(request, monkeypatch, fresh_plans):
     """Runs a test once with each shape of tile, whichever would have been chosen."""
-    monkeypatch.setattr(tiles, "FLOAT32_SHAPES", (request.param,))
+    _force(monkeypatch, request.param, 6)
+
+
+@pytest.fixture(**_tiles(on_tensor_cores=True))
+def mma_tile(request, monkeypatch, fresh_plans, tensor_cores):
+    if request.param.shared_bytes > tensor_cores._driver.shared_bytes - (8 << 10):
+        pytest.skip("this GPU has too little shared memory")
+    _force(monkeypatch, request.param, 3)
+
+
+@pytest.fixture
+def whole_depth(monkeypatch, fresh_plans):
+    """No product is cut into parts, and each tile is whole slabs."""
+    choose = tiles.choose
+
+    def forced(problem, shared_bytes):
+        tile = choose(problem, shared_bytes).tile
+        return tiles.Choice(tile if tile.rows >= 128 else tiles.Tile(128, 32), 0)
+
+    monkeypatch.setattr(tiles, "choose", forced)
+
+
+@pytest.fixture
+def tensor_cores(gpu):
+    if not gpu._has_16_bit_kernels:
+        pytest.skip("needs tensor cores")
+    return gpu
+
+
+@pytest.fixture
+def older_gpu(gpu, monkeypatch, fresh_plans):
+    monkeypatch.setattr(gpu._driver, "has_tensor_cores", False)
+    return gpu

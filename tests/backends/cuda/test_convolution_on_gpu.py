@@ -6,7 +6,7 @@ from nn_cases import LARGE_CONVOLUTIONS, check_convolution, convolutions, dtypes
 
 from cysinga import functional, tensor
 from cysinga._backends.cuda.kernels import tiles
-from cysinga._backends.cuda.launcher import Plan, View
+from cysinga._backends.cuda.launcher import Launch, Options, Plan, View
 
 
 @settings(max_examples=100)
@@ -78,9 +78,10 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(gpu, groups, reached):
     [(102400, 75, 32), (25600, 800, 32), (6400, 800, 64), (400, 4608, 512), (3136, 4608, 512)],
 )
 def test_the_usual_layers_fill_a_large_gpu(pixels, terms, filters):
-    for rows, depth in ((pixels, terms), (terms, pixels)):
-        blocks, parts = tiles.tiling_for(np.dtype("float32"), 1, rows, filters, depth).grid
-        assert blocks * parts >= tiles.MULTIPROCESSORS
+    plan = Plan(Launch("copy", [None], []), Options())
+    for file, rows, depth in (("convolution", pixels, terms), ("filter_gradient", terms, pixels)):
+        tiling = tiles.tiling_for(plan, file, np.dtype("float32"), (1, rows, filters, depth))
+        assert tiling.down * tiling.across * tiling.parts >= 96
 
 
 @pytest.mark.parametrize("shape", [(2**31, 1, 1, 1), (1, 1, 1, 2**31 - 1), (2**21, 1, 32, 32)])
@@ -90,4 +91,4 @@ def test_too_many_pixels_are_refused(shape):
         for slot, lengths in enumerate((shape, shape, (1,) * 4))
     )
     with pytest.raises(ValueError, match="too large for the GPU"):
-        Plan("conv2d", [y], [x, w, None], (1, 1, 0, 0, 1, 1, 1, 0))
+        Plan(Launch("conv2d", [y], [x, w, None], (1, 1, 0, 0, 1, 1, 1, 0)), Options())

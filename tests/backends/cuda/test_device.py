@@ -5,6 +5,7 @@ import gc
 import pickle
 import signal
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import cysinga as cs
 from cysinga import device, functional, tensor
 from cysinga._backends.cuda import driver, strided_index
 from cysinga._backends.cuda.bridge import DeviceLock
+from cysinga._backends.cuda.device import CudaDevice
 
 
 def test_a_gpu_has_one_device(gpu):
@@ -55,6 +57,41 @@ def test_a_copy_between_gpus(gpu, emulated):
     x = tensor.arange(6.0, device=gpu).reshape(2, 3).T
     moved = x.clone(device.create_cuda_gpu(1))
     assert (moved.device.name, moved.tolist()) == ("cuda:1", x.tolist())
+
+
+def test_a_gpu_that_is_not_in_use_gets_no_context(gpu, emulated, counts, monkeypatch):
+    other, runtime = device.create_cuda_gpu(1), gpu._driver._runtime
+    assert (tensor.ones(2, device=other).sum().item(), runtime.getDevice()) == (2, 0)
+    monkeypatch.setattr(emulated, "contexts", set())
+    assert tensor.ones(2, device=CudaDevice(1)).sum().item() == 2
+    assert emulated.contexts == {1}
+    runtime.setDevice(0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_moving_16_bits_keeps_those_of_a_nan(gpu, dtype):
+    bits = np.arange(2**16, dtype=np.uint16).reshape(256, 256)
+    x = tensor.from_numpy(bits.view(dtype), gpu)
+    moves = [lambda x: x.T[1:], lambda x: x[3:9, 1::3], lambda x: x[[255, 127]], lambda x: x]
+    for move in moves:
+        assert_array_equal(tensor.to_numpy(move(x).clone()).view(np.uint16), move(bits))
+    joined = tensor.concatenate([x, x[-2:]])
+    assert_array_equal(tensor.to_numpy(joined).view(np.uint16), np.concatenate([bits, bits[-2:]]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("source", ["float32", "float64"])
+def test_rounding_to_16_bits_is_the_cpus(gpu, dtype, source):
+    around = np.uint32([0, 1, 0xFFF, 0x1000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    values = ((np.arange(2**16, dtype=np.uint32) << 16)[::5, None] + around).view(np.float32)
+    with np.errstate(all="ignore"):
+        values = values.astype(source) * (1 + 2.0**-40)
+    found, expected = (
+        [tensor.to_numpy(part.as_type(dtype).as_type("float32")) for part in (x, x.T, x[:9])]
+        for x in (tensor.from_numpy(values, place) for place in (gpu, None))
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_array_equal(ours, theirs)
 
 
 def test_to_device_moves_the_gradient_and_clone_passes_it_back(gpu):
@@ -161,7 +198,7 @@ def test_long_float32_sums_do_not_stall(gpu):
 
 
 def test_indices_too_large_to_divide_quickly(gpu, monkeypatch):
-    monkeypatch.setattr(strided_index, "MOST_NARROW", 0)
+    monkeypatch.setattr(strided_index, "MOST_NARROW", 1)
     array = np.arange(11 * 13 * 7, dtype=np.int32).reshape(11, 13, 7)
     x = tensor.from_numpy(array, gpu)
     assert_array_equal(tensor.to_numpy(x.T[::2] + 1), array.T[::2] + 1)
@@ -212,7 +249,8 @@ def test_threads_share_a_gpu(gpu):
 
 
 def test_an_interrupt_leaves_the_gpu_to_other_threads():
-    lock = DeviceLock(threading.RLock(), threading.RLock())  # compiled, as CuPy's objects are
+    # These are compiled, as CuPy's objects are.
+    lock = DeviceLock(SimpleNamespace(getDevice=int, setDevice=abs), 1, threading.RLock(), bool)
 
     def take_turns(count):
         for _ in range(count):

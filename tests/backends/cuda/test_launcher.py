@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from cysinga import tensor
-from cysinga._backends.cuda import compiler, requirements
-from cysinga._backends.cuda.launcher import Plan, View
+from cysinga._backends.cuda import compiler, libraries, requirements
+from cysinga._backends.cuda.launcher import Launch, Options, Plan, View
 from cysinga._backends.cuda.source import Source, source
 
 FLOAT = np.dtype("float32")
-COMMON = source("spans").text.partition("constexpr int MOST_SPANS")[0]
+COMMON = source("spans").text.partition("/* Many unrelated")[0]
 PROBE = Source(
     COMMON
     + """
@@ -48,7 +48,7 @@ SETTINGS = {"on": True, "scale": 10, "by": [], "rows": [[], [0, 0, 4]], "last": 
 
 def run(gpu, name, *arguments, blocks=1, out=None):
     out, x = tensor.zeros(64, device=gpu) if out is None else out, tensor.ones(64, device=gpu)
-    plan = Plan("copy", [None], [])
+    plan = Plan(Launch("copy", [None], []), Options())
     plan.launch(PROBE[name], blocks, *arguments)
     with gpu._driver:
         plan.run(gpu._driver, [out._address, x._address])
@@ -90,6 +90,16 @@ def test_a_gpu_newer_than_the_compiler_gets_ptx_and_an_older_one_a_message():
     assert [compiler._target(nvrtc, gpu) for gpu in (80, 120)] == ["sm_80", "compute_90"]
     with pytest.raises(OSError, match=r"6\.1.*cuda12"):
         compiler._target(nvrtc, 61)
+
+
+def test_the_libraries_are_those_of_cupys_version_whatever_else_is_installed(counts):
+    for version in (12, 13):
+        assert libraries.open_nvrtc(version)._name.endswith(f"libnvrtc.so.{version}")
+    runtime = SimpleNamespace(runtimeGetVersion=lambda: 12090, driverGetVersion=lambda: 12040)
+    cupy = SimpleNamespace(cuda=SimpleNamespace(runtime=runtime))
+    cupy.cuda.nvrtc = SimpleNamespace(getVersion=lambda: (13, 0))
+    with pytest.raises(OSError, match="for CUDA 12 but has loaded the NVRTC of CUDA 13"):
+        libraries.load_nvrtc(cupy)
 
 
 def test_missing_cupy_is_named(monkeypatch):
@@ -146,7 +156,7 @@ def test_nvrtc_shows_a_misread_declaration(counts):
 
     code = Source(f"{COMMON}\n#define float double\nKERNEL(1)\nsly(float x) {{}}")
     with pytest.raises(AssertionError):
-        compiling.check_with_nvrtc(code, 80)
+        compiling.check_with_nvrtc(code, 13, 80)
 
 
 def test_the_stand_in_has_only_what_cupy_has(counts):
@@ -156,7 +166,7 @@ def test_the_stand_in_has_only_what_cupy_has(counts):
         for name, part in vars(fake).items():
             if isinstance(part, SimpleNamespace):
                 compare(part, getattr(real, name))
-            elif isinstance(part, int):
+            elif isinstance(part, int | str):
                 assert part == getattr(real, name)
             elif name != "nccl":  # which test_ranks_on_gpu.py compares
                 assert callable(getattr(real, name))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cysinga import functional, tensor
-from cysinga._backends.cuda.launcher import Plan, View
+from cysinga._backends.cuda.launcher import Launch, Options, Plan, View
 from cysinga._ops.classification import top_k_hits
 
 some = settings(max_examples=40)
@@ -159,4 +159,4 @@ def test_too_many_channels_are_refused(kernel):
     y, x = (View(slot, 0, (1, 2**31 + 4, 1, 1), (1,) * 4, np.dtype("float32")) for slot in (0, 1))
     settings = ((3,), (1.0, 0.75, 1.0)) if kernel == "lrn" else ((1, 1, 0, 0, 1, 1, 0),)
     with pytest.raises(ValueError, match="too large for the GPU"):
-        Plan(kernel, [y], [x], *settings)
+        Plan(Launch(kernel, [y], [x], *settings), Options())

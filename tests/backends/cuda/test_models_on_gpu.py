@@ -62,10 +62,12 @@ def test_steps_of_the_alexnet_recipe_follow_the_cpu_and_never_reach_the_host(gpu
         assert np.linalg.norm(ours - theirs) < 1e-3 * moved, name
 
 
+@pytest.mark.parametrize("mixed_precision", [None, "float16"])
 @pytest.mark.parametrize("use_graph", [False, True])
-def test_an_epoch_waits_only_for_its_report(gpu, counts, use_graph):
+def test_an_epoch_waits_only_for_its_report(gpu, counts, use_graph, mixed_precision):
     def transfers(batch_size):
         net = small_net(gpu)
+        net.compile(net.optimizer, loss.SoftmaxCrossEntropy(), mixed_precision=mixed_precision)
         net.use_graph = use_graph
         counts.clear()
         net.fit(ROWS, LABELS, batch_size=batch_size, verbose=False)

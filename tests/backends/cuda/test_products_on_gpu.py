@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from nn_cases import check_product, dtypes, operand, products
 
 from cysinga import functional, tensor
-from cysinga._backends.cuda import cublas
+from cysinga._backends.cuda import cublas, libraries
 from cysinga._backends.cuda.kernels import matmul
 
 EACH_WAY_ROUND = list(itertools.product([False, True], repeat=2))
@@ -98,10 +98,10 @@ def test_a_long_dot_product_does_not_stall(gpu):
 
 
 def test_without_cublas_there_is_one_warning(gpu, monkeypatch, fresh_plans):
-    def refuse():
+    def refuse(cupy):
         raise OSError("libcublas.so: no such file")
 
-    monkeypatch.setattr(cublas, "open_library", refuse)
+    monkeypatch.setattr(libraries, "open_cublas", refuse)
     monkeypatch.setattr(cublas, "_functions", functools.cache(cublas._functions.__wrapped__))
     with pytest.warns(RuntimeWarning, match="cuBLAS does not load .*no such file") as caught:  # noqa: PT031
         for rows in (257, 258):

@@ -3,10 +3,13 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from ranks import run_ranks
 
+from cysinga import tensor
+from cysinga._backends.cuda.collectives import _import_nccl
 from cysinga._backends.cuda.requirements import gpu_count
 
 
@@ -17,6 +20,18 @@ def test_two_gpus_train_as_one_process_does(emulated, tmp_path):
     variables = {} if emulated is None else {"EMULATED": "1"}
     status, output = run_ranks(2, script, folder=tmp_path, **variables)
     assert (status, output.count("all checks passed")) == (0, 2), output
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64"])
+def test_nccl_itself_in_a_world_of_one(gpu, emulated, dtype):
+    if emulated is not None or _import_nccl() is None:
+        pytest.skip("needs a GPU and NCCL")
+    group = SimpleNamespace(rank=0, size=1, all_gather=lambda _, value: [value])
+    group.broadcast_from_root = lambda _, make: make()
+    communicator, x = gpu._communicator(group), tensor.full(1 << 20, 3, dtype, device=gpu) + 1
+    communicator.start_sum(x)
+    communicator.finish_sums()
+    assert ((x + 1).min().item(), x.max().item()) == (5, 4)
 
 
 def test_the_fake_nccl_has_the_names_of_cupy():

@@ -10,6 +10,7 @@ from operands import as_tensors, leaves
 
 import cysinga as cs
 from cysinga import autograd, functional, graph, tensor
+from cysinga._graph import compiler
 from cysinga._ops import resampling
 
 
@@ -147,18 +148,23 @@ def test_a_step_on_two_devices_runs_eagerly(gpu):
     assert results == [[2, 2], [4, 4], [6, 6]]
 
 
-def test_a_step_that_is_too_large_to_record_runs_eagerly(gpu, emulated, counts, monkeypatch):
+@pytest.mark.filterwarnings("ignore::cysinga.graph.EagerWarning")
+@pytest.mark.parametrize("breaks", [False, True])
+def test_recording_needs_no_more_memory_than_running(gpu, emulated, counts, monkeypatch, breaks):
     @graph.replay
     def step(x):
+        early = x * 2
         for _ in range(20):
-            x = x + 1
-        return x
+            x = x.cumsum(0)[::-1][:1].broadcast_to(x.shape) * 0 + x + 1
+        return x + early * (early[0].item() if breaks else 2)
 
-    x = tensor.zeros(1000, device=gpu)
+    x = tensor.ones(2000, device=gpu)
     gc.collect()
-    monkeypatch.setattr(emulated, "capacity", emulated.used + 6 * 4000)
-    with pytest.warns(graph.EagerWarning, match="more memory"):
-        assert step(x)[0].item() == 20
+    monkeypatch.setattr(compiler, "LARGE_BYTES", 0)
+    monkeypatch.setattr(emulated, "capacity", emulated.used + 9 * x.size * 4)
+    counts.clear()
+    assert [step(x)[-1].item() for _ in range(3)] == [25] * 3
+    assert (counts["graphs"], counts["trims"]) == ((0, 0) if breaks else (2, 1))
 
 
 def test_resizing_tables_are_made_outside_a_recording_and_outlive_their_cache(gpu):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import cysinga
+from cysinga._backends.cuda.kernels import tiles
 from cysinga._backends.cuda.kernels.elementwise import TABLE, kernel_for
-from cysinga._backends.cuda.launcher import PLANNERS
+from cysinga._backends.cuda.launcher import PLANNERS, Launch, Options, Plan, View
 from cysinga._engine.op import OPS
 from cysinga._ops.row import KINDS, variables_in
 
@@ -36,12 +37,37 @@ def test_every_row_compiles_for_every_dtype(gpu, name):
                 assert callable(gpu._driver.function(kernel.source, kernel.name))
 
 
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_hot_kernels_spill_no_registers(gpu, counts, dtype, architecture):
+    from emulator import compiling
+
+    dtype, plans = np.dtype(dtype), []
+    rows = View(9, 0, (2, 256, 64), (256 * 64, 64, 1), dtype)
+    for precision in ("highest", "high"):
+        options = Options(precision, has_tensor_cores=True)
+        plans.append(
+            Plan(
+                Launch("attention", [rows._replace(slot=0)], [rows] * 3 + [None] * 2, (1,), (1, 0)),
+                options,
+            )
+        )
+    texts = {plan.actions[0].kernel.source for plan in plans}
+    for (file, itemsize, *_), (tile, _) in tiles.table().items():
+        if itemsize == dtype.itemsize:
+            result = np.dtype("float32") if "gradient" in file else dtype
+            texts.add(tiles.Tiling(file, dtype, tile, 1, 1, 1, 1, 1).kernel(result).source)
+    for text in texts:
+        report = compiling.report_on(text, 13, architecture)
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report[-400:]
+
+
 def test_every_kernel_has_been_run(emulated, counts, request):
     files = {item.path for item in request.session.items}
     if request.config.option.keyword or files != set(Path(__file__).parent.glob("test_*.py")):
         pytest.skip("only after all the other tests")
     text = "".join(path.read_text() for path in PACKAGE.glob("_backends/cuda/kernels/*.cu*"))
-    assert set(re.findall(r"^KERNEL\(\w+\)\s+(\w+)", text, re.M)) - emulated.launched == set()
+    assert set(re.findall(r"^KERNEL\([^)]+\)\s+(\w+)", text, re.M)) - emulated.launched == set()
 
 
 def test_only_the_back_end_imports_cupy():

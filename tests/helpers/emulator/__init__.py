@@ -7,7 +7,7 @@ host cannot use a device address, and new memory is filled with NaN and fenced.
 import sys
 from types import ModuleType
 
-from cysinga._backends.cuda import cublas
+from cysinga._backends.cuda import libraries
 from emulator import fake_cublas, fake_cupy, fake_nccl
 from emulator.gpu import GPU
 
@@ -23,4 +23,5 @@ def install():
     sys.modules["cupy"] = fake_cupy.MODULE
     sys.modules["cupy.cuda"] = fake_cupy.MODULE.cuda
     fake_cupy.MODULE.cuda.nccl = fake_nccl
-    cublas.open_library = fake_cublas.open_library
+    libraries.open_cublas = lambda cupy: fake_cublas.open_library()
+    libraries.open_driver = lambda: fake_cupy.DRIVER

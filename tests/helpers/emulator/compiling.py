@@ -16,10 +16,13 @@ from cupy.cuda import nvrtc
 from cysinga._backends.cuda.compiler import compile_source
 from cysinga._backends.cuda.source import Source
 from cysinga._utils.files import write_atomically
+from emulator.nvrtc import Nvrtc
 
 HERE = Path(__file__).parent
-NVRTC_VERSION = nvrtc.getVersion()  # which loads it, before the stand-in takes CuPy's place
-ARCHITECTURES = (80, 90)
+NVRTCS = {version: Nvrtc(version) for version in (13, 12)}
+nvrtc.getVersion()  # which loads CuPy's, before the stand-in takes its place
+ARCHITECTURES = (75, 80, 90)
+EVERY_TARGET = bool(os.environ.get("EMULATOR_EVERY_TARGET"))
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off", "-fno-exceptions"]
 # A GPU stops at a misaligned access too.
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-strict-aliasing"]
@@ -27,8 +30,11 @@ FLAGS += ["-Wl,-Bsymbolic"]  # a kernel may have the name of a function in the C
 FLAGS += os.environ.get("EMULATOR_FLAGS", "").split()
 
 # What was compiled is kept under a name that changes with the emulator and with these checks.
-_OWN_TEXT = "".join((HERE / name).read_text() for name in ("cuda.h", "threads.cpp", "compiling.py"))
-_DIGEST = hashlib.sha256(f"{FLAGS}{_OWN_TEXT}".encode()).hexdigest()[:12]
+_HEADERS = "".join((HERE / name).read_text() for name in ("cuda.h", "tensor_cores.h"))
+_OWN_TEXT = _HEADERS + "".join(
+    (HERE / name).read_text() for name in ("threads.cpp", "compiling.py")
+)
+_DIGEST = hashlib.sha256(f"{FLAGS}{EVERY_TARGET}{_OWN_TEXT}".encode()).hexdigest()[:12]
 CACHE = Path(os.environ.get("EMULATOR_CACHE", HERE.parents[2] / "build" / "emulator"), _DIGEST)
 
 
@@ -50,7 +56,7 @@ def threads_library():
         write_atomically(path, _compile((HERE / "threads.cpp").read_text(), "-O2"))
     library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     library.emulate_launch.restype = ctypes.c_char_p
-    library.emulate_launch.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_uint] * 4
+    library.emulate_launch.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_uint] * 5
     return library
 
 
@@ -61,38 +67,37 @@ def compile_for_cpu(text):
     # There are hundreds of elementwise kernels, and each does little work.
     optimise = "-Og" if "elementwise" in code.kernels else "-O2"
     with ThreadPoolExecutor() as threads:
-        checks = [threads.submit(check_with_nvrtc, code, each) for each in ARCHITECTURES]
-        library = _compile(f"{(HERE / 'cuda.h').read_text()}\n{text}\n{exports}", optimise)
+        checks = [threads.submit(check_with_nvrtc, code, *each) for each in targets_of(code)]
+        library = _compile(f"{_HEADERS}\n{text}\n{exports}", optimise)
     for check in checks:
         check.result()
     return library
 
 
-def check_with_nvrtc(code, architecture):
+def targets_of(code):
+    """Versions of NVRTC with architectures: the newest of both and the oldest, or else all."""
+    architectures = ARCHITECTURES[1:] if "mma.sync" in code.text else ARCHITECTURES
+    every = [(version, architecture) for version in NVRTCS for architecture in architectures]
+    return every if EVERY_TARGET else [(13, architectures[-1]), (12, architectures[0])]
+
+
+def check_with_nvrtc(code, version, architecture):
     """It compiles, and takes the parameters that the launcher has read from its declarations."""
     declared = {name: list(map(_as_ptx, k.parameters)) for name, k in code.kernels.items()}
-    assert compiled_parameters(ptx_of(code.text, architecture)) == declared
+    assert compiled_parameters(report_on(code.text, version, architecture)) == declared
 
 
-def ptx_of(text, architecture):
-    """From a compilation that went all the way to machine code."""
-    digest = hashlib.sha256(f"{NVRTC_VERSION}{architecture}{text}".encode()).hexdigest()
-    path = CACHE.parent / "ptx" / digest
+def report_on(text, version, architecture):
+    """The PTX and the assembler's log, from a compilation that went all the way to machine code."""
+    compiler = NVRTCS[version]
+    digest = hashlib.sha256(f"{compiler.getVersion()}{architecture}{text}".encode()).hexdigest()
+    path = CACHE.parent / "reports" / digest
     if not path.exists():
-        spy = _KeepingPtx()
+        spy = compiler.keeping_report()
         assert compile_source(spy, text, f"sm_{architecture}").startswith(b"\x7fELF")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, spy.ptx)
+        write_atomically(path, spy.report)
     return path.read_text()
-
-
-class _KeepingPtx:
-    def __getattr__(self, name):
-        return getattr(nvrtc, name)
-
-    def getCUBIN(self, program):
-        self.ptx = nvrtc.getPTX(program)
-        return nvrtc.getCUBIN(program)
 
 
 def compiled_parameters(ptx):

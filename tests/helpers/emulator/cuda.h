@@ -6,7 +6,13 @@ struct Index {
 extern "C" {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 void emulate_barrier();
-unsigned long long emulate_shuffle(unsigned mask, unsigned long long value, int lane);
+/* The whole warp offers up to 32 bytes each, and gets to see them all. */
+typedef unsigned Offer[8];
+const Offer *emulate_exchange(unsigned mask, const void *own, unsigned size);
+void emulate_copy(void *to, const void *from, bool exists);
+void emulate_commit();
+void emulate_wait(unsigned groups_left);
+unsigned char *dynamic_shared_memory();
 void *emulate_pointer(const void *device_address);
 }
 
@@ -18,14 +24,11 @@ void *emulate_pointer(const void *device_address);
 #define __shared__ static __attribute__((section("shared_memory")))
 
 inline void __syncthreads() { emulate_barrier(); }
-inline void __syncwarp() { emulate_shuffle(0xffffffffu, 0, 0); }
+inline void __syncwarp() { emulate_exchange(0xffffffffu, "", 0); }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
-    unsigned long long bits = 0;
-    __builtin_memcpy(&bits, &value, sizeof value);
-    bits = emulate_shuffle(mask, bits, lane % 32);
-    __builtin_memcpy(&value, &bits, sizeof value);
+    __builtin_memcpy(&value, emulate_exchange(mask, &value, sizeof value)[lane % 32], sizeof value);
     return value;
 }
 template <class T>
@@ -45,12 +48,18 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
     return (unsigned __int128)a * b >> 64;
 }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 
-/* These three are inline PTX on a GPU. */
+inline void *pointer_at(unsigned long long address) { return emulate_pointer((void *)address); }
+
+/* These are inline PTX on a GPU, where every NaN comes out alike. */
 inline float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-inline unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
-inline unsigned short to_half(double x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+template <class T>
+unsigned short to_half(T x) {
+    return x != x ? 0x7fff : __builtin_bit_cast(unsigned short, (_Float16)x);
+}
 
 // clang-format off
 #define OF_ONE(name)                                                \
@@ -63,13 +72,13 @@ OF_ONE(fabs) OF_ONE(sqrt) OF_ONE(exp) OF_ONE(expm1) OF_ONE(log) OF_ONE(log1p) OF
 OF_ONE(log10) OF_ONE(erf) OF_ONE(erfc) OF_ONE(sin) OF_ONE(cos) OF_ONE(tan) OF_ONE(asin) OF_ONE(acos)
 OF_ONE(atan) OF_ONE(sinh) OF_ONE(cosh) OF_ONE(tanh) OF_ONE(asinh) OF_ONE(acosh) OF_ONE(atanh)
 OF_ONE(floor) OF_ONE(ceil) OF_ONE(trunc) OF_ONE(rint)
-OF_TWO(pow) OF_TWO(fmod) OF_TWO(copysign) OF_TWO(atan2) OF_TWO(hypot) OF_TWO(nextafter)
+OF_TWO(fmax) OF_TWO(pow) OF_TWO(fmod) OF_TWO(copysign) OF_TWO(atan2) OF_TWO(hypot) OF_TWO(nextafter)
     // clang-format on
-    inline double normcdf(double x) { return erfc(x * -0.7071067811865476) / 2; }
-inline float normcdf(float x) { return normcdf((double)x); }
-inline float fma(float x, float y, float z) {
-    return __builtin_fmaf(x, y, z);
+    inline double normcdf(double x) {
+    return erfc(x * -0.7071067811865476) / 2;
 }
+inline float normcdf(float x) { return normcdf((double)x); }
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 
 /* Calling a kernel as the driver does, from an array of pointers to its arguments' bytes. */

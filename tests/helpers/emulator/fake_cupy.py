@@ -12,6 +12,7 @@ from emulator.gpu import GPU
 
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
 MOST_ARGUMENT_BYTES = 4096
+MOST_SHARED_BYTES = 227 << 10
 
 _current = threading.local()
 STREAMS = {}
@@ -30,12 +31,20 @@ class Device:
 
     def __init__(self, index):
         self.id, self.pci_bus_id = index, f"0000:{index:02x}:00.0"
+        self.attributes = {"MaxSharedMemoryPerBlockOptin": MOST_SHARED_BYTES}
 
-    def __enter__(self):
-        return self
 
-    def __exit__(self, *_):
-        pass
+def _set_device(index):
+    """Since CUDA 12, this makes a context at once."""
+    _current.device = index
+    GPU.contexts.add(index)
+
+
+def _context_state(index, flags, is_active):
+    is_active._obj.value = index in GPU.contexts
+
+
+DRIVER = SimpleNamespace(cuDevicePrimaryCtxGetState=_context_state)
 
 
 class Stream:
@@ -136,7 +145,7 @@ class MemoryPool:
         return 0
 
     def free_all_blocks(self):
-        pass
+        GPU.counts["trims"] += 1  # each cudaFree waits for the GPU
 
 
 class PinnedMemory:
@@ -177,13 +186,15 @@ class RawModule:
 
     def compile(self):
         self._threads = compiling.threads_library()
-        self._library = ctypes.CDLL(self._path)
+        self._library, self._kernels = ctypes.CDLL(self._path), {}
 
     def get_function(self, name):
-        return RawKernel(self._threads, self._library, name)
+        return self._kernels.setdefault(name, RawKernel(self._threads, self._library, name))
 
 
 class RawKernel:
+    max_dynamic_shared_size_bytes = 40 << 10  # 48 KB, less what is static
+
     def __init__(self, threads, library, name):
         self._name, self._launch = name, threads.emulate_launch
         self._run, self._spoil = library[f"run_{name}"], library.spoil_shared_memory
@@ -191,7 +202,10 @@ class RawKernel:
         sizes.restype = ctypes.POINTER(ctypes.c_int)
         self._sizes = list(itertools.takewhile(bool, sizes()))
 
-    def __call__(self, grid, block, arguments):
+    def __call__(self, grid, block, arguments, *, shared_mem=0):
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= MOST_SHARED_BYTES
+        # CuPy takes ten times as long over an array with fields.
+        assert not any(isinstance(x, np.ndarray) and x.dtype.names for x in arguments)
         assert type(grid) is type(block) is tuple
         assert min(grid) > 0
         (threads,) = block
@@ -203,7 +217,8 @@ class RawKernel:
 
         def run():
             pointers = (ctypes.c_void_p * len(values))(*[value.ctypes.data for value in values])
-            failure = self._launch(self._run, self._spoil, pointers, *(*grid, 1, 1)[:3], threads)
+            shape = *(*grid, 1, 1)[:3], threads, shared_mem
+            failure = self._launch(self._run, self._spoil, pointers, *shape)
             assert not failure, f"{self._name}: {failure.decode()}"
 
         get_current_stream().enqueue(run)
@@ -223,6 +238,9 @@ nvrtc = SimpleNamespace(
 runtime = SimpleNamespace(
     CUDARuntimeError=CUDARuntimeError,
     getDeviceCount=lambda: 2,
+    getDeviceProperties=lambda index: {"name": b"emulated"},
+    getDevice=lambda: getattr(_current, "device", 0),
+    setDevice=_set_device,
     driverGetVersion=lambda: 13000,
     runtimeGetVersion=lambda: 13000,
     memGetInfo=lambda: (GPU.capacity - GPU.used, GPU.capacity),
@@ -234,6 +252,7 @@ runtime = SimpleNamespace(
     streamWaitEvent=_wait_for_event,
 )
 MODULE = SimpleNamespace(
+    __version__=compiling.cupy.__version__,
     RawModule=RawModule,
     get_default_memory_pool=lambda: _pool,
     cuda=SimpleNamespace(

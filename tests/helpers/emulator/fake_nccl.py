@@ -9,8 +9,9 @@ from emulator.gpu import GPU, SPOILT
 
 available = True
 NCCL_SUM = 0
-NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64 = 6, 7, 8
+NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_BFLOAT16 = 6, 7, 8, 9
 _DTYPES = {NCCL_FLOAT16: np.float16, NCCL_FLOAT32: np.float32, NCCL_FLOAT64: np.float64}
+_DTYPES[NCCL_BFLOAT16] = np.dtype("bfloat16")
 
 
 def get_unique_id():

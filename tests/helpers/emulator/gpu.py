@@ -18,6 +18,8 @@ class Gpu:
         self.used = 0
         self.counts = collections.Counter()  # launches, graphs, uploads, downloads and waits
         self.launched = set()  # the names of the kernels
+        self.contexts = set()  # the GPUs that have one
+        self.peak = 0
         self.refuses_capture = False
         self.queued = self.finished = 0
         self._queue = collections.deque()
@@ -52,6 +54,7 @@ class Gpu:
         address = ON_DEVICE + memory.ctypes.data + start
         self._allocations[address] = memory, start, size
         self.used += size
+        self.peak = max(self.peak, self.used)
         return address
 
     def free(self, address):

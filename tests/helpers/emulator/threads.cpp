@@ -1,7 +1,8 @@
 /* The CUDA thread model on one CPU thread. Each CUDA thread is a fiber, which runs until it ends or
- * has to wait. Their order lock round at every block and barrier, so a missing barrier shows. */
+ * has to wait. Their order turns round at every block and barrier, so a missing barrier shows. */
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct Index {
     unsigned x, y, z;
@@ -42,7 +43,8 @@ const uint64_t ON_DEVICE = 1ULL << 60; /* makes an address one that the host can
 
 static Context scheduler, contexts[MOST_THREADS];
 static State states[MOST_THREADS];
-static uint64_t offered[MOST_THREADS], shuffled[MOST_THREADS];
+typedef unsigned Offer[8];
+static Offer offered[MOST_THREADS], exchanged[MOST_THREADS];
 alignas(64) static char stacks[MOST_THREADS][STACK + 64];
 static void (*kernel)(void **);
 static void **arguments;
@@ -73,11 +75,47 @@ static void run_threads() {
 
 extern "C" void emulate_barrier() { wait_as(AT_BARRIER); }
 
-extern "C" unsigned long long emulate_shuffle(unsigned mask, unsigned long long value, int lane) {
+extern "C" const Offer *emulate_exchange(unsigned mask, const void *own, unsigned size) {
     if (mask != 0xffffffffu) fail("only whole warps can shuffle here");
-    offered[threadIdx.x] = value;
+    memcpy(offered[threadIdx.x], own, size);
     wait_as(AT_SHUFFLE);
-    return shuffled[threadIdx.x / WARP * WARP + lane];
+    return exchanged + threadIdx.x / WARP * WARP;
+}
+
+enum { MOST_SHARED = 227 << 10, FENCE = 1024, MOST_COPIES = 128 };
+alignas(128) static unsigned char shared[MOST_SHARED + FENCE];
+static unsigned shared_size;
+
+extern "C" unsigned char *dynamic_shared_memory() { return shared; }
+
+/* An asynchronous copy spoils its target at once, and arrives only when it is waited for. */
+static struct Queue {
+    struct {
+        void *to;
+        unsigned char bytes[16];
+        unsigned group;
+    } copies[MOST_COPIES];
+    unsigned issued, done, groups;
+} queues[MOST_THREADS];
+
+extern "C" void emulate_copy(void *to, const void *from, bool exists) {
+    Queue &queue = queues[threadIdx.x];
+    if (((uintptr_t)to | (exists ? (uintptr_t)from : 0)) % 16) fail("a copy is misaligned");
+    if ((uintptr_t)to - (uintptr_t)shared >= shared_size) fail("a copy misses the shared memory");
+    if (queue.issued - queue.done == MOST_COPIES) fail("too many copies are under way");
+    auto &copy = queue.copies[queue.issued++ % MOST_COPIES] = {to, {}, queue.groups};
+    if (exists) memcpy(copy.bytes, from, 16);
+    memset(to, 0xFF, 16);
+}
+
+extern "C" void emulate_commit() { queues[threadIdx.x].groups++; }
+
+extern "C" void emulate_wait(unsigned groups_left) {
+    for (Queue &queue = queues[threadIdx.x]; queue.done < queue.issued; queue.done++) {
+        auto &copy = queue.copies[queue.done % MOST_COPIES];
+        if (copy.group + groups_left >= queue.groups) break;
+        memcpy(copy.to, copy.bytes, 16);
+    }
 }
 
 extern "C" void *emulate_pointer(const void *address) {
@@ -95,8 +133,8 @@ static bool release_waiting() {
     bool released = false;
     for (unsigned first = 0; first + WARP <= blockDim.x; first += WARP) {
         if (count(AT_SHUFFLE, first, first + WARP) != WARP) continue;
-        for (unsigned thread = first; thread < first + WARP; thread++)
-            states[thread] = READY, shuffled[thread] = offered[thread];
+        for (unsigned thread = first; thread < first + WARP; thread++) states[thread] = READY;
+        memcpy(exchanged + first, offered + first, WARP * sizeof(Offer));
         released = true;
     }
     if (released || count(AT_BARRIER, 0, blockDim.x) != blockDim.x) return released;
@@ -106,7 +144,10 @@ static bool release_waiting() {
 }
 
 static void run_block() {
-    for (unsigned thread = 0; thread < blockDim.x; thread++) states[thread] = UNSTARTED;
+    for (unsigned thread = 0; thread < blockDim.x; thread++)
+        states[thread] = UNSTARTED, queues[thread].issued = queues[thread].done = 0,
+        queues[thread].groups = 0;
+    memset(shared, 0xFF, shared_size + (shared_size ? FENCE : 0));
     direction = -direction;
     do {
         for (unsigned turn = 0; turn < blockDim.x && !failure; turn++) {
@@ -120,11 +161,15 @@ static void run_block() {
     } while (!failure && release_waiting());
     if (!failure && count(ENDED, 0, blockDim.x) != blockDim.x)
         failure = "some threads wait at a barrier or a shuffle that the others do not reach";
+    for (unsigned at = 0; shared_size && at < FENCE; at++)
+        if (shared[shared_size + at] != 0xFF) failure = "a block wrote past its shared memory";
 }
 
 /* Returns what went wrong, or NULL. Blocks run last first, as nothing may depend on their order. */
 extern "C" const char *emulate_launch(void (*run)(void **), void (*spoil)(), void **bytes,
-                                      unsigned x, unsigned y, unsigned z, unsigned threads) {
+                                      unsigned x, unsigned y, unsigned z, unsigned threads,
+                                      unsigned shared_bytes) {
+    shared_size = shared_bytes;
     kernel = run, arguments = bytes, failure = NULL;
     gridDim = {x, y, z}, blockDim = {threads, 1, 1};
     for (blockIdx.z = z; blockIdx.z--;)

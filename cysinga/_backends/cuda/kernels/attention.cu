@@ -22,19 +22,19 @@ weigh(const ThreadGroups rows, const StridedIndex indexer, const Settings given,
     auto kept = [&](i64 i) -> T { return noise && noise[at[1] + i] < given.dropout ? 0 : gain; };
 
     Total largest = -INFINITY, sum = 0, moment = 0;
-    FOR_TERMS(i, me, rows) {
+    FOR_TERMS (i, me, rows) {
         row[i] = i < seen ? row[i] * given.scale + (mask ? mask[at[0] + i] : 0) : -INFINITY;
         largest = larger(largest, (Total)row[i]);
     }
     largest = group_reduce(rows, largest, true);
     T shift = largest == -INFINITY ? 0 : largest;
-    FOR_TERMS(i, me, rows) {
+    FOR_TERMS (i, me, rows) {
         sum += row[i] = exp(row[i] - shift);
         if (dscores) moment += row[i] * (dscores[start + i] *= kept(i));
     }
     sum = group_reduce(rows, sum);
     T factor = sum == 0 ? 0 : 1 / sum, mean = dscores ? group_reduce(rows, moment) * factor : 0;
-    FOR_TERMS(i, me, rows) {
+    FOR_TERMS (i, me, rows) {
         T weight = row[i] * factor;
         if (dscores) dscores[start + i] = weight * (dscores[start + i] - mean) * given.scale;
         row[i] = weight * kept(i);

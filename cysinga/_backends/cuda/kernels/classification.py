@@ -12,10 +12,10 @@ def _softmax(plan: Plan, y: View, x: View) -> None:
     plan.launch(code["softmax"], *rows, inner, *plan.ints, y, x)
 
 
-@planner("softmax_cross_entropy", signature="TTTl")
+@planner("softmax_cross_entropy", signature="TTal")
 @planner("top_k_hits", signature="TTl")
 def _against_labels(plan: Plan, *operands: View) -> None:
     """The last two operands are the scores and the labels."""
-    code, rows = summing_source("classification", operands[0].dtype), operands[-2].shape
+    code, rows = summing_source("classification", operands[-2].dtype), operands[-2].shape
     arguments = *plan.ints, *operands, plan.faults, plan.ticket
     plan.launch(code[plan.name.removeprefix("softmax_")], *thread_groups(*rows), *arguments)

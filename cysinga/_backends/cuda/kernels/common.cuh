@@ -10,7 +10,8 @@ typedef unsigned int u32;
 typedef long long i64;
 typedef unsigned long long u64;
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+/* The threads of a block and then, to limit its registers, the blocks of a multiprocessor. */
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define DEVICE static __device__ __forceinline__
 #define UNROLLED_FOR _Pragma("unroll") for
 #define FOR_EACH(i, count)                                                \
@@ -59,9 +60,24 @@ struct alignas(16) Pack {
 
 DEVICE bool fits_pack(const void *pointer) { return (u64)pointer % 16 == 0; }
 
+/* A pointer within a struct. The launcher fills in an array of them that is named `addresses`. */
+typedef u64 Address;
+
+#ifdef __CUDA_ARCH__
+DEVICE void *pointer_at(Address address) { return __cvta_global_to_generic(address); }
+
+/* As many bytes as the launch asked for. */
+DEVICE u8 *dynamic_shared_memory() {
+    extern __shared__ __align__(128) u8 memory[];
+    return memory;
+}
+#endif
+
 /* Keep the first value that a kernel could not use, for the host to raise when it next waits. */
 DEVICE void report(i64 *faults, i64 ticket, i64 value) {
     if (atomicCAS((u64 *)faults, 0ULL, (u64)ticket) == 0) faults[1] = value;
 }
 
 DEVICE bool has_faulted(const i64 *faults) { return faults[0] != 0; }
+
+#include "halves.cuh"

@@ -16,7 +16,7 @@ concatenate(const StridedIndex indexer, const Parts parts, void *out, const void
             const void *in1, const void *in2, const void *in3, const void *in4, const void *in5,
             const void *in6, const void *in7, const void *in8, const void *in9, const void *in10) {
     const void *in[] = {in0, in1, in2, in3, in4, in5, in6, in7, in8, in9, in10};
-    FOR_EACH(i, indexer.size) {
+    FOR_EACH (i, indexer.size) {
         i64 at[2];
         locate(indexer, i, at);
         int part = 0;

@@ -8,18 +8,21 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cysinga._backends.cuda.kernels.elementwise import copy
+from cysinga._backends.cuda.kernels.batch_norm import SLAB, ChannelSums
 from cysinga._backends.cuda.kernels.finishing import Result
 from cysinga._backends.cuda.kernels.runs import run_length
+from cysinga._backends.cuda.kernels.staging import round_up, staged, tensor_core_operand
 from cysinga._backends.cuda.kernels.thread_groups import summing_source, thread_groups
 from cysinga._backends.cuda.kernels.tiles import matrix, tiling_for
 from cysinga._backends.cuda.launcher import Plan, View, ceil_div, planner
+from cysinga._backends.cuda.source import DType, source
 from cysinga._backends.cuda.strided_index import MOST_NARROW, divisor, strided_index
 
 HEIGHT, WIDTH = 2, 3
 LONGEST_SIDE = 1 << 30  # with its padding, so that a `Site` cannot wrap around into the image
 NARROW_GROUP = 4  # filters. Up to here, a tile would be mostly empty
 SECTOR = 8
+MOST_PHASES = 4  # along an axis, in one launch
 
 
 class Phase(NamedTuple):
@@ -64,18 +67,41 @@ class Problem:
         self.groups = plan.ints[6]
         self.channels, self.filters = x.shape[1] // self.groups, y.shape[1] // self.groups
         self.is_direct = self.groups > 1 and self.filters <= NARROW_GROUP
-        self.y, self.w, self.dtype = y, w, y.dtype
+        self.y, self.w = y, w
         sides = [max(x.shape[a], y.shape[a]) + 2 * _geometry(plan, a)[1] for a in (HEIGHT, WIDTH)]
         if max(sides) > LONGEST_SIDE or y.size // y.shape[1] > MOST_NARROW:
             raise ValueError(f"conv2d: images of {x.shape} and {y.shape} are too large for the GPU")
 
+        operand = None if self.is_direct else self._tensor_core_operand(plan, x.dtype)
+        self.on_tensor_cores = operand is not None
+        self.dtype = operand or (x.dtype if self.is_direct else w.dtype)  # that kernels read
         wide = run_length(self.dtype)
         if self.is_direct:
             self.in_runs = self.channels == self.filters == 1 and self.groups % wide == 0
         else:
-            self.in_runs = self.channels % wide == 0
+            self.in_runs = self.channels % wide == 0 or self.on_tensor_cores
         # A few channels, as of a photograph, are gathered from wherever they lie.
-        self.x = _channels_last(plan, x) if self.in_runs or x.shape[1] > SECTOR else x
+        is_ready = not self.in_runs and x.shape[1] <= SECTOR and x.dtype == self.dtype
+        self.x = x if is_ready else self.laid_out(plan, x)
+        self.channels = self.x.shape[1] // self.groups
+
+    def _tensor_core_operand(self, plan: Plan, dtype: DType) -> DType | None:
+        uses = self.filters * math.prod(self.w.shape[HEIGHT:])
+        operand = tensor_core_operand(plan, dtype, uses)
+        if operand is None or self.groups == 1:
+            return operand
+        return None if math.gcd(self.channels, self.filters) % run_length(operand) else operand
+
+    def laid_out(self, plan: Plan, x: View) -> View:
+        """Dense and channels-last. For tensor cores, it is in whole runs."""
+        n, c, h, w = x.shape
+        dense = h * w * c, 1, w * c, c
+        padded = round_up(c, run_length(self.dtype)) if self.on_tensor_cores else c
+        is_dense = all(n == 1 or a == b for n, a, b in zip(x.shape, x.strides, dense, strict=True))
+        is_aligned = x.is_aligned or not self.on_tensor_cores
+        if is_dense and is_aligned and (x.dtype, c) == (self.dtype, padded):
+            return x._replace(strides=dense)
+        return staged(plan, x, self.dtype, (n, padded, h, w), (0, HEIGHT, WIDTH, 1))
 
     def described(self, rows: Sequence[Phase], columns: Sequence[Phase]) -> dict[str, Any]:
         return {
@@ -118,17 +144,7 @@ class Problem:
         return pixels, taps * self.channels
 
 
-def _channels_last(plan: Plan, x: View) -> View:
-    _, c, h, w = x.shape
-    dense = h * w * c, 1, w * c, c
-    if all(n == 1 or a == b for n, a, b in zip(x.shape, x.strides, dense, strict=True)):
-        return x._replace(strides=dense)
-    laid = plan.scratch(x.shape, x.dtype)._replace(strides=dense)
-    copy(plan, laid, x)
-    return laid
-
-
-@planner("conv2d")
+@planner("conv2d", signature="aaTTaa")
 def _forward(plan: Plan, y: View, x: View, w: View, bias: View | None) -> None:
     problem = Problem(plan, x, y, w)
     rows, columns = ([_forward_phase(plan, axis, w, y)] for axis in (HEIGHT, WIDTH))
@@ -136,12 +152,12 @@ def _forward(plan: Plan, y: View, x: View, w: View, bias: View | None) -> None:
     _convolve(plan, problem, Result(y, bias, *plan.epilogue), rows, columns, strides)
 
 
-@planner("conv2d_input_gradient")
+@planner("conv2d_input_gradient", signature="aaTaa")
 def _input_gradient(plan: Plan, dx: View, dy: View, w: View) -> None:
     """A convolution of dy, in which the filters and the channels have changed places."""
     problem = Problem(plan, dy, dx, w)
     rows, columns = (_gradient_phases(plan, axis, w, dx) for axis in (HEIGHT, WIDTH))
-    strides = problem.channels * w.strides[0], w.strides[1], w.strides[0]
+    strides = w.shape[0] // problem.groups * w.strides[0], w.strides[1], w.strides[0]
     _convolve(plan, problem, Result(dx, None, *plan.epilogue), rows, columns, strides)
 
 
@@ -153,56 +169,97 @@ def _convolve(
     columns: list[Phase],
     strides: tuple[int, int, int],  # of the weights: between groups, filters and channels
 ) -> None:
-    dtype, groups = problem.dtype, problem.groups
-    direct, wide = summing_source("direct_convolution", dtype), run_length(dtype)
-    pitch = problem.filters if problem.is_direct else ceil_div(problem.filters, wide) * wide
-    line, (pixels, terms) = groups * pitch, problem.extent(rows, columns)
-    packed = plan.scratch(math.prod(problem.w.shape[HEIGHT:]) * problem.channels * line, dtype)
-    packing = {"pitch": divisor(pitch), "sectors": ceil_div(line, SECTOR)}
-    packing |= zip(("group_stride", "filter_stride", "channel_stride"), strides, strict=True)
-
-    most = direct.constants["MOST_PHASES"]
-    batches = ([axis[n : n + most] for n in range(0, len(axis), most)] for axis in (rows, columns))
+    dtype, groups, (pixels, terms) = problem.dtype, problem.groups, problem.extent(rows, columns)
+    batches = (
+        [axis[n : n + MOST_PHASES] for n in range(0, len(axis), MOST_PHASES)]
+        for axis in (rows, columns)
+    )
     jobs = [(problem.described(r, c), len(r) * len(c)) for r, c in itertools.product(*batches)]
-    for job, phases in jobs:
-        arguments = job, packing, packed, problem.w
-        plan.launch_each(direct["pack_filters"], terms * line, *arguments, layers=phases)
+    packed, pitch = _packed(plan, problem, jobs, terms, strides)
+    sums = ChannelSums(plan, plan.followers[0]) if plan.followers else None
+    is_summed, layers = False, len(rows) * len(columns)
 
     if problem.is_direct:
-        count = pixels * line // (wide if problem.in_runs else 1)
+        kernel = summing_source("direct_convolution", dtype)["convolve_directly"]
+        count = pixels * groups * pitch // (run_length(dtype) if problem.in_runs else 1)
         for job, phases in jobs:
-            operands = problem.x, packed, *result
-            plan.launch_each(direct["convolve_directly"], count, job, *operands, layers=phases)
-        return
-    tiling = tiling_for(dtype, groups, pixels, problem.filters, terms, len(rows) * len(columns))
-    kernel = tiling.code("convolution", dtype)["convolve"]
-    target = result.target(plan, tiling.parts)
-    cut = tiling.described(result.out.size), matrix(dtype, pitch, terms, 1, line)
+            plan.launch_each(kernel, count, job, problem.x, packed, *result, layers=phases)
+    else:
+        file = "mma_convolution" if problem.on_tensor_cores else "convolution"
+        tiling = tiling_for(plan, file, dtype, (groups, pixels, problem.filters, terms), layers)
+        target = result.target(plan, tiling.parts, can_narrow=problem.on_tensor_cores)
+        layout = [] if problem.on_tensor_cores else [matrix(dtype, pitch, terms, 1, groups * pitch)]
+        operands = [
+            tiling.described(result.out.size),
+            *layout,
+            problem.x,
+            packed,
+            *target,
+            None,
+            None,
+            None,
+        ]
+        if sums is not None and target is result and layers == 1 and tiling.tile.rows % SLAB == 0:
+            # The centre of a slab's statistics is taken before any epilogue.
+            is_summed = sums.x is not None or not any(plan.epilogue)
+            operands[-3:] = (sums.parts, sums.x, sums.means) if is_summed else operands[-3:]
+        for job, phases in jobs:
+            tiling.launch(plan, target.out.dtype, job, *operands, layers=phases)
+        result.collect(plan, target, 1)
+    if sums is not None:
+        if not is_summed:
+            sums.sum_slabs()
+        sums.finish()
+
+
+def _packed(
+    plan: Plan, problem: Problem, jobs: list[Any], terms: int, strides: tuple[int, int, int]
+) -> tuple[View, int]:
+    """The filters as the problem's kernel reads them, and how many a group then has."""
+    w, pitch = problem.w, problem.filters
+    packing: dict[str, Any] = dict(
+        zip(("group_stride", "filter_stride", "channel_stride"), strides, strict=True)
+    )
+    if problem.on_tensor_cores:
+        code = source("mma_packing", T=w.dtype, Operand=problem.dtype)
+        kernel, dtype = code["mma_pack_filters"], problem.dtype
+        packing["channels"] = math.prod(w.shape[:HEIGHT]) // (problem.groups * pitch)
+        count = problem.groups * pitch * round_up(problem.channels, code.constants["SIDE"])
+    else:
+        kernel, dtype = summing_source("direct_convolution", w.dtype)["pack_filters"], w.dtype
+        pitch = pitch if problem.is_direct else round_up(pitch, run_length(dtype))
+        packing |= {"pitch": divisor(pitch), "sectors": ceil_div(problem.groups * pitch, SECTOR)}
+        count = terms * problem.groups * pitch
+    size = math.prod(w.shape[HEIGHT:]) * problem.channels * problem.groups * pitch
+    if problem.on_tensor_cores and size > 2 * MOST_NARROW:
+        raise ValueError(f"conv2d: weights of {w.shape} are too large for the GPU")
+    packed = plan.scratch(size, dtype)
     for job, phases in jobs:
-        plan.launch(kernel, (*tiling.grid, phases), job, *cut, problem.x, packed, *target)
-    result.collect(plan, target, 1)
+        plan.launch_each(kernel, count, job, packing, packed, w, layers=phases)
+    return packed, pitch
 
 
-@planner("conv2d_filter_gradient")
+@planner("conv2d_filter_gradient", signature="Taa")
 def _filter_gradient(plan: Plan, dw: View, x: View, dy: View) -> None:
-    dy = _channels_last(plan, dy)
-    problem, dtype = Problem(plan, x, dy, dw), dw.dtype
+    problem = Problem(plan, x, dy, dw)
+    dy, dtype = problem.laid_out(plan, dy), problem.dtype
     groups, filters, channels = problem.groups, problem.filters, problem.channels
     phases = [[_forward_phase(plan, axis, dw, dy)] for axis in (HEIGHT, WIDTH)]
     job, (pixels, terms), line = problem.described(*phases), problem.extent(*phases), dy.shape[1]
+    size = groups * terms * filters
     if problem.is_direct:
         code = summing_source("direct_convolution", dtype)
         count = ceil_div(terms, code.constants["GROUP_TERMS"]) * line
         sums = thread_groups(count, pixels, side_by_side=line, split=True)
-        parts, group_stride, term_stride = plan.scratch((sums.parts, dw.size), dtype), filters, line
+        parts, group_stride, term_stride = plan.scratch((sums.parts, size), dw.dtype), filters, line
         plan.launch(code["correlate_directly"], *sums, job, problem.x, dy, parts)
     else:
-        tiling = tiling_for(dtype, groups, terms, filters, pixels)
-        parts = plan.scratch((tiling.parts, dw.size), dtype)
+        file = "mma_filter_gradient" if problem.on_tensor_cores else "filter_gradient"
+        tiling = tiling_for(plan, file, dtype, (groups, terms, filters, pixels))
+        parts = plan.scratch((tiling.parts, size), dw.dtype)
         group_stride, term_stride = terms * filters, filters
-        cut = tiling.described(dw.size), matrix(dtype, filters, pixels, 1, line)
-        kernel = tiling.code("filter_gradient", dtype)["correlate"]
-        plan.launch(kernel, tiling.grid, job, *cut, problem.x, dy, parts)
+        layout = line if problem.on_tensor_cores else matrix(dtype, filters, pixels, 1, line)
+        tiling.launch(plan, dw.dtype, job, tiling.described(size), layout, problem.x, dy, parts)
 
     # A warp reads a sector of filters and writes along the taps, as `pack_filters` does in reverse.
     near, tap_stride = math.gcd(filters, SECTOR), channels * term_stride

@@ -1,6 +1,8 @@
 /* Packing filters, and convolutions whose groups are too narrow to fill a tile, depthwise above
  * all. Neighbouring threads take neighbouring filters, whichever groups those are in. */
 #include "runs.cuh"
+
+#define Operand Item
 #include "patches.cuh"
 #include "thread_groups.cuh"
 
@@ -19,7 +21,7 @@ pack_filters(const Convolution job, const Packing packing, T *__restrict__ packe
              const T *__restrict__ w) {
     Patches p = patches_of(job, blockIdx.z);
     u32 line = job.groups * packing.pitch.value;
-    FOR_EACH(i, (i64)p.terms * packing.sectors * SECTOR) {
+    FOR_EACH (i, (i64)p.terms * packing.sectors * SECTOR) {
         i64 rest = i / SECTOR;
         int column = peel(rest, p.columns.taps), row = peel(rest, p.rows.taps);
         int channel = peel(rest, job.channels);
@@ -36,18 +38,18 @@ pack_filters(const Convolution job, const Packing packing, T *__restrict__ packe
 }
 
 template <int N>
-DEVICE void convolve_runs(const Convolution &job, const T *__restrict__ x,
-                          const T *__restrict__ packed, T *y, const T *bias,
+DEVICE void convolve_runs(const Convolution &job, const Item *__restrict__ x,
+                          const T *__restrict__ packed, Item *y, const T *bias,
                           const Epilogue &after) {
     Patches p = patches_of(job, blockIdx.z);
     i64 line = job.all_filters.value;
     int channels = N > 1 ? 1 : job.channels.value;
     Site next = site_of_tap(p, 0, 1, 0);
-    FOR_EACH(i, p.pixels * line / N) {
+    FOR_EACH (i, p.pixels * line / N) {
         i64 pixel = i * N;
         int filter = peel(pixel, job.all_filters);
         Site site = pixel_site(p, pixel, p.pixels);
-        const T *from = x + group_start(job, quotient(filter, job.filters));
+        const Item *from = x + group_start(job, quotient(filter, job.filters));
         const T *weights = packed + p.terms_before * line + filter;
         Run<N> sum = {};
         for (int row = 0; row < p.rows.tap_count; row++)
@@ -68,8 +70,8 @@ DEVICE void convolve_runs(const Convolution &job, const T *__restrict__ x,
 
 /* Here `in_runs` says that it is depthwise too, so that a run of filters sees a run of channels. */
 KERNEL(256)
-convolve_directly(const Convolution job, const T *__restrict__ x, const T *__restrict__ packed,
-                  T *y, const T *bias, const T *addend, bool relu, const T *mask) {
+convolve_directly(const Convolution job, const Item *__restrict__ x, const T *__restrict__ packed,
+                  Item *y, const T *bias, const Item *addend, bool relu, const Item *mask) {
     if (job.in_runs && fit_packs(x, y, bias, addend, mask))
         convolve_runs<WIDE>(job, x, packed, y, bias, {addend, relu, mask});
     else
@@ -77,13 +79,13 @@ convolve_directly(const Convolution job, const T *__restrict__ x, const T *__res
 }
 
 constexpr int GROUP_TERMS = 9;
-constexpr int SHORT_SUM = 64; /* pixels that are added in T: most GPUs are slow in double */
+constexpr int SHORT_PIXELS = 64; /* pixels that are added in T: most GPUs are slow in double */
 
 /* A thread group sums over the pixels, for some terms of one filter. A part is
  * [term][group][filter]. */
 KERNEL(BLOCK_THREADS)
-correlate_directly(const ThreadGroups groups, const Convolution job, const T *__restrict__ x,
-                   const T *__restrict__ dy, T *parts) {
+correlate_directly(const ThreadGroups groups, const Convolution job, const Item *__restrict__ x,
+                   const Item *__restrict__ dy, T *parts) {
     Patches p = patches_of(job, 0);
     Member me = member_of(groups);
     i64 batch = me.group, line = job.all_filters.value;
@@ -95,7 +97,7 @@ correlate_directly(const ThreadGroups groups, const Convolution job, const T *__
     Total totals[GROUP_TERMS] = {};
     for (u32 pixel = me.first; pixel < me.end;) {
         T sums[GROUP_TERMS] = {};
-        for (int count = 0; count < SHORT_SUM && pixel < me.end; count++, pixel += groups.size) {
+        for (int count = 0; count < SHORT_PIXELS && pixel < me.end; count++, pixel += groups.size) {
             Site site = pixel_site(p, pixel, p.pixels);
             T gradient = dy[pixel * line + filter];
             UNROLLED_FOR (int n = 0; n < GROUP_TERMS; n++)

@@ -1,6 +1,6 @@
-/* A convolution's filter gradient as transposed patches @ dy, in parts of [group][term][filter]. */
+/* A convolution's filter gradient as transposed patches @ dy. */
 #include "tiles.cuh"
-#include "patches.cuh"
+#include "convolution.cuh"
 
 KERNEL(TILE_THREADS)
 correlate(const Convolution job, const Tiling tiling, const Matrix gradients,
@@ -13,9 +13,8 @@ correlate(const Convolution job, const Tiling tiling, const Matrix gradients,
         terms[t % WIDE][t / WIDE] = term_site(p, piece.row + t, p.terms);
     __syncthreads();
 
-    int filters = job.filters.value;
     x += group_start(job, piece.product);
-    dy += piece.product * filters;
+    dy += piece.product * job.filters.value;
     bool in_runs = job.in_runs && fits_pack(x);
     Share share = share_of(false);
     multiply(tile, piece, share, share, [&](Fetched<ROWS> &a, Fetched<COLUMNS> &b, u32 k) {
@@ -31,11 +30,5 @@ correlate(const Convolution job, const Tiling tiling, const Matrix gradients,
         }
         fetch_matrix(b, share, gradients, dy, piece.column, k, piece.end);
     });
-    i64 corner = ((i64)piece.product * p.terms + piece.row) * filters + piece.column;
-    Target target = {parts + blockIdx.y * tiling.part_stride,
-                     nullptr,
-                     {},
-                     (int)(p.terms - piece.row),
-                     filters - (int)piece.column};
-    store_tile(tile, target, [&](int row) { return corner + (i64)row * filters; });
+    store_terms(tile.at, p, piece, tiling, parts);
 }

@@ -24,7 +24,7 @@ struct Powers {
     T factor, derivative; /* s^-beta and s^(-beta - 1) */
 };
 
-DEVICE Powers powers_at(const Response &job, const T *__restrict__ x, int channel) {
+DEVICE Powers powers_at(const Response &job, const Item *__restrict__ x, int channel) {
     Reach reach = reach_of(job, channel, job.before, job.after);
     T sum = 0;
     for (int j = reach.first; j <= reach.last; j++) sum += x[j] * x[j];
@@ -38,8 +38,8 @@ DEVICE Powers powers_at(const Response &job, const T *__restrict__ x, int channe
 }
 
 KERNEL(THREADS)
-lrn(const Response job, T *__restrict__ y, const T *__restrict__ x) {
-    FOR_EACH(i, job.size) {
+lrn(const Response job, Item *__restrict__ y, const Item *__restrict__ x) {
+    FOR_EACH (i, job.size) {
         i64 pixel = i;
         y[i] = x[i] * powers_at(job, x + i, peel(pixel, job.channels)).factor;
     }
@@ -47,8 +47,8 @@ lrn(const Response job, T *__restrict__ y, const T *__restrict__ x) {
 
 /* A block shares the terms of its own elements, and works out again those just beyond them. */
 KERNEL(THREADS)
-lrn_gradient(const Response job, T *__restrict__ dx, const T *__restrict__ x,
-             const T *__restrict__ dy) {
+lrn_gradient(const Response job, Item *__restrict__ dx, const Item *__restrict__ x,
+             const Item *__restrict__ dy) {
     __shared__ T terms[THREADS];
     i64 i = smaller((i64)blockIdx.x * THREADS + threadIdx.x, job.size - 1), pixel = i;
     int channel = peel(pixel, job.channels);

@@ -5,7 +5,7 @@ from cysinga._backends.cuda.source import source
 from cysinga._backends.cuda.strided_index import divisor
 
 
-@planner("lrn", "lrn_gradient")
+@planner("lrn", "lrn_gradient", signature="aaa")
 def _lrn(plan: Plan, out: View, *inputs: View) -> None:
     (size,), (alpha, beta, k), channels = plan.ints, plan.reals, out.shape[1]
     job = {

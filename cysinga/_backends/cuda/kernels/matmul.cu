@@ -22,6 +22,6 @@ matmul(const Tiling tiling, const StridedIndex batch, const Matrix left, const M
                      {addend, relu, mask},
                      left.side - (int)piece.row,
                      right.side - (int)piece.column};
-    store_tile(tile, target,
+    store_tile(tile.at, target,
                [&](int row) { return at[0] + (i64)(piece.row + row) * right.side + piece.column; });
 }

@@ -64,13 +64,13 @@ DEVICE Site pixel_site(const Patches &p, u32 pixel, u32 end) {
     u32 h = p.rows.first + row * p.rows.stride, w = p.columns.first + column * p.columns.stride;
     i64 offset =
         image * p.job.image_stride + (int)h * p.rows.in_stride + (int)w * p.columns.in_stride;
-    return {offset * (i64)sizeof(T), pixel < end ? h : FAR, w};
+    return {offset * (i64)sizeof(Operand), pixel < end ? h : FAR, w};
 }
 
 DEVICE Site site_of_tap(const Patches &p, u32 row, u32 column, u32 channel) {
     u32 h = row * p.rows.dilation, w = column * p.columns.dilation;
     i64 offset = (int)h * p.rows.in_stride + (int)w * p.columns.in_stride;
-    return {(offset + channel * p.job.channel_stride) * (i64)sizeof(T), h, w};
+    return {(offset + channel * p.job.channel_stride) * (i64)sizeof(Operand), h, w};
 }
 
 DEVICE Site term_site(const Patches &p, u32 term, u32 end) {
@@ -85,12 +85,21 @@ DEVICE i64 output_place(const Patches &p, u32 pixel) {
            p.columns.out_start + column * p.columns.out_stride;
 }
 
-template <int N>
-DEVICE Run<N> gather(const Patches &p, const T *__restrict__ x, const Site pixel, const Site term) {
+DEVICE bool is_inside(const Patches &p, const Site &pixel, const Site &term) {
     /* With &&, each load would get branches instead of a predicate. */
-    bool inside = (pixel.h + term.h < p.rows.inputs) & (pixel.w + term.w < p.columns.inputs);
-    const T *from = (const T *)((const char *)x + term.offset + pixel.offset);
-    return inside ? read<N>(from) : Run<N>{};
+    return (pixel.h + term.h < p.rows.inputs) & (pixel.w + term.w < p.columns.inputs);
+}
+
+DEVICE const Operand *element_at(const Operand *x, const Site &pixel, const Site &term) {
+    return (const Operand *)((const char *)x + term.offset + pixel.offset);
+}
+
+template <int N>
+DEVICE Run<N> gather(const Patches &p, const Operand *__restrict__ x, const Site pixel,
+                     const Site term) {
+    Stored<N, Operand> seen = {};
+    if (is_inside(p, pixel, term)) seen = fetch<N>(element_at(x, pixel, term));
+    return widened(seen);
 }
 
 DEVICE i64 group_start(const Convolution &job, u32 group) {

@@ -47,15 +47,15 @@ DEVICE T share_of(const Span &rows, const Span &columns) {
 }
 
 template <int N>
-DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Argmax *__restrict__ argmax,
-                      const T *__restrict__ x) {
+DEVICE void pool_runs(const Pool &pool, Item *__restrict__ y, Argmax *__restrict__ argmax,
+                      const Item *__restrict__ x) {
     i64 channels = pool.channels.value, width = pool.columns.inputs.value;
-    FOR_EACH(i, pool.size / N) {
+    FOR_EACH (i, pool.size / N) {
         i64 image = i * N;
         int channel = peel(image, pool.channels);
         Span columns = window_of(pool, pool.columns, peel(image, pool.columns.outputs));
         Span rows = window_of(pool, pool.rows, peel(image, pool.rows.outputs));
-        const T *from = x + image * pool.rows.inputs.value * width * channels + channel;
+        const Item *from = x + image * pool.rows.inputs.value * width * channels + channel;
         Run<N> result;
         Run<N, Argmax> best_at;
         UNROLLED_FOR (int e = 0; e < N; e++) {
@@ -77,15 +77,15 @@ DEVICE void pool_runs(const Pool &pool, T *__restrict__ y, Argmax *__restrict__ 
         if (!OF_MAX)
             UNROLLED_FOR (int e = 0; e < N; e++) result.at[e] *= share_of(rows, columns);
         write(y + i * N, result);
-        if (OF_MAX && argmax) write(argmax + i * N, best_at);
+        if (OF_MAX && argmax) *(Run<N, Argmax> *)(argmax + i * N) = best_at;
     }
 }
 
 template <int N>
-DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
+DEVICE void spread_runs(const Pool &pool, Item *dx, const Item *__restrict__ dy,
                         const Argmax *__restrict__ argmax, const Epilogue &after) {
     i64 channels = pool.channels.value, width = pool.columns.outputs.value;
-    FOR_EACH(i, pool.size / N) {
+    FOR_EACH (i, pool.size / N) {
         i64 image = i * N;
         int channel = peel(image, pool.channels);
         int w = peel(image, pool.columns.inputs), h = peel(image, pool.rows.inputs);
@@ -97,7 +97,8 @@ DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
             _Pragma("unroll 1") for (int s = columns.first; s < columns.end; s++) {
                 Run<N> gradient = read<N>(dy + start + s * channels);
                 if constexpr (OF_MAX) {
-                    Run<N, Argmax> best_at = read<N>(argmax + start + s * channels);
+                    Run<N, Argmax> best_at =
+                        *(const Run<N, Argmax> *)(argmax + start + s * channels);
                     UNROLLED_FOR (int e = 0; e < N; e++)
                         if (best_at.at[e] == pixel) total.at[e] += gradient.at[e];
                 } else {
@@ -111,8 +112,8 @@ DEVICE void spread_runs(const Pool &pool, T *dx, const T *__restrict__ dy,
     }
 }
 
-KERNEL(256)
-pool(const Pool job, T *y, Argmax *argmax, const T *x) {
+KERNEL(256, 4)
+pool(const Pool job, Item *y, Argmax *argmax, const Item *x) {
     if (job.channels.value % WIDE == 0 && fit_packs(y, argmax, x))
         pool_runs<WIDE>(job, y, argmax, x);
     else
@@ -120,8 +121,8 @@ pool(const Pool job, T *y, Argmax *argmax, const T *x) {
 }
 
 KERNEL(256)
-spread(const Pool job, T *dx, const T *dy, const Argmax *argmax, const T *addend, bool relu,
-       const T *mask) {
+spread(const Pool job, Item *dx, const Item *dy, const Argmax *argmax, const Item *addend,
+       bool relu, const Item *mask) {
     if (job.channels.value % WIDE == 0 && fit_packs(dx, dy, argmax, addend, mask))
         spread_runs<WIDE>(job, dx, dy, argmax, {addend, relu, mask});
     else

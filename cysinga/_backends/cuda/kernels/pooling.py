@@ -27,20 +27,20 @@ def _launch(plan: Plan, name: str, x: View, y: View, result: View, *others: Any)
             "window": window,
             "padded": x.shape[2 + n] + 2 * pad,
         }
-    index = np.dtype(f"i{x.dtype.itemsize}")
+    index = np.dtype("int64" if x.dtype == np.float64 else "int32")
     of_max, adapts = plan.name.startswith("max"), not plan.ints[0]
     code = source("pooling", T=x.dtype, Argmax=index, OF_MAX=of_max, ADAPTS=adapts)
     plan.launch_each(code[name], run_count(result), job, result, *others)
 
 
-@planner("max_pool2d", signature="TiT")
-@planner("avg_pool2d")
+@planner("max_pool2d", signature="aia")
+@planner("avg_pool2d", signature="aa")
 def _pool(plan: Plan, y: View, *operands: Any) -> None:
     *argmax, x = operands
     _launch(plan, "pool", x, y, y, *(argmax or [None]), x)
 
 
-@planner("max_pool2d_gradient", signature="TTi")
-@planner("avg_pool2d_gradient")
+@planner("max_pool2d_gradient", signature="aaiaa")
+@planner("avg_pool2d_gradient", signature="aaaa")
 def _gradient(plan: Plan, dx: View, dy: View, argmax: View | None = None) -> None:
     _launch(plan, "spread", dx, dy, dx, dy, argmax, *plan.epilogue)

@@ -48,7 +48,7 @@ DEVICE R value_of(const u32 (&w)[4], int k, bool is_gaussian, R first, R second)
 
 KERNEL(256)
 fill_random(i64 size, i64 counters, const Draw draw, T *out, const i64 *state) {
-    FOR_EACH(i, counters) {
+    FOR_EACH (i, counters) {
         u32 words[4];
         philox(words, state[0], state[1] + i);
         UNROLLED_FOR (int k = 0; k < EACH; k++) {

@@ -12,14 +12,15 @@ DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
 KERNEL(256)
 check_lengths(i64 batch, i64 steps, const i64 *lengths, i64 *faults, i64 ticket) {
-    FOR_EACH(i, batch) if (lengths[i] < 0 || lengths[i] > steps) report(faults, ticket, lengths[i]);
+    FOR_EACH (i, batch)
+        if (lengths[i] < 0 || lengths[i] > steps) report(faults, ticket, lengths[i]);
 }
 
 /* `sums` is the state before the step times the weights. */
 KERNEL(256)
 cell(const Moment now, T *y, T *gates, T *h, T *c, const T *h_before, const T *c_before,
      const T *sums, const T *bias, const i64 *lengths) {
-    FOR_EACH(i, now.batch * now.hidden) {
+    FOR_EACH (i, now.batch * now.hidden) {
         i64 sample = i / now.hidden, unit = i % now.hidden;
         i64 first = sample * GATES * now.hidden + unit;
         if (lengths && now.step >= lengths[sample]) {
@@ -57,7 +58,7 @@ KERNEL(256)
 cell_gradient(const Moment now, T *dprojected, T *drecurrent, T *dh, T *dc, const T *sums,
               const T *dy, const T *gates, const T *h, const T *c, const T *h_before,
               const T *c_before, const i64 *lengths) {
-    FOR_EACH(i, now.batch * now.hidden) {
+    FOR_EACH (i, now.batch * now.hidden) {
         i64 sample = i / now.hidden, first = sample * GATES * now.hidden + i % now.hidden;
         T total = dh[i] + (sums ? sums[i] : 0), gate[4], dgate[4] = {}, reset = 0;
         if (!dy || (lengths && now.step >= lengths[sample])) {

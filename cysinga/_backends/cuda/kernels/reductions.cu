@@ -66,17 +66,19 @@ reduce(const ThreadGroups groups, const StridedIndex kept, const StridedIndex re
         finish(job, out, at[0], total);
 }
 
-/* A warp for each result. */
+/* A warp for each result, or a thread if it has only one part. */
 KERNEL(BLOCK_THREADS)
 combine_parts(const StridedIndex kept, const Reduction job, int parts, void *out,
               const Total *partial) {
-    FOR_EACH(thread, kept.size * WARP) {
-        i64 result = thread / WARP;
+    int lanes = parts > 1 ? WARP : 1;
+    FOR_EACH (thread, kept.size * lanes) {
+        i64 result = parts > 1 ? thread / WARP : thread;
+        int lane = thread & (lanes - 1);
         Total total = nothing();
-        for (int part = thread % WARP; part < parts; part += WARP)
-            total = combine(total, partial[result * parts + part]);
-        for (int half = WARP / 2; half; half /= 2)
+        _Pragma("unroll 4") for (int part = lane; part < parts; part += lanes) total =
+            combine(total, partial[result * parts + part]);
+        for (int half = lanes / 2; half; half /= 2)
             total = combine(total, __shfl_xor_sync(WHOLE_WARP, total, half));
-        if (thread % WARP == 0) finish(job, out, offset_of(kept, result, 0), total);
+        if (lane == 0) finish(job, out, offset_of(kept, result, 0), total);
     }
 }

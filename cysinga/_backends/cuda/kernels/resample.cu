@@ -25,7 +25,7 @@ template <int N>
 DEVICE void mix_runs(const Sizes &job, T *__restrict__ y, const T *__restrict__ x, const Taps &rows,
                      const Taps &columns) {
     i64 channels = job.channels.value;
-    FOR_EACH(i, job.size / N) {
+    FOR_EACH (i, job.size / N) {
         i64 image = i * N;
         int channel = peel(image, job.channels);
         int w = peel(image, job.columns), h = peel(image, job.rows);

@@ -17,7 +17,7 @@ DEVICE T combine(const Scan &scan, T a, T b) {
 /* Without `out`, it fills `totals`, which is (outer, chunks, inner). */
 KERNEL(128)
 scan_chunks(const Scan scan, void *out, T *totals, const void *x) {
-    FOR_EACH(i, scan.outer * scan.chunks * scan.inner) {
+    FOR_EACH (i, scan.outer * scan.chunks * scan.inner) {
         i64 column = i % scan.inner, chunk = i / scan.inner % scan.chunks;
         i64 line = i / scan.inner / scan.chunks;
         i64 from = line * scan.stride[0] + column * scan.stride[2];
@@ -38,11 +38,13 @@ scan_chunks(const Scan scan, void *out, T *totals, const void *x) {
 /* `counts` is the running count of the mask's true elements. */
 KERNEL(256)
 place_nonzero(i64 size, i64 wanted, i64 *positions, const i64 *counts) {
-    FOR_EACH(i, size) {
+    FOR_EACH (i, size) {
         i64 before = i ? counts[i - 1] : 0;
         if (counts[i] != before && before < wanted) positions[before] = i;
     }
 }
 
 KERNEL(256)
-iota(i64 size, i64 *out) { FOR_EACH(i, size) out[i] = i; }
+iota(i64 size, i64 *out) {
+    FOR_EACH (i, size) out[i] = i;
+}

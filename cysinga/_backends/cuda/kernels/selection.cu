@@ -9,7 +9,7 @@ DEVICE bool is_somewhere(i64 offset) { return offset > NOWHERE / 2; }
 KERNEL(256)
 to_offsets(i64 size, i64 length, i64 stride, i64 *offsets, const i64 *indices, i64 *faults,
            i64 ticket) {
-    FOR_EACH(i, size) {
+    FOR_EACH (i, size) {
         i64 index = indices[i];
         bool is_inside = -length <= index && index < length;
         if (!is_inside) report(faults, ticket, index);
@@ -19,7 +19,7 @@ to_offsets(i64 size, i64 length, i64 stride, i64 *offsets, const i64 *indices, i
 
 KERNEL(256)
 take(const StridedIndex indexer, T *values, const i64 *offsets, const T *source) {
-    FOR_EACH(i, indexer.size) {
+    FOR_EACH (i, indexer.size) {
         i64 at[3];
         locate(indexer, i, at);
         i64 offset = offsets[at[1]];
@@ -29,7 +29,7 @@ take(const StridedIndex indexer, T *values, const i64 *offsets, const T *source)
 
 KERNEL(256)
 find_places(const StridedIndex choices, i64 *places, const i64 *offsets) {
-    FOR_EACH(i, choices.size) {
+    FOR_EACH (i, choices.size) {
         i64 at[3];
         locate(choices, i, at);
         places[i] = at[2] + offsets[at[1]];
@@ -41,7 +41,7 @@ find_places(const StridedIndex choices, i64 *places, const i64 *offsets) {
 KERNEL(256)
 put(const StridedIndex choices, const StridedIndex riding, bool adds, T *target, const T *values,
     const i64 *places, const i64 *order) {
-    FOR_EACH(i, choices.size * riding.size) {
+    FOR_EACH (i, choices.size * riding.size) {
         i64 next = i / riding.size, place = places[order[next]], at[3];
         if (!is_somewhere(place) || (next && places[order[next - 1]] == place)) continue;
         locate(riding, i % riding.size, at);

@@ -18,7 +18,7 @@ DEVICE u64 key_of(const void *x, int dtype, i64 at, bool descending) {
 
 KERNEL(256)
 rank_runs(i64 size, i64 length, int dtype, bool descending, u64 *keys, i64 *order, const void *x) {
-    FOR_EACH(i, size) {
+    FOR_EACH (i, size) {
         i64 place = i % length, row = i - place, start = place - place % FIRST_RUN, rank = 0;
         u64 key = key_of(x, dtype, i, descending);
         for (i64 other = start; other < smaller(start + FIRST_RUN, length); other++) {
@@ -33,7 +33,7 @@ rank_runs(i64 size, i64 length, int dtype, bool descending, u64 *keys, i64 *orde
 KERNEL(256)
 merge_runs(i64 size, i64 length, i64 run, u64 *new_keys, i64 *new_order, const u64 *keys,
            const i64 *order) {
-    FOR_EACH(i, size) {
+    FOR_EACH (i, size) {
         i64 place = i % length, row = i - place, start = place - place % (2 * run);
         bool is_left = place < start + run;
         i64 first = is_left ? smaller(start + run, length) : start;

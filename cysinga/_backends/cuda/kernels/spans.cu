@@ -1,17 +1,22 @@
-/* Many unrelated copies in one launch: blockIdx.y picks one. Addresses count from `base`. */
+/* Many unrelated copies in one launch. Each block takes a slice of one of them. */
+#include "slices.cuh"
 
 constexpr int MOST_SPANS = 128;
 
 struct Spans {
-    i64 target[MOST_SPANS], source[MOST_SPANS], bytes[MOST_SPANS];
+    Address addresses[MOST_SPANS][2]; /* the target and the source */
+    i64 bytes[MOST_SPANS];
+    u32 ends[MOST_SPANS];
 };
 
-KERNEL(256)
-copy_spans(const Spans spans, u8 *base) {
-    u8 *target = base + spans.target[blockIdx.y];
-    const u8 *source = base + spans.source[blockIdx.y];
-    i64 bytes = spans.bytes[blockIdx.y];
-    i64 packs = fits_pack(target) && fits_pack(source) ? bytes / 16 : 0;
-    FOR_EACH(i, packs)((Pack<u32> *)target)[i] = ((const Pack<u32> *)source)[i];
-    FOR_EACH(i, bytes - 16 * packs) target[16 * packs + i] = source[16 * packs + i];
+KERNEL(SLICE_THREADS)
+copy_spans(int count, const Spans spans) {
+    auto [span, first] = slice_of(spans.ends, count);
+    u8 *target = (u8 *)pointer_at(spans.addresses[span][0]) + first;
+    const u8 *source = (const u8 *)pointer_at(spans.addresses[span][1]) + first;
+    int bytes = smaller<i64>(spans.bytes[span] - first, SLICE_BYTES);
+    int packs = fits_pack(target) && fits_pack(source) ? bytes / 16 : 0;
+    for (int i = threadIdx.x; i < packs; i += SLICE_THREADS)
+        ((Pack<u32> *)target)[i] = ((const Pack<u32> *)source)[i];
+    for (int i = 16 * packs + threadIdx.x; i < bytes; i += SLICE_THREADS) target[i] = source[i];
 }

@@ -28,6 +28,22 @@ DEVICE Member member_of(const ThreadGroups &groups) {
 #define FOR_TERMS(i, me, groups) \
     _Pragma("unroll 4") for (i64 i = (me).first; i < (me).end; i += (groups).size)
 
+constexpr int SHORT_SUM = 8; /* terms that are added in T: most GPUs are slow in double */
+
+/* add(sums, i) adds a thread's term i to N short sums, which go into the `totals`. */
+template <int N, class Add>
+DEVICE void add_terms(Total (&totals)[N], const Member &me, const ThreadGroups &groups, Add add) {
+    for (i64 i = me.first; i < me.end; i += SHORT_SUM * groups.size) {
+        T sums[N] = {};
+        if (i + (SHORT_SUM - 1) * groups.size < me.end) /* so that the loads need not wait */
+            UNROLLED_FOR (int n = 0; n < SHORT_SUM; n++) add(sums, i + n * groups.size);
+        else
+            _Pragma("unroll 1") for (i64 rest = i; rest < me.end; rest += groups.size)
+                add(sums, rest);
+        UNROLLED_FOR (int n = 0; n < N; n++) totals[n] += sums[n];
+    }
+}
+
 /* The sum, or the largest, for every member. */
 DEVICE Total group_reduce(const ThreadGroups &groups, Total value, bool largest = false) {
     __shared__ Total offered[BLOCK_THREADS];

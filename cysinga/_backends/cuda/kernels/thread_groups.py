@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cysinga._backends.cuda.launcher import REALS, ceil_div
+from cysinga._backends.cuda.launcher import FLOATS, ceil_div
 from cysinga._backends.cuda.source import DType, Source, source
 
 THREADS, WARP = 256, 32
@@ -51,14 +51,14 @@ def thread_groups(
     return ThreadGroups((blocks, parts), described)
 
 
-def summing_source(file: str, dtype: DType, **settings: int) -> Source:
+def summing_source(file: str, dtype: DType, **settings: DType | int) -> Source:
     """For a file that includes thread_groups.cuh."""
     return source(file, T=dtype, Total=total_for(dtype), **settings)
 
 
 def total_for(dtype: DType) -> DType:
     """What long sums are kept in."""
-    return np.dtype("float64") if dtype in REALS else dtype
+    return np.dtype("float64") if dtype in FLOATS else dtype
 
 
 def _power_of_two(least: int) -> int:

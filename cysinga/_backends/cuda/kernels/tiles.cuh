@@ -3,9 +3,11 @@
  * The product advances DEPTH terms at a time. While one pair of panels in shared memory is being
  * multiplied, the next is on its way from global memory into registers, and from there into the
  * other pair. The threads stand 16 by 8, and each keeps its sums in registers. */
-#include "runs.cuh"
 
 constexpr int TILE_THREADS = 128;
+constexpr int PITCH = COLUMNS;
+#include "tiling.cuh"
+
 constexpr int DOWN = 16, ACROSS = 8, DEPTH = 4 * WIDE;
 constexpr int ROW_RUNS = ROWS / (DOWN * WIDE), COLUMN_RUNS = COLUMNS / (ACROSS * WIDE);
 constexpr int BAND = 32; /* the rows or columns of a panel that the threads cover with a run each */
@@ -101,26 +103,6 @@ DEVICE void accumulate(Sums &sums, const T *a_panel, const T *b_panel) {
     }
 }
 
-/* How the grid covers the products. Along x are the tiles of each product in turn, and along y the
- * parts of the depth, whose results go `part_stride` elements apart. */
-struct Tiling {
-    Divisor across, down;
-    u32 part_length;
-    i64 part_stride;
-};
-
-struct Piece {
-    u32 product, row, column, start, end;
-};
-
-DEVICE Piece piece_of(const Tiling &tiling, u32 depth) {
-    u32 line = quotient(blockIdx.x, tiling.across), product = quotient(line, tiling.down);
-    u32 start = blockIdx.y * tiling.part_length;
-    return {product, (line - product * tiling.down.value) * ROWS,
-            (blockIdx.x - line * tiling.across.value) * COLUMNS, start,
-            smaller(start + tiling.part_length, depth)};
-}
-
 /* Leaves the sums in `tile`, by rows. fetch(a, b, k) gets the thread's shares from term k on. */
 template <class Fetch>
 DEVICE void multiply(Tile &tile, const Piece &piece, const Share &of_a, const Share &of_b,
@@ -143,43 +125,4 @@ DEVICE void multiply(Tile &tile, const Piece &piece, const Share &of_a, const Sh
         UNROLLED_FOR (int j = 0; j < COLUMN_RUNS; j++) write(to + j * ACROSS * WIDE, sums[i][j]);
     }
     __syncthreads();
-}
-
-/* Where the tile goes. place(row) is the offset of the first element of one of its rows. */
-struct Target {
-    T *out;
-    const T *bias; /* from the tile's first column on */
-    Epilogue after;
-    int rows, columns; /* that are left, from the tile's corner on */
-};
-
-template <int N, class Place>
-DEVICE void store_runs(const Tile &tile, const Target &to, Place place) {
-    constexpr int STRIDE = TILE_THREADS / (COLUMNS / N), BATCH = N > 1 ? 4 : 1;
-    int column = threadIdx.x % (COLUMNS / N) * N, rows = smaller(to.rows, ROWS);
-    if (column >= to.columns) return;
-    Run<N> bias = to.bias ? read<N>(to.bias + column) : Run<N>{};
-    _Pragma("unroll 1") for (int row = threadIdx.x / (COLUMNS / N); row < rows;
-                             row += BATCH * STRIDE) {
-        /* No load could be moved above a store, as the output may be the addend or the mask. */
-        Run<N> values[BATCH];
-        i64 at[BATCH];
-        UNROLLED_FOR (int n = 0; n < BATCH; n++) {
-            int own = row + n * STRIDE < rows ? row + n * STRIDE : row;
-            values[n] = read<N>(tile.at + own * COLUMNS + column);
-            add_to(values[n], bias);
-            values[n] = finished(values[n], to.after, at[n] = place(own) + column);
-        }
-        UNROLLED_FOR (int n = 0; n < BATCH; n++)
-            if (row + n * STRIDE < rows) write(to.out + at[n], values[n]);
-    }
-}
-
-/* The output is dense, so if its rows are whole runs then every place is at the start of one. */
-template <class Place>
-DEVICE void store_tile(const Tile &tile, const Target &to, Place place) {
-    if (to.columns % WIDE == 0 && fit_packs(to.out, to.bias, to.after.addend, to.after.mask))
-        store_runs<WIDE>(tile, to, place);
-    else
-        store_runs<1>(tile, to, place);
 }

@@ -1,51 +1,113 @@
-"""Cutting products into tiles and parts: the host's half of tiles.cuh."""
+"""Cutting products into tiles and parts: the host's half of tiling.cuh.
 
+A product gets the tile of the most similar one in tiles.csv, which benchmarks/gpu_tiles.py
+writes. Nothing is timed at run time, so the order of a sum follows the shapes.
+"""
+
+import csv
+import functools
+import math
+from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cysinga._backends.cuda.kernels.runs import run_length
-from cysinga._backends.cuda.launcher import MOST_BLOCKS, ceil_div
-from cysinga._backends.cuda.source import DType, Source, source
+from cysinga._backends.cuda.kernels.staging import round_up
+from cysinga._backends.cuda.launcher import MOST_BLOCKS, Plan, ceil_div
+from cysinga._backends.cuda.source import DType, Kernel, source
 from cysinga._backends.cuda.strided_index import divisor
-
-# Those of an H100. They are not asked of the GPU, so that the order of a sum follows the shapes.
-MULTIPROCESSORS, PRODUCTS_PER_CYCLE = 132, 128
-
-# Estimates, for comparing one way of cutting with another.
-SETTING_UP = 48  # a tile's start and end, counted in terms
-IDLING = 0.6  # the blocks' worth of time that a multiprocessor waits for memory with none to run
-SECOND_LAUNCH_CYCLES, PARTIAL_SUMS_PER_CYCLE = 4000, 256
 
 LONGEST_PART = 8192  # terms that are added one after another
 MOST_PARTIAL_SUMS = 1 << 24
-PART_MULTIPLE = 16  # of any DEPTH
+LINE_BYTES, PIXEL_BYTES = 128, 24  # of a row or column in a panel, and of a row in `Pixels`
 
 
-class Shape(NamedTuple):
+class Tile(NamedTuple):
+    """The rest is for tensor cores: see mma_tiles.cuh."""
+
     rows: int
     columns: int
-    efficiency: float  # larger tiles load less for each multiplication
+    threads: int = 128
+    warps_down: int = 0
+    stages: int = 0
+    resident: int = 0  # the blocks that its registers must leave room for
+    through_l1: int = 0
+
+    @property
+    def shared_bytes(self) -> int:
+        """Those that are dynamic: the ring, whose place the results then take."""
+        ring = self.stages * (self.rows + self.columns) * LINE_BYTES
+        return max(ring, self.rows * (self.columns + 8) * 4) if self.stages else 0
 
 
-SMALL, NARROW, LARGE = Shape(64, 32, 0.5), Shape(128, 32, 0.68), Shape(128, 64, 0.8)
-FLOAT32_SHAPES = (SMALL, NARROW, LARGE)
+SMALL = Tile(64, 32)
+
+
+class Problem(NamedTuple):
+    kernel: str  # the name of a .cu file
+    itemsize: int  # of an operand
+    rows: int  # of all the products together
+    columns: int
+    depth: int
+
+
+class Choice(NamedTuple):
+    tile: Tile
+    blocks: int  # to make by cutting the depth into parts, if there are fewer tiles
+
+
+@functools.cache
+def table() -> dict[Problem, Choice]:
+    text = resources.files(__package__).joinpath("tiles.csv").read_text(encoding="utf-8")
+    _, *lines = csv.reader(text.splitlines())
+    numbers = [(kernel, [*map(int, rest)]) for kernel, *rest in lines]
+    return {Problem(kernel, *n[:4]): Choice(Tile(*n[4:-1]), n[-1]) for kernel, n in numbers}
+
+
+@functools.lru_cache(1024)
+def choose(problem: Problem, shared_bytes: int) -> Choice:
+    def waste(of: Problem, tile: Tile) -> float:
+        covered = round_up(of.rows, tile.rows) * round_up(of.columns, tile.columns)
+        return math.log2(covered / of.rows / of.columns)
+
+    def distance(known: Problem) -> float:
+        rows, columns, depth = (abs(math.log2(problem[n] / known[n])) for n in (2, 3, 4))  # type: ignore[operator]
+        tile = options[known].tile
+        return rows + 2 * columns + depth + 4 * max(waste(problem, tile) - waste(known, tile), 0)
+
+    options = {
+        known: choice
+        for known, choice in table().items()
+        if known.kernel == problem.kernel and known.itemsize == min(problem.itemsize, 4)
+        if choice.tile.shared_bytes + PIXEL_BYTES * choice.tile.rows <= shared_bytes
+    }
+    return options[min(options, key=distance)]
 
 
 class Tiling(NamedTuple):
-    shape: Shape
+    file: str
+    dtype: DType  # of the operands
+    tile: Tile
     products: int
     down: int
     across: int
     parts: int
     part_length: int
 
-    @property
-    def grid(self) -> tuple[int, int]:
-        return self.products * self.down * self.across, self.parts
+    def kernel(self, result: DType) -> Kernel:
+        tile = self.tile
+        settings = {"ROWS": tile.rows, "COLUMNS": tile.columns}
+        if tile.stages:
+            settings |= {"TILE_THREADS": tile.threads, "WARPS_DOWN": tile.warps_down}
+            settings |= {"STAGES": tile.stages, "RESIDENT": tile.resident}
+            settings |= {"THROUGH_L1": tile.through_l1}
+        (kernel,) = source(self.file, T=result, Operand=self.dtype, **settings).kernels.values()
+        return kernel
 
-    def code(self, file: str, dtype: DType) -> Source:
-        return source(file, T=dtype, ROWS=self.shape.rows, COLUMNS=self.shape.columns)
+    def launch(self, plan: Plan, result: DType, *arguments: Any, layers: int = 1) -> None:
+        grid = self.products * self.down * self.across, self.parts, layers
+        plan.launch(self.kernel(result), grid, *arguments, shared=self.tile.shared_bytes)
 
     def described(self, part_stride: int) -> dict[str, Any]:
         return {
@@ -57,29 +119,20 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(
-    dtype: DType, products: int, rows: int, columns: int, depth: int, layers: int = 1
+    plan: Plan, file: str, dtype: DType, shape: tuple[int, int, int, int], layers: int = 1
 ) -> Tiling:
-    """The one that looks quickest. The grid will have `layers` such sets of products along z."""
-    results, depth = layers * products * rows * columns, max(depth, 1)
-    most_parts = max(1, min(MOST_PARTIAL_SUMS // results, MOST_BLOCKS[1]))
-    least_parts = min(ceil_div(depth, LONGEST_PART), most_parts)
-
-    def cycles(tiling: Tiling) -> float:
-        shape, blocks = tiling.shape, layers * tiling.grid[0] * tiling.parts
-        work = shape.rows * shape.columns * (tiling.part_length + SETTING_UP) / shape.efficiency
-        adding = SECOND_LAUNCH_CYCLES + tiling.parts * results / PARTIAL_SUMS_PER_CYCLE
-        waves = ceil_div(blocks, MULTIPROCESSORS) + IDLING
-        return waves * work / PRODUCTS_PER_CYCLE + adding * (tiling.parts > 1)
-
-    options = []
-    for shape in FLOAT32_SHAPES if dtype == np.float32 else (SMALL,):
-        down, across = ceil_div(rows, shape.rows), ceil_div(columns, shape.columns)
-        tiles = layers * products * down * across
-        for parts in (1, *(waves * MULTIPROCESSORS // tiles for waves in range(1, 9))):
-            length = ceil_div(depth, min(max(parts, least_parts), most_parts))
-            length = ceil_div(length, PART_MULTIPLE) * PART_MULTIPLE
-            options.append(Tiling(shape, products, down, across, ceil_div(depth, length), length))
-    return min(options, key=cycles)
+    """For `shape` of (products, rows, columns, depth). The grid has `layers` such along z."""
+    (products, rows, columns, _), depth = shape, max(shape[3], 1)
+    problem = Problem(file, dtype.itemsize, layers * products * rows, columns, depth)
+    tile, blocks = choose(problem, plan.options.shared_bytes)
+    tile = tile if tile.stages or dtype == np.float32 else SMALL
+    down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
+    tiles, least = layers * products * down * across, ceil_div(depth, LONGEST_PART)
+    waves = ceil_div(least * tiles, blocks) if blocks and least > 1 else 1
+    most = min(MOST_PARTIAL_SUMS // (problem.rows * columns), MOST_BLOCKS[1])
+    parts = max(1, min(max(waves * blocks // tiles, least), most))
+    length = round_up(ceil_div(depth, parts), LINE_BYTES // dtype.itemsize)
+    return Tiling(file, dtype, tile, products, down, across, ceil_div(depth, length), length)
 
 
 def matrix(
