@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from cysinga import __version__
 from cysinga._backends.settings import restoring_precision
-from cysinga._cli import console, evaluate, export, info, predict, train
+from cysinga._cli import check, console, evaluate, export, info, predict, train
 from cysinga._distributed import process_group
 from cysinga._utils.launchers import launch_of
 
@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(
         title="commands", dest="command", metavar="COMMAND", required=True
     )
-    for module in (train, evaluate, predict, info, export):
+    for module in (train, evaluate, predict, info, export, check):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.SUMMARY, description=module.__doc__)
         command.set_defaults(run=module.run)

@@ -44,13 +44,16 @@ def add_model_file(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
-    def name(text: str) -> str:
-        if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
-            raise ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}")
-        return text
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
+        raise ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}")
+    return text
 
-    parser.add_argument("--device", type=name, metavar="D", help="cpu (default), cuda or cuda:N")
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", type=device_name, metavar="D", help="cpu (default), cuda or cuda:N"
+    )
     parser.add_argument(
         "--precision",
         choices=PRECISIONS,
