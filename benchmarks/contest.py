@@ -32,7 +32,10 @@ def require_close(what: str, ours: object, theirs: object, tolerance: float) -> 
 
 
 def medians(
-    contenders: dict[str, Callable[[], object]], rounds: int = 7, block_seconds: float = 0.4
+    contenders: dict[str, Callable[[], object]],
+    rounds: int = 7,
+    block_seconds: float = 0.4,
+    pause: float = PAUSE,
 ) -> dict[str, float]:
     """Seconds per call: each runs in turn for a block, and gets the median of its blocks."""
     blocks: dict[str, list[float]] = {name: [] for name in contenders}
@@ -41,7 +44,7 @@ def medians(
             call()
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(PAUSE)
+            time.sleep(pause)
             call()  # wakes its threads and refills the caches
             times = []
             end = time.perf_counter() + block_seconds

@@ -1,12 +1,15 @@
 """The same nets in stock PyTorch layers, and in ONNX Runtime."""
 
+import contextlib
 import copy
+import functools
 import io
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import gpt2
 import numpy as np
 import torch
 from nets import RECIPE
@@ -16,16 +19,18 @@ import cysinga as cs
 from cysinga import layer, opt, tensor
 
 
-class BasicBlock(nn.Module):
+class ResNetBlock(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
-        for name in ("conv1", "bn1", "conv2", "bn2", "downsample"):
+        for name in ("conv1", "bn1", "conv2", "bn2", "conv3", "bn3", "downsample"):
             part = getattr(block, name, None)
-            setattr(self, name, nn.Identity() if part is None else _module(part))
+            setattr(self, name, None if part is None else _module(part))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        return residual.add_(self.downsample(x)).relu_()
+        if self.conv3 is not None:
+            residual = self.bn3(self.conv3(residual.relu_()))
+        return residual.add_(x if self.downsample is None else self.downsample(x)).relu_()
 
 
 class GivesLastState:
@@ -61,6 +66,8 @@ class Transpose(nn.Module):
 
 def _module(part: Any) -> nn.Module:
     match part:
+        case gpt2.GPT2():
+            return gpt2.TorchGPT2()
         case cs.FeedForwardNet():
             names = [each.name or str(place) for place, each in enumerate(part)]
             return nn.Sequential(OrderedDict(zip(names, map(_module, part), strict=True)))
@@ -105,7 +112,7 @@ def _module(part: Any) -> nn.Module:
             return nn.ReLU(inplace=True)
         case layer.Flatten():
             return nn.Flatten()
-    return BasicBlock(part)
+    return ResNetBlock(part)
 
 
 def to_torch(net: cs.FeedForwardNet) -> nn.Module:
@@ -118,7 +125,8 @@ def to_torch(net: cs.FeedForwardNet) -> nn.Module:
 def _optimizer(net: cs.FeedForwardNet, module: nn.Module) -> torch.optim.Optimizer:
     if isinstance(net.optimizer, opt.Adam):
         on_gpu = next(module.parameters()).is_cuda
-        return torch.optim.Adam(module.parameters(), fused=True, capturable=on_gpu)
+        kind = torch.optim.AdamW if isinstance(net.optimizer, opt.AdamW) else torch.optim.Adam
+        return kind(module.parameters(), net.optimizer.lr, fused=True, capturable=on_gpu)
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     for name, ours in net.named_parameters():
         rates = RECIPE["lr"] * ours.lr_mult, RECIPE["weight_decay"] * ours.decay_mult
@@ -136,16 +144,21 @@ def _optimizer(net: cs.FeedForwardNet, module: nn.Module) -> torch.optim.Optimiz
 def torch_step(
     net: cs.FeedForwardNet, module: nn.Module, x: np.ndarray, y: np.ndarray, mode: str
 ) -> Callable[[], torch.Tensor]:
-    """A training step that changes `module`. `mode` may name "channels-last" and "compiled"."""
+    """A training step that changes `module`. `mode` may name "channels-last", "compiled" and,
+    for autocast, "bfloat16"."""
     place = next(module.parameters()).device
     inputs, labels = torch.from_numpy(x).to(place), torch.from_numpy(y).to(place)
     if "channels-last" in mode:
         module.to(memory_format=torch.channels_last)
         inputs = inputs.contiguous(memory_format=torch.channels_last)
-    optimizer = _optimizer(net, module)
+    optimizer, autocast = _optimizer(net, module), contextlib.nullcontext
+    if "bfloat16" in mode:
+        autocast = functools.partial(torch.autocast, place.type, torch.bfloat16)
 
     def loss_of(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return nn.functional.cross_entropy(module(inputs), labels)
+        with autocast():
+            scores = module(inputs)
+            return nn.functional.cross_entropy(scores, labels.view(-1, *scores.shape[2:]))
 
     compute = torch.compile(loss_of, dynamic=False) if "compiled" in mode else loss_of
 
