@@ -91,6 +91,21 @@ def test_each_width_of_load(gpu, layout):
     cases.check_batch_norm(shape, True, *how, gpu)
 
 
+@pytest.mark.parametrize("groups", [None, 2])
+def test_values_whose_squares_overflow_are_normalized(gpu, groups):
+    def normalized(values):
+        x = tensor.from_numpy(values, gpu)
+        y = (
+            functional.group_norm(x, groups)
+            if groups
+            else functional.batch_norm(x, None, None, training=True)
+        )
+        return tensor.to_numpy(y)
+
+    x = np.random.default_rng(0).standard_normal((3, 4, 12, 12), "float32") * 1e25
+    np.testing.assert_allclose(normalized(x), normalized(x.astype("float64")), atol=1e-6)
+
+
 def test_a_large_mean_does_not_cancel_the_variance(gpu):
     x = (np.random.default_rng(0).standard_normal((64, 5, 40, 40)) + 1e4).astype("float32")
     x[0, :, 0, 0] = 0

@@ -53,18 +53,26 @@ sum_slabs(const Slabs job, T *parts, const Item *values, const Item *x, const T 
 
 /* A thread group for each set's group of channels, whose terms are the slabs of them all. */
 KERNEL(BLOCK_THREADS)
-batch_statistics(const ThreadGroups groups, const Slabs job, const T *parts, i64 width,
-                 double momentum, double eps, T *means, T *scales, T *running_mean, T *running_var,
-                 const i64 *faults) {
+batch_statistics(const ThreadGroups groups, const Slabs job, const T *parts, const Item *x,
+                 i64 width, double momentum, double eps, T *means, T *scales, T *running_mean,
+                 T *running_var, const i64 *faults) {
     Member me = member_of(groups);
     const SlabSums *slabs = (const SlabSums *)parts + me.group * groups.terms;
     Total centre = slabs[0].centre, plain = 0, squares = 0;
     FOR_TERMS (term, me, groups) {
         SlabSums sums = slabs[term];
-        i64 channel = term;
-        int rows = smaller<i64>(job.rows - (i64)peel(channel, job.slabs) * SLAB, SLAB);
+        i64 channel = me.group * groups.terms + term, first = (i64)peel(channel, job.slabs) * SLAB;
+        int rows = smaller<i64>(job.rows - first, SLAB);
+        Total weighted = sums.weighted;
+        if (weighted == INFINITY) { /* squares overflow long before their root does */
+            i64 c = channel % job.channels,
+                at = (channel - c) * job.rows + first * job.channels + c;
+            weighted = 0;
+            _Pragma("unroll 1") for (int row = 0; row < rows; row++, at += job.channels) weighted +=
+                ((Total)x[at] - sums.centre) * ((Total)x[at] - sums.centre);
+        }
         Total shift = sums.centre - centre, shifted = sums.plain + rows * shift;
-        plain += shifted, squares += sums.weighted + shift * (sums.plain + shifted);
+        plain += shifted, squares += weighted + shift * (sums.plain + shifted);
     }
     plain = group_reduce(groups, plain), squares = group_reduce(groups, squares);
     if (!me.leads) return;

@@ -53,7 +53,7 @@ class ChannelSums:
         width = ints[0] if self.x is None else 1
         groups = thread_groups(outputs[0].size // width, self.slabs * width, least=LEAST_SLABS)
         if self.x is None:
-            arguments = self._job, self.parts, width, *reals, *outputs, plan.faults
+            arguments = self._job, self.parts, self._values, width, *reals, *outputs, plan.faults
             plan.launch(self._code["batch_statistics"], *groups, *arguments)
         else:
             plan.launch(self._code["parameter_gradients"], *groups, self.parts, *outputs, inputs[3])
