@@ -26,7 +26,8 @@ cdef class Block:
     cdef Block parent  # of a sub-block
     cdef object owner  # keeps another library's memory alive
     cdef int64_t references
-    cdef uint64_t version  # counts the launches that wrote here
+    cdef uint64_t* version  # counts the launches that wrote here. A placeholder has its argument's
+    cdef uint64_t own_version
     cdef bint read_only
     cdef bint deferred  # a recorder is holding back the launches that use it
     cdef int64_t exports  # other libraries that could be writing here unseen

@@ -125,6 +125,9 @@ def host_device():
 cdef class Block:
     """A run of device memory: ``size`` bytes, starting ``offset`` bytes into an allocation."""
 
+    def __cinit__(self):
+        self.version = &self.own_version
+
     def __init__(self):
         raise TypeError("Block: get one from Tensor.block")
 
@@ -139,11 +142,11 @@ cdef class Block:
 
     @property
     def _version(self):
-        return self.version
+        return self.version[0]
 
     @_version.setter
     def _version(self, version):
-        self.version = version
+        self.version[0] = version
 
     @property
     def _signature(self):

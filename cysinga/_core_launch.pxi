@@ -81,7 +81,7 @@ cpdef object launch(
             held[count] = <PyObject*>tensor.memory
             count += 1
             if index < call.outputs:
-                tensor.memory.version += 1
+                tensor.memory.version[0] += 1
         if device is host:
             device.run(kernel, &call)
         else:

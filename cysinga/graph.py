@@ -1,6 +1,9 @@
 """Graph mode: record a step's kernels once, then replay them with no Python in between."""
 
 import functools
+import inspect
+import sys
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,16 +28,35 @@ def replay(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """
     if not callable(function):
         raise TypeError(f"replay: expected a function, not {type(function).__name__}")
-    name = getattr(function, "__qualname__", type(function).__name__)
-    replaying = Replayer(lambda args, kwargs: function(*args, **kwargs), function, WarnOnce(name))
+    return _Replayed(function)
 
-    @functools.wraps(function)
-    def step(*args: Any, **kwargs: Any) -> Any:
+
+class _Replayed:
+    """A class, since a copy of a function would go on calling the original's bound method."""
+
+    _unwatched = ("_replayer",)
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(
+            self, function, updated=["__dict__"] * inspect.isfunction(function)
+        )
+        warning = WarnOnce(getattr(function, "__qualname__", type(function).__name__))
+        self._replayer = Replayer(lambda args, kwargs: function(*args, **kwargs), function, warning)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(_converted, args))
-        kwargs = {name: _converted(value) for name, value in kwargs.items()}
-        return replaying(args, kwargs)
+        return self._replayer(args, {name: _converted(value) for name, value in kwargs.items()})
 
-    return step
+    def __get__(self, instance: object, _: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """Where it has taken its function's name, as a decorator does, it goes by that name."""
+        name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (replay, (self.__wrapped__,))
 
 
 def _converted(value: object) -> object:

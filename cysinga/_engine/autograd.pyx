@@ -96,7 +96,7 @@ cdef class Context:
                 "pass retain_graph=True to that one"
             )
         for tensor, version in zip(self.saved, self.versions or ()):
-            if version is not None and (<Tensor>tensor).memory.version != version:
+            if version is not None and (<Tensor>tensor).memory.version[0] != version:
                 raise GradientError(
                     f"backward: {self.function.__name__} needs a tensor of shape {tensor.shape} "
                     "that has since been changed in place"
@@ -113,7 +113,7 @@ cdef Edge edge_to(Tensor tensor):
     else:
         edge.node, edge.output = <Context>tensor.node, tensor.output
     edge.shape, edge.dtype, edge.device = tensor.shape, tensor.dtype, tensor.memory.device
-    edge.version = tensor.memory.version
+    edge.version = tensor.memory.version[0]
     return edge
 
 
@@ -150,7 +150,7 @@ cdef int close_record(Context context, Tensor result, tuple saved) except -1:
     if saved:
         context.saved = tuple([alias(<Tensor>x) if isinstance(x, Tensor) else x for x in saved])
         context.versions = tuple(
-            [(<Tensor>x).memory.version if isinstance(x, Tensor) else None for x in saved]
+            [(<Tensor>x).memory.version[0] if isinstance(x, Tensor) else None for x in saved]
         )
     set_history(result, context, 0)
     return 0
@@ -198,7 +198,7 @@ cdef object call_and_record(object function, tuple arguments):
         return result
 
     for edge, argument in zip(context.edges, arguments):
-        if edge is not None and (<Edge>edge).version != (<Tensor>argument).memory.version:
+        if edge is not None and (<Edge>edge).version != (<Tensor>argument).memory.version[0]:
             raise GradientError(f"{function.__name__}: forward changed an input in place")
     others = list(arguments)
     if isinstance(result, Tensor):
@@ -560,7 +560,7 @@ cdef uint64_t total_version(list gradients) noexcept:
     cdef uint64_t total = 0
     for gradient in gradients:
         if gradient is not None:
-            total += (<Tensor>gradient).memory.version
+            total += (<Tensor>gradient).memory.version[0]
     return total
 
 

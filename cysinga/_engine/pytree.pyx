@@ -40,11 +40,15 @@ cdef inline bint is_data(value) noexcept:
 
 cpdef object describe(object value, list tensors):
     """A comparable outline of a pytree. Tensors of data count by their layout, and are added to
-    `tensors`; numbers and strings count by their value, and all else by its identity."""
+    `tensors` unless they are there; numbers and strings count by their value, and all else by its
+    identity."""
     cdef int64_t numbers[2 * CS_MAX_DIMS + 1]
     cdef const cs_view* view
     cdef int axis
     if is_data(value):
+        for axis in range(len(tensors)):
+            if tensors[axis] is value:
+                return Tensor, axis
         view = &(<Tensor>value).view
         numbers[0] = view.dtype
         for axis in range(view.ndim):
@@ -64,7 +68,7 @@ cpdef object describe(object value, list tensors):
 
 
 cpdef object rebuild(object template, object tensors):
-    """`template` with each tensor that `describe` would list replaced from an iterator."""
+    """`template` with each tensor of data replaced from an iterator."""
     if is_data(template):
         return next(tensors)
     kind = type(template)

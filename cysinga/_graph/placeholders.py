@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cysinga._core import Tensor
-from cysinga._engine.pytree import describe, rebuild
+from cysinga._engine.pytree import describe, tree_map
 from cysinga._graph.recording import adopt, placeholder
 
 
@@ -16,7 +16,8 @@ class Placeholders:
 
     def __init__(self, arguments: tuple[Any, ...], tensors: list[Tensor]) -> None:
         self.tensors = [placeholder(tensor) for tensor in tensors]
-        self.arguments = rebuild(arguments, iter(self.tensors))
+        by_id = dict(zip(map(id, tensors), self.tensors, strict=True))
+        self.arguments = tree_map(lambda leaf: by_id.get(id(leaf), leaf), arguments)
         self._blocks = [tensor._memory for tensor in self.tensors]
         self._outline = describe(self.arguments, [])
         self._pairs = list(zip(self.tensors, tensors, strict=True))
@@ -41,7 +42,6 @@ class Placeholders:
                     original.clear()
                     original.update({key: real.get(id(part), part) for key, part in copy.items()})
         for (used, tensor), block in zip(self._pairs, self._blocks, strict=True):
-            tensor._memory._version += block._version
             adopt(tensor, used, block)
         return real.get(id(result), result)
 

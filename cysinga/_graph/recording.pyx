@@ -302,7 +302,7 @@ cdef class Recording:
             if use.before is not None:
                 give(use.tensor.gradient, use.before.buffer, blocks, starts)
         for number in self.written:
-            (<Block>blocks[number]).version += 1
+            (<Block>blocks[number]).version[0] += 1
 
         arena = self.plan.run(starts)
 
@@ -337,7 +337,7 @@ cdef class Recording:
         cdef uint64_t changes = 0
         cdef bint exported = False
         for weight in self.weights:
-            changes += weight.version + weight.ended_exports
+            changes += weight.version[0] + weight.ended_exports
             exported |= weight.exports > 0
         if self.preparation is not None and (exported or changes != self.prepared_at):
             blocks = list(self.blocks)  # into new memory: another thread may be using the old
@@ -377,7 +377,7 @@ cdef int give(Tensor tensor, Py_ssize_t number, list blocks, char** starts) exce
 def placeholder(Tensor argument not None):
     """The same elements under a Block of their own."""
     cdef Tensor result = wrap(&argument.view, argument.memory, argument.memory.read_only)
-    result.memory.device = argument.memory.device
+    result.memory.device, result.memory.version = argument.memory.device, argument.memory.version
     return result
 
 
@@ -448,7 +448,9 @@ cdef class RecordingCache:
             if entry is not entries[0]:
                 self.entries = [entry] + [other for other in entries if other is not entry]
             self.hits += 1
-            if entry.recording is None or not entry.recording.can_take(tensors):
+            if entry.recording is None or entry.guards.watches_any(tensors):
+                return self.function(*arguments)
+            if not entry.recording.can_take(tensors):
                 return self.function(*arguments)
             return rebuild(entry.template, iter(entry.recording.replay(tensors)))
         return self.missed(key, arguments, tensors)

@@ -76,6 +76,9 @@ class Replayer(RecordingCache):
         if guards.has_users_code and self._origin is None:
             self.remember(key, owners, guards, None, None)
             return self.function(*arguments)
+        if guards.watches_any(tensors):  # a placeholder would not be the tensor that the step knows
+            self._warn("is given a tensor that it then reaches in two ways")
+            return self.function(*arguments)
 
         recorder = Recorder(guards)
         outcome = [self._record(recorder, arguments, tensors)]
@@ -146,6 +149,8 @@ def _break_reason(
         return "gives a history to a tensor that outlives it; use no_grad"
     if recorder.guards.has_drawn():
         return "draws random numbers from Python or NumPy"
+    if unwatched := recorder.guards.unwatchable():
+        return f"uses {unwatched}"
     if recorder.writes_shared_memory(tensors):
         return "changes memory that it reaches in two ways"
     return ""

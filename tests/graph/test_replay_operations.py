@@ -1,6 +1,5 @@
 """Each operation, and random programs of them: recorded on some values, replayed on others."""
 
-import itertools
 import operator
 import random
 
@@ -48,12 +47,19 @@ def with_gradients(function, in_place=False):
     return step
 
 
+class Counter:
+    _unwatched = ("count",)  # or a recording would see it change
+
+    def __init__(self):
+        self.count = 0
+
+
 def check(function, arguments, warns=None):
     """Returns how often the function's Python ran in graph mode."""
-    calls = itertools.count()  # a recording would see a list or a number change
+    calls = Counter()
 
     def counted(*tensors):
-        next(calls)
+        calls.count += 1
         return function(*tensors)
 
     def scenario():
@@ -62,7 +68,7 @@ def check(function, arguments, warns=None):
             yield step(*tensors), tensors
 
     same_both_ways(scenario, warns)
-    return next(calls) - 3
+    return calls.count - 3
 
 
 def falls_back(function, arguments):

@@ -3,7 +3,6 @@
 import collections
 import functools
 import operator
-import queue
 import random
 import signal
 import types
@@ -236,11 +235,17 @@ def test_a_step_that_changes_python_state_runs_every_time(effect):
 
 @pytest.mark.parametrize("what", [lambda x: x, lambda x: x[1:], lambda x: x * 2])
 def test_a_tensor_that_is_stored_out_of_sight(what):
+    class Log:
+        _unwatched = ("entry",)
+
+        def __init__(self):
+            self.entry = None
+
     def scenario():
-        log = queue.SimpleQueue()
-        step = graph.replay(lambda x: log.put(what(x)))
+        log = Log()
+        step = graph.replay(lambda x: setattr(log, "entry", what(x)))
         for _ in range(3):
-            yield step(tensor.randn(3)), log.get_nowait()
+            yield step(tensor.randn(3)), log.entry
 
     same_both_ways(scenario)
 
@@ -410,7 +415,10 @@ def test_an_argument_that_shares_memory(pair, alias, first):
             a, b = (alias(a), b) if pair == "read state" else (a, alias(b))
             yield step(a, b), a, b, state
 
-    same_both_ways(scenario, "reaches in two ways" if first else None)
+    # One tensor that is given twice has a recording of its own.
+    is_one = alias(probe := tensor.zeros(1)) is probe
+    warns = {"two arguments": first and not is_one, "read state": first or is_one}.get(pair, first)
+    same_both_ways(scenario, "reaches in two ways" if warns else None)
 
 
 def test_state_that_is_reached_through_borrowed_memory():
