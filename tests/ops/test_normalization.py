@@ -67,3 +67,20 @@ def test_bad_shapes_are_named(shape, channels, message):
     running = tensor.zeros(channels), tensor.ones(channels)
     with pytest.raises(ValueError, match=f"batch_norm: .*{message}"):
         functional.batch_norm(tensor.zeros(shape), *running, training=True)
+
+
+@pytest.mark.parametrize("size", [1e7, 3e18, 1e30])
+@pytest.mark.parametrize("groups", [None, 2])
+def test_huge_inputs_are_normalised_as_small_ones_are(size, groups, rng):
+    x, dy = rng.normal(size=(2, 3, 6, 5, 4))
+
+    def results(dtype):
+        given = tensor.from_numpy((x * size).astype(dtype), requires_grad=True)
+        if groups:
+            y = functional.group_norm(given, groups)
+        else:
+            y = functional.batch_norm(given, None, None, training=True)
+        y.backward(tensor.from_numpy(dy.astype(dtype)))
+        return tensor.to_numpy(y), tensor.to_numpy(given.grad) * size
+
+    np.testing.assert_allclose(results(np.float32), results(np.float64), atol=1e-5)

@@ -114,6 +114,17 @@ static void sum_block(const cs_launch *launch, const cs_block *block) {
     }
 }
 
+/* The sum of a group's squares about `centre`, for when it has overflowed the dtype. */
+static double wide_squares(const summing *job, int64_t set, int64_t first, double centre) {
+    const cs_launch *launch = job->launch;
+    const real *x = DATA(launch->outputs) + set * job->rows * job->length;
+    double sum = 0;
+    for (int64_t start = first; start < job->rows * job->length; start += job->channels)
+        for (int64_t at = start; at < start + launch->ints[0]; at++)
+            sum += (x[at] - centre) * (x[at] - centre);
+    return sum;
+}
+
 static void finish_statistics(void *data, int64_t set, int thread) {
     const summing job = *(const summing *)data;
     const cs_launch *launch = job.launch;
@@ -141,6 +152,7 @@ static void finish_statistics(void *data, int64_t set, int thread) {
                 total += plain[c] + rows * shift;
                 square += squares[c] + shift * (2 * plain[c] + rows * shift);
             }
+        if (isinf(square)) square = wide_squares(&job, set, first, centres[first]);
         double shift = total / count, mean = centres[first] + shift;
         double variance = square / count - shift * shift;
         variance = variance < 0 ? 0 : variance;
@@ -201,9 +213,11 @@ static void end_parameter_gradients(const cs_launch *launch) {
 static const cs_blockwise parameter_gradients = {summed_rows, start_parameter_gradients, sum_block,
                                                  end_parameter_gradients};
 
-/* out = (x - mean) * slope + shift, plus dy * gain if there is a dy. */
+/* out = (x - mean) * slope + shift. With a dy, it is (x - mean) * unit * slope + shift + dy * gain,
+ * where the unit is a power of two that keeps the square of a tiny 1 / std out of the slope. */
+enum { FACTORS = 5 };
 typedef struct {
-    real *mean, *slope, *shift, *gain;
+    real *mean, *slope, *shift, *gain, *unit;
     int64_t channels, length, padded; /* a folded row has this length */
 } factors;
 
@@ -213,16 +227,17 @@ static cs_rows mapped_rows(const cs_launch *launch) {
 
 static int64_t plan_map(const cs_launch *launch) {
     cs_rows shape = mapped_rows(launch);
-    return shape.sets * 4 * cs_round_up(shape.width, 16) * sizeof(real);
+    return shape.sets * FACTORS * cs_round_up(shape.width, 16) * sizeof(real);
 }
 
 INLINE factors factors_of(const cs_launch *launch, cs_rows shape, int64_t set) {
     int64_t padded = cs_round_up(shape.width, 16);
-    real *first = (real *)launch->workspace + set * 4 * padded;
+    real *first = (real *)launch->workspace + set * FACTORS * padded;
     return (factors){first,
                      first + padded,
                      first + 2 * padded,
                      first + 3 * padded,
+                     first + 4 * padded,
                      launch->views[0].shape[1],
                      shape.width,
                      padded};
@@ -230,12 +245,12 @@ INLINE factors factors_of(const cs_launch *launch, cs_rows shape, int64_t set) {
 
 static factors cleared_factors(const cs_launch *launch, int64_t set) {
     factors of = factors_of(launch, mapped_rows(launch), set);
-    memset(of.mean, 0, 4 * of.padded * sizeof(real));
+    memset(of.mean, 0, FACTORS * of.padded * sizeof(real));
     return of;
 }
 
 static void repeat_factors(const factors *of) {
-    for (int i = 0; i < 4; i++) repeat(of->mean + i * of->padded, of->channels, of->length);
+    for (int i = 0; i < FACTORS; i++) repeat(of->mean + i * of->padded, of->channels, of->length);
 }
 
 typedef struct {
@@ -248,6 +263,7 @@ typedef struct {
 INLINE void map_row(const mapping *job, int64_t start, int64_t c, int vectors, int64_t lanes) {
     UNROLLED_FOR (int v = 0; v < vectors; v++, c += LANES) {
         vec d = load_first(job->x + start + c, lanes) - load(job->by.mean + c);
+        if (job->dy) d *= load(job->by.unit + c);
         vec value = d * load(job->by.slope + c) + load(job->by.shift + c);
         if (job->dy) value += load_first(job->dy + start + c, lanes) * load(job->by.gain + c);
         finish(&job->after, job->out, start + c, value, lanes);
@@ -307,8 +323,11 @@ static void prepare_input_gradient(void *data, int64_t set, int thread) {
             by_variance += (double)by.gain[c] * dweight[c];
             by_mean += (double)by.gain[c] * dbias[c];
         }
-        real slope = (real)(by_variance * scale[first] * share), shift = (real)(by_mean * share);
-        for (int64_t c = first; c < first + width; c++) by.slope[c] = slope, by.shift[c] = shift;
+        real unit = scale[first] < 0x1p-20 ? (real)ldexp(1, ilogb(scale[first] + 0x1p-120)) : 1;
+        real slope = (real)(by_variance * scale[first] * share / unit);
+        real shift = (real)(by_mean * share);
+        for (int64_t c = first; c < first + width; c++)
+            by.slope[c] = slope, by.shift[c] = shift, by.unit[c] = unit;
     }
     repeat_factors(&by);
 }
