@@ -25,11 +25,14 @@ from cysinga._core import compute_dtype, empty, empty_like
 
 
 cdef extern from *:
-    "static _Thread_local int cs_paused;"
+    "static _Thread_local int cs_paused, cs_freeing;"
     bint paused "cs_paused"
+    bint freeing "cs_freeing"
+    object PyObject_GenericGetDict(object, void*)
 
 cdef uint64_t nodes_recorded = 0
 cdef object accumulating = RLock()  # a kernel that adds to a gradient lets other threads run
+cdef list unfreed = []  # see Context.__dealloc__
 cdef object backward_hook = None  # see set_backward_hook
 
 
@@ -62,7 +65,6 @@ def set_grad_enabled(bint enabled):
 
 
 @cython.final
-@cython.trashcan(True)
 cdef class Edge:
     """Where a gradient goes: to an output of an earlier node, or to a leaf tensor."""
 
@@ -76,12 +78,28 @@ cdef class Edge:
 
 
 @cython.final
-@cython.trashcan(True)  # a chain of a million nodes must not be freed by recursion
 cdef class Context:
     """One recorded call: what ``forward`` leaves for ``backward``. It takes any attribute."""
 
     def __init__(self):
         raise TypeError("a context is made by Function.apply")
+
+    def __dealloc__(self):
+        # A chain of a million nodes is freed by the loop of the first, and not by recursion.
+        global freeing
+        if self.edges is None:
+            return
+        unfreed.append(self.edges)
+        self.edges = None
+        cdef dict attributes = PyObject_GenericGetDict(self, NULL)
+        if attributes:  # a Function may have kept its inputs there
+            unfreed.append(attributes.copy())
+            attributes.clear()
+        if not freeing:
+            freeing = True
+            while unfreed:
+                unfreed.pop()
+            freeing = False
 
     def save_for_backward(self, *tensors):
         """Keep tensors until backward has used them, and watch them for changes in place."""

@@ -290,7 +290,20 @@ def test_histories_are_freed_without_the_collector():
         gc.enable()
 
 
-@pytest.mark.parametrize("step", [lambda y: y * 1, lambda y: y[:], lambda y: y.__iadd__(0)])
+class Keeping(autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.x = x
+        return x + 0
+
+    @staticmethod
+    def backward(context, dy):
+        return dy
+
+
+@pytest.mark.parametrize(
+    "step", [lambda y: y * 1, lambda y: y[:], lambda y: y.__iadd__(0), Keeping.apply]
+)
 def test_long_chains_need_no_recursion(step):
     def work():
         x = leaf([1])
