@@ -1,5 +1,6 @@
 """Gradients: switching recording off, asking for them, defining them and checking them."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,12 +20,14 @@ def grad(
     grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
     *,
     retain_graph: bool = False,
+    create_graph: bool = False,
     allow_unused: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """The gradient of `outputs` by each of `inputs`, as a tuple. No ``grad`` attribute changes.
 
     `grad_outputs` weighs each output, and may be left out for outputs of one element. An input
-    that the outputs do not depend on is an error or, with `allow_unused`, gives None.
+    that the outputs do not depend on is an error or, with `allow_unused`, gives None. Gradients
+    have no history, so `create_graph` is refused.
 
     Example:
         >>> x = tensor.from_numpy(3.0, requires_grad=True)
@@ -32,6 +35,8 @@ def grad(
         >>> dx.item(), x.grad
         (6.0, None)
     """
+    if create_graph:
+        raise GradientError("grad: create_graph is not supported; there are no second derivatives")
     outputs, inputs = _tensors("outputs", outputs), _tensors("inputs", inputs)
     if grad_outputs is None:
         grad_outputs = [None] * len(outputs)
@@ -64,6 +69,7 @@ def gradcheck(
 
     Every input with ``requires_grad`` must be float64. Each is moved along a few fixed random
     directions, so the cost does not grow with its size. Returns True, or raises `GradientError`.
+    An input that the function holds itself, such as a layer's weight, is moved in place and back.
 
     Example:
         >>> x = tensor.randn((3, 4), tensor.float64, requires_grad=True)
@@ -89,20 +95,38 @@ def gradcheck(
         raise ValueError("gradcheck: the function gives no float tensor")
     weights = [random.standard_normal(y.shape) for y in outputs]
     recorded = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
-    gradients = grad(
+    found = grad(
         [y for y, _ in recorded],
-        [arguments[place] for place in checked],  # type: ignore[misc]
+        [*(arguments[place] for place in checked), *checked.values()],  # type: ignore[list-item]
         [from_numpy(w, y.device) for y, w in recorded],
+        retain_graph=True,
         allow_unused=True,
     )
+    if recorded and all(gradient is None for gradient in found):
+        warnings.warn("gradcheck: no gradient reaches any input, so none is checked", stacklevel=2)
+    gradients = dict(zip(checked, found[: len(checked)], strict=True))
+    # These are ignored as arguments, but the function holds them, as a layer does its parameters.
+    held = {
+        place: gradient
+        for place, gradient in zip(checked, found[len(checked) :], strict=True)
+        if gradient is not None and gradients[place] is None
+    }
 
+    @no_grad()
     def outputs_at(place: int, step: np.ndarray) -> list[np.ndarray]:
-        moved = from_numpy(to_numpy(checked[place]) + step, checked[place].device)
-        with no_grad():
-            values = float_outputs([*arguments[:place], moved, *arguments[place + 1 :]])
-        return [to_numpy(y) for y in values]
+        x, original = checked[place], checked[place].clone()
+        moved = original + from_numpy(step, x.device)
+        if place not in held:
+            given = [*arguments[:place], moved, *arguments[place + 1 :]]
+            return [to_numpy(y) for y in float_outputs(given)]
+        try:
+            x[...] = moved
+            return [to_numpy(y) for y in float_outputs(arguments)]
+        finally:
+            x[...] = original
 
-    for (place, x), gradient in zip(checked.items(), gradients, strict=True):
+    for place, gradient in (gradients | held).items():
+        x = checked[place]
         for direction in random.standard_normal((3, *x.shape)):
             ends = outputs_at(place, eps * direction), outputs_at(place, -eps * direction)
             rises = [(w * (high - low)).sum() for w, high, low in zip(weights, *ends, strict=True)]

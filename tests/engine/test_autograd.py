@@ -155,6 +155,7 @@ def random_program(seed, *inputs):
     return [x * 1 for x in made]
 
 
+@pytest.mark.filterwarnings("ignore:gradcheck")  # a program may overwrite all of its input
 def test_views_with_writes_in_place_against_finite_differences():
     inputs = [leaf(Draw(seed).random.uniform(-1, 1, (4, 3))) for seed in range(2)]
     for seed in range(400):
@@ -493,3 +494,20 @@ def test_the_gradients_of_slices_are_added_in_place_and_spare_what_others_hold()
         autograd.grad(tensor.concatenate(pieces, 1), [x], held)
     calls = {row["name"]: row["calls"] for row in profile.rows("operation")}
     assert (calls["copy"], calls["add"]) == (2, 3)
+
+
+def test_gradcheck_moves_an_input_that_the_function_holds():
+    weight = tensor.randn(4, tensor.float64, requires_grad=True)
+    before = weight.tolist()
+    assert autograd.gradcheck(lambda _: weight.exp(), weight)
+    with pytest.raises(autograd.GradientError, match="backward gives"):
+        autograd.gradcheck(lambda _: weight * weight.detach(), weight)
+    with pytest.warns(UserWarning, match="none is checked"):
+        autograd.gradcheck(lambda _: weight * 2, tensor.ones(1, tensor.float64, requires_grad=True))
+    assert (weight.tolist(), weight.grad) == (before, None)
+
+
+def test_second_derivatives_are_refused():
+    x = leaf(2)
+    with pytest.raises(autograd.GradientError, match="no second derivatives"):
+        autograd.grad(x * x, x, create_graph=True)
