@@ -2,7 +2,7 @@
 
 import builtins
 import math
-from typing import Any
+from typing import Any, Literal
 
 from cysinga._core import Tensor, compute_dtype
 from cysinga._engine.op import ALL, Op, autocast_dtype, composite, primitive, undo_autocast, upcast
@@ -287,13 +287,18 @@ def vector_norm(x: Tensor, order: float, axes: Shape) -> Tensor:
 
 @method
 def norm(
-    x: Tensor, ord: float | None = None, axis: Axes = None, *, keepdims: bool = False
+    x: Tensor,
+    ord: float | Literal["fro"] | None = None,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
 ) -> Tensor:
     """The Euclidean norm over the axes or, with `ord`, that vector norm.
 
     As in NumPy, `ord` over exactly two axes means a matrix norm: 1 and inf are the largest sums of
-    a column and of a row, and -1 and -inf the smallest.
+    a column and of a row, -1 and -inf the smallest, and "fro" is the Euclidean norm again.
     """
+    ord = None if isinstance(ord, str) and ord == "fro" else ord
     axes = _axes("norm", x, axis)
     values = undo_autocast(as_type(x, float_for(x.dtype)))
     order = 2 if ord is None else real_number("norm", "ord", ord)

@@ -223,3 +223,9 @@ def test_many_additions_to_one_place_do_not_drift():
     np.testing.assert_allclose(table.grad, [[0.5, 0.5], [0, 0]], rtol=1e-6)
     total = tensor.full(1, 2.0**24).scatter_add(tensor.zeros(5000, tensor.int32), 1.0, 0)
     assert total.item() == 2**24 + 5000
+
+
+def test_the_frobenius_norm_by_name(rng):
+    x = rng.normal(size=(2, 3, 4))
+    found = tensor.from_numpy(x).norm("fro", (2, 0))
+    np.testing.assert_allclose(found, np.linalg.norm(x, "fro", (2, 0)))
