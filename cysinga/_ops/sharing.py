@@ -1,6 +1,8 @@
 """Sharing memory with other libraries, through DLPack and the CUDA array interface."""
 
+import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -86,11 +88,18 @@ def _dlpack(
     if device is host_device() and stream not in (None, _NO_STREAM):
         raise BufferError("__dlpack__: the tensor is on the CPU, which has no streams")
     shared = copy_of(x, None, device) if copy else x
+    # PyTorch aborts the process on these, and a consumer has no way to say who it is.
+    if min(shared.strides, default=0) < 0 and _is_pytorch(sys._getframe(1)):
+        raise BufferError("__dlpack__: PyTorch has no negative strides; pass x.contiguous()")
     if device is not host_device() and stream != _NO_STREAM:
         gpu: Any = device
         gpu._hand_over(stream or _DEFAULT_STREAM)
     versioned = max_version is not None and max_version[0] >= 1
     return host.to_capsule(shared, _place_of(shared), versioned, bool(copy))
+
+
+def _is_pytorch(caller: FrameType) -> bool:
+    return str(caller.f_globals.get("__name__")).startswith("torch.")
 
 
 def _cuda_array_interface(x: Tensor) -> dict[str, Any]:

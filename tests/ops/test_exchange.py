@@ -239,3 +239,11 @@ def test_an_array_on_the_left_gives_a_tensor_unless_it_is_changed_in_place():
 def test_the_constructor_does_not_take_values_for_a_shape():
     with pytest.raises(TypeError, match="use from_numpy"):
         tensor.Tensor(np.array([2, 3]))
+
+
+def test_pytorch_is_refused_negative_strides():
+    torch = pytest.importorskip("torch")
+    flipped = tensor.arange(6).reshape(2, 3)[:, ::-1]
+    with pytest.raises(BufferError, match="negative strides"):
+        torch.from_dlpack(flipped)
+    assert torch.from_dlpack(flipped.contiguous()).tolist() == np.from_dlpack(flipped).tolist()
