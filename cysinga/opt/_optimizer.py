@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from cysinga import tensor
 from cysinga._core import compute_dtype, observer
 from cysinga._engine import parallel
+from cysinga._engine.autograd import check_writable
 from cysinga._engine.observer import graph_break, on_host, running_as, unobserved
 from cysinga._io.state import checked_state
 from cysinga._utils import validate
@@ -265,6 +266,8 @@ class Optimizer:
                 for parameter in self._parameters()
                 if parameter.requires_grad and (gradient := parameter.grad) is not None
             ]
+            for parameter, _ in trained:  # before any of them changes
+                check_writable(self._title, parameter, initializing=True)
             factors, is_taken = {}, None
             if loss_scale is not None and trained:
                 is_taken = loss_scale.unscale([gradient for _, gradient in trained])

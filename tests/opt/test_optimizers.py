@@ -262,3 +262,14 @@ def test_a_state_dict_carries_on(name, options, rng, weights_of):
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [opt.SGD, opt.Adam])
+def test_read_only_memory_is_refused_before_anything_changes(kind):
+    fixed = np.frombuffer(np.ones(2, np.float32).tobytes(), np.float32)
+    weights = [tensor.ones(2), tensor.from_dlpack(fixed)]
+    for weight in weights:
+        weight.requires_grad, weight.grad = True, tensor.ones(2)
+    with pytest.raises(ValueError, match="read-only"):
+        kind(weights, lr=1.0).step()
+    assert [weight.tolist() for weight in weights] == [[1, 1], [1, 1]]
