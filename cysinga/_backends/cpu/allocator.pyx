@@ -8,7 +8,7 @@ from libc.stdlib cimport free
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
-import os
+from cysinga._utils.cgroups import memory_limit
 
 
 cdef extern from *:
@@ -49,7 +49,7 @@ cdef char* free_lists[CLASSES]  # a waiting block starts with the address of the
 cdef uint64_t last_used[CLASSES]
 cdef uint64_t clock = 0
 cdef int64_t in_use = 0, cached = 0, peak = 0
-cdef int64_t cache_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8
+cdef int64_t cache_limit = memory_limit() // 8
 
 
 cdef inline int size_class(int64_t nbytes) noexcept:

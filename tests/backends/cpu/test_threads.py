@@ -11,6 +11,7 @@ import cysinga as cs
 from cysinga import functional, tensor
 from cysinga._backends.cpu import runtime
 from cysinga._backends.cpu.cores import usable_cores
+from cysinga._utils.cgroups import memory_limit
 
 
 def version_1(groups, controllers, quota):
@@ -35,6 +36,7 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         ({"proc/self/cgroup": "0::/pod/app", "sys/fs/cgroup/pod/cpu.max": "200000 100000"}, 2),
         (version_1("4:memory:/other\n3:cpu,cpuacct:/docker/abc", "cpu,cpuacct", "400000"), 4),
         (version_1("1:cpu:/", "cpu", "-1"), 8),
+        (version_1("2:cpuacct,cpu:/job", "cpu", "300000"), 3),
         ({SIBLINGS.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
     ],
 )
@@ -44,6 +46,21 @@ def test_the_default_size_follows_affinity_and_quota(tmp_path, monkeypatch, file
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == expected
+
+
+def test_the_memory_limit_is_the_least_of_the_groups(tmp_path):
+    files = {
+        "proc/self/cgroup": "5:memory:/slurm/job\n0::/pod",
+        "sys/fs/cgroup/memory/slurm/memory.limit_in_bytes": "9000",
+        "sys/fs/cgroup/pod/memory.max": "max",
+        "sys/fs/cgroup/memory.max": "7000",
+    }
+    limits = []
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+        limits.append(memory_limit(tmp_path))
+    assert limits == [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 9000, 9000, 7000]
 
 
 def test_the_environment_chooses_threads_and_instructions():
