@@ -1,12 +1,16 @@
 """Fetching a data set into the user's cache."""
 
+import fcntl
 import hashlib
 import http.client
 import math
+import os
 import sys
-import tempfile
 import urllib.request
 from collections.abc import Collection
+from contextlib import suppress
+from http import HTTPStatus
+from io import BufferedRandom
 from pathlib import Path
 
 import platformdirs
@@ -27,32 +31,51 @@ def cached_folder(url: str, sha256: str, folder: str, files: Collection[str]) ->
         return target
     target.mkdir(parents=True, exist_ok=True)
     print(f"downloading {url} to {cache}", file=sys.stderr, flush=True)
-    # Files reach the cache whole and verified, so neither a break nor a second process harms it.
-    with tempfile.TemporaryDirectory(dir=cache, prefix=".download-") as scratch:
-        archive = Path(scratch, "archive")
-        if (found := _download(url, archive)) != sha256:
-            raise OSError(f"{url}: the download is damaged: its SHA-256 is {found}, not {sha256}")
-        for name, content in files_in(archive, files):
-            write_atomically(target / name, content)
+    # It outlasts a broken download. A second process waits for its lock, and then finds the files.
+    with open(cache / f".{sha256}.part", "a+b") as archive:
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(archive, fcntl.LOCK_EX)
+        path = Path(archive.name)
+        try:
+            if not all((target / name).is_file() for name in files):
+                if _sha256(archive) != sha256:
+                    _download_rest(url, archive)
+                if (found := _sha256(archive)) != sha256:
+                    archive.truncate(0)
+                    raise OSError(
+                        f"{url}: the download is damaged: its SHA-256 is {found}, not {sha256}"
+                    )
+                for name, content in files_in(path, files):
+                    write_atomically(target / name, content)
+            archive.truncate(0)
+        finally:
+            if not archive.seek(0, os.SEEK_END):
+                path.unlink(missing_ok=True)
     return target
 
 
-def _download(url: str, path: Path) -> str:
-    """Returns the SHA-256 of what arrived."""
-    digest = hashlib.sha256()
+def _sha256(file: BufferedRandom) -> str:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _download_rest(url: str, file: BufferedRandom) -> None:
+    start = file.seek(0, os.SEEK_END)
+    request = urllib.request.Request(url, headers={"Range": f"bytes={start}-"} if start else {})
     try:
-        with (
-            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
-            open(path, "wb") as file,
-        ):
-            size = response.length
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+            if response.status != HTTPStatus.PARTIAL_CONTENT:
+                start = file.seek(file.truncate(0))
+            size = None if response.length is None else start + response.length
             chunks = iter(lambda: response.read(_CHUNK), b"")
-            with progress_bar(chunks, size and math.ceil(size / _CHUNK), "download", "MB") as shown:
-                for chunk in shown:
-                    digest.update(chunk)
-                    file.write(chunk)
+            total = size and math.ceil(size / _CHUNK)
+            with progress_bar(chunks, total, "download", "MB", start // _CHUNK) as shown:
+                file.writelines(shown)
             if size is not None and file.tell() < size:
                 raise OSError(f"it was cut off after {file.tell()} of {size} bytes")
     except (OSError, http.client.HTTPException) as error:
-        raise OSError(f"{url}: the download failed: {getattr(error, 'reason', error)}") from None
-    return digest.hexdigest()
+        if getattr(error, "code", None) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # there is no more, so the checksum will tell
+        advice = "; another try goes on from there" if file.tell() else ""
+        reason = getattr(error, "reason", error)
+        raise OSError(f"{url}: the download failed: {reason}{advice}") from None

@@ -165,10 +165,12 @@ def test_cifar100(pickled, x, tmp_path):
 class ArchiveHandler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
-        self.send_response(self.server.status)
-        self.send_header("Content-Length", self.server.length)
+        asked = self.headers.get("Range", "") if self.server.has_ranges else ""
+        start = self.server.start = int(asked.strip("bytes=-") or 0)
+        self.send_response(206 if start else self.server.status)
+        self.send_header("Content-Length", self.server.length - start)
         self.end_headers()
-        self.wfile.write(self.server.body)
+        self.wfile.write(self.server.body[start:])
 
     def log_message(self, *_):
         pass
@@ -182,7 +184,7 @@ def server(cifar_folder, tmp_path, monkeypatch):
         archive.add(cifar_folder / "batches.meta.txt", "../stray")
     with http.server.HTTPServer(("127.0.0.1", 0), ArchiveHandler) as host:
         host.body, host.cache = (tmp_path / "archive").read_bytes(), tmp_path / "cache"
-        host.requests, host.status, host.length = 0, 200, len(host.body)
+        host.requests, host.status, host.length, host.has_ranges = 0, 200, len(host.body), True
         monkeypatch.setattr(_cifar, "_URL", f"http://127.0.0.1:{host.server_port}/cifar.tar.gz")
         monkeypatch.setattr(_cifar, "_SHA256", hashlib.sha256(host.body).hexdigest())
         monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: host.cache)
@@ -205,7 +207,6 @@ def test_cifar_is_downloaded_once(server, cifar_folder):
     ("status", "damage", "message"),
     [
         (200, lambda body: body[::-1], "SHA-256"),
-        (200, lambda body: body[:1000], "cut off after 1000"),
         (404, lambda body: b"", "Not Found"),
     ],
 )
@@ -217,3 +218,16 @@ def test_a_bad_download_leaves_nothing_and_can_be_retried(status, damage, messag
     assert not [path for path in server.cache.rglob("*") if path.is_file()]
     server.status, server.body = 200, body
     assert len(data.load_cifar10().train[0]) == 100
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_broken_download_goes_on_if_the_server_can(has_ranges, server):
+    body, server.has_ranges = server.body, has_ranges
+    for end in (1000, 5000):
+        server.body = body[:end]
+        with pytest.raises(OSError, match=f"cut off after {end} of {len(body)} .*goes on"):
+            data.load_cifar10()
+    server.body = body
+    assert len(data.load_cifar10().train[0]) == 100
+    assert server.start == 5000 * has_ranges
+    assert len(list(server.cache.iterdir())) == 1
