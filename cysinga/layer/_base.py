@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import reprlib
 import textwrap
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -201,13 +202,17 @@ class Layer(Node, Configurable):
         # Layers of unknown size are tried out on copies, in case the state is refused.
         trials: dict[int, tuple[Layer, Layer]] = {}
         targets: dict[str, Tensor] = {}
+        keys = sorted(key for key in state if isinstance(key, str))
         for name, member in [("", self), *walk(self)]:
             if isinstance(member, Tensor):
                 targets[name] = member
             elif not member._built:
                 prefix = name and f"{name}."
                 if id(member) not in trials:
-                    trials[id(member)] = member, copy.copy(member)._materialize_from(state, prefix)
+                    start = bisect_left(keys, prefix)
+                    end = bisect_left(keys, f"{name}/") if name else None  # "/" follows "."
+                    own = {key.removeprefix(prefix): state[key] for key in keys[start:end]}
+                    trials[id(member)] = member, copy.copy(member)._materialize_from(own)
                 made = walk(trials[id(member)][1], prefix=prefix)
                 targets.update((key, t) for key, t in made if isinstance(t, Tensor))
         values = checked_layer_state(state, targets)
@@ -292,7 +297,7 @@ class Layer(Node, Configurable):
         """Move whatever is not a parameter or buffer."""
         self._device = device
 
-    def _materialize_from(self, state: Mapping[str, Any], prefix: str) -> Self:
+    def _materialize_from(self, state: Mapping[str, Any]) -> Self:
         """Take the missing size from saved weights. Layers that set `_built` override this."""
         raise NotImplementedError
 

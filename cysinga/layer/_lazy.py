@@ -91,12 +91,8 @@ class LazyLayer(Layer):
             self._built = True
         setattr(self, self._size_name, size)
 
-    def _materialize_from(self, state: Mapping[str, Any], prefix: str) -> Self:
-        shapes = {
-            name.removeprefix(prefix): shape_of(value)
-            for name, value in state.items()
-            if str(name).startswith(prefix)
-        }
+    def _materialize_from(self, state: Mapping[str, Any]) -> Self:
+        shapes = {name: shape_of(value) for name, value in state.items()}
         # Where they do not tell, any size will do: the state is about to be refused.
         self._materialize(self._size_from(shapes) or 1)
         return self

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+import cysinga as cs
 from cysinga import initializer, layer
 
 FAN_IN, FAN_OUT = 30 * 9, 50 * 9
@@ -68,3 +69,23 @@ def test_initializers(given, mean, deviation, bounded):
 def test_first_values_are_spread_as_in_pytorch(make, deviation):
     for parameter in make().parameters():
         assert np.asarray(parameter).std() == pytest.approx(deviation, rel=0.08)
+
+
+def test_each_layer_reads_only_its_own_entries_of_a_state():
+    class Counted(dict):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+        def items(self):
+            return [(key, self[key]) for key in self]
+
+    def passes(count):
+        nets = [cs.FeedForwardNet([layer.Linear(n + 1) for n in range(count)]) for _ in "ab"]
+        state = Counted(nets[0].build((1, 5)).state_dict())
+        assert nets[1].load_state_dict(state)[-1].in_features == count - 1
+        return state.passes
+
+    assert passes(3) == passes(30)
