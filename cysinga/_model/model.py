@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from operator import attrgetter
 from typing import Any, Self
 
 from cysinga import autograd, tensor
@@ -36,25 +33,10 @@ from cysinga.data._samples import Samples, as_batch, one_batch
 from cysinga.data._streams import BatchSource, input_source, labelled_source, with_validation
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
+from cysinga.layer._mode import KeepMode, is_mode_held
 from cysinga.layer._tree import TreeCache, walk
 from cysinga.opt import DistOpt, Optimizer
 from cysinga.tensor import Tensor
-
-_TRANSIENT = ("_in_use", "_tree_cache")
-_IS_TRAINING = attrgetter("training")
-_MODELS: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
-
-
-def _forget_other_threads() -> None:
-    """In a forked child, the thread that was using a model will never let go of it."""
-    for model in _MODELS.values():
-        if model._in_use.acquire(blocking=False):
-            model._in_use.release()
-        else:
-            model._in_use = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 class Model(Layer):
@@ -93,21 +75,17 @@ class Model(Layer):
     _optimizer: Optimizer | None = None
     _objective: Objective | None = None
     _tree_cache: TreeCache | None = None
-    _in_use: threading.RLock
     _warn_once: WarnOnce
     _replayers: dict[object, Replayer]
-    _unwatched = (*_TRANSIENT, "_class_names", "_optimizer", "_objective")
+    _unwatched = ("_tree_cache", "_class_names", "_optimizer", "_objective")
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         model = super().__new__(cls)
-        # Or one thread's predict could restore training mode under another's.
-        model._in_use = threading.RLock()
-        _MODELS[id(model)] = model
         model._replayers, model._warn_once = {}, WarnOnce(cls.__name__)
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in _TRANSIENT}
+        return {k: v for k, v in vars(self).items() if k != "_tree_cache"}
 
     def __copy__(self) -> Self:
         """The optimizer stays behind, since it would go on training the original's layers."""
@@ -124,6 +102,12 @@ class Model(Layer):
         super().__setattr__(name, value)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if is_mode_held():
+            return self._preprocess_and_call(inputs, named)
+        with KeepMode(self, None):
+            return self._preprocess_and_call(inputs, named)
+
+    def _preprocess_and_call(self, inputs: Any, named: Any) -> Any:
         if self.preprocessing is not None and type(self.preprocessing) is not Vocabulary:
             if len(inputs) + len(named) != 1:
                 raise ValueError(
@@ -230,7 +214,8 @@ class Model(Layer):
                 the samples to hold out for that. They are scattered, and the same on every call.
             shuffle: Whether to take the samples in a new order each epoch.
             callbacks: From `cysinga.callback`. They are called in order.
-            checkpoint: A file to write after each epoch, with all that is needed to carry on.
+            checkpoint: A file with all that is needed to carry on. It is written after each epoch,
+                every five minutes within one, and before Ctrl-C or SIGTERM takes effect.
             resume: Whether to carry on from that file, if it exists. The epochs in it count
                 towards `epochs`, and are in the history.
             verbose: Whether to print a line per epoch, with a progress bar on a terminal.
@@ -288,14 +273,10 @@ class Model(Layer):
         inputs, targets = as_batch(x, device), as_batch(y, device)
         if isinstance(targets, Tensor) and not targets.size:
             raise ValueError("train_on_batch: there are no samples")
-        with self._in_use:
+        with self._mode(training=True):
             if parallel.active is not None and isinstance(optimizer, DistOpt):
                 optimizer._before_batch(inputs)
-            if self.training and all(map(_IS_TRAINING, tree.layers)):
-                means = self._train_batch(optimizer, objective, inputs, targets)
-            else:
-                with self._mode(training=True):
-                    means = self._train_batch(optimizer, objective, inputs, targets)
+            means = self._train_batch(optimizer, objective, inputs, targets)
         return means[0], objective.as_given(means)
 
     @with_hints
@@ -337,7 +318,7 @@ class Model(Layer):
         """
         batch_size = validate.integer("predict", "batch_size", batch_size)
         device = self._input_device()
-        with self._in_use, self._mode(training=False), autograd.no_grad():
+        with self._mode(training=False), autograd.no_grad():
             if (inputs := one_batch(x, batch_size, device)) is not None:
                 return as_arrays(self._run(Model._predict_step, inputs), len(inputs))
             source = input_source("predict", x)
@@ -360,7 +341,7 @@ class Model(Layer):
             2      Linear  (1, 3)  (3, 8) (3,)          27
             67 parameters, 67 trainable, 268 bytes
         """
-        with self._in_use:
+        with self._mode():
             outputs = {} if input_shape is None else output_shapes(self, input_shape, dtype)
             self._require_built("summary")
             print(table(self, outputs))
@@ -385,7 +366,7 @@ class Model(Layer):
             >>> cs.load("pets.safetensors").class_names
             ['cat', 'dog']
         """
-        with self._in_use:
+        with self._mode():
             contents = self._named_tensors("save"), self._description()
             if parallel.active is None or parallel.active.group.rank == 0:
                 fileformat.write(path, *contents)
@@ -481,7 +462,7 @@ class Model(Layer):
             raise ValueError("evaluate: the model has no loss yet; call compile first")
         totals = Totals(self._objective)
         batches = source.batches(size, self._input_device(), group)
-        with self._in_use, self._mode(training=False), autograd.no_grad(), closing(batches):
+        with self._mode(training=False), autograd.no_grad(), closing(batches):
             for total, batch in batches:
                 if count := total if group is None else count_of(total, group.rank, group.size):
                     totals.add(self._run(Model._evaluate_step, self._objective, *batch), count)

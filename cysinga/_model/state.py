@@ -22,7 +22,6 @@ class Trainable(Protocol):
     training: bool
     preprocessing: Any
     class_names: Any
-    _in_use: Any
 
     def train(self) -> object: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> object: ...

@@ -145,7 +145,6 @@ class Trainer:
         wants_loss = group is not None and any(group.check("the start of an epoch", len(hooked)))
         totals, ddp = Totals(state.objective), self._dist_opt and self._dist_opt._ddp
         with (
-            model._in_use,
             model._mode(training=True),
             closing(source.batches(state.batch_size, model._input_device(), group)) as batches,
             progress_bar(batches, source.batch_count(state.batch_size), title, "batch") as shown,

@@ -16,6 +16,7 @@ from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
 from cysinga.device import Device, get_default_device
 from cysinga.layer._loading import checked_layer_state
+from cysinga.layer._mode import ModeSwitch
 from cysinga.layer._parameter import Parameter
 from cysinga.layer._tree import Node, TreeCache, members, walk
 from cysinga.tensor import Tensor
@@ -322,24 +323,8 @@ class Layer(Node, Configurable):
                 parameter.grad = None
         return self
 
-    def _mode(self, *, training: bool) -> _Mode:
-        return _Mode(self._layers(), training)
-
-
-class _Mode:
-    """Sets the mode within a ``with`` block, and afterwards gives each layer its own back."""
-
-    def __init__(self, layers: list[Layer], training: bool) -> None:
-        self._switched = [vars(layer) for layer in layers if layer.training != training]
-        self._training = training
-
-    def __enter__(self) -> None:
-        for attributes in self._switched:
-            attributes["training"] = self._training
-
-    def __exit__(self, *_: object) -> None:
-        for attributes in self._switched:
-            attributes["training"] = not self._training
+    def _mode(self, *, training: bool | None = None) -> ModeSwitch:
+        return ModeSwitch(self, training)
 
 
 def from_config(config: Mapping[str, Any]) -> Layer:

@@ -42,7 +42,7 @@ class _Prepared(BackendRep):
         else:
             arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
             given = tuple(tensor.from_numpy(x, device) for x in arrays)
-        with model._in_use, autograd.no_grad():
+        with model._mode(), autograd.no_grad():
             outputs = model._run(Model._predict_step, given)
         tensors = outputs if isinstance(outputs, tuple) else [outputs]
         return self._results(*map(tensor.to_numpy, tensors))

@@ -101,8 +101,7 @@ class _Subject:
 
 def serialized(model: Layer, example: Any, fixed_batch: bool) -> bytes:
     subject = _Subject(model, example)
-    lock = getattr(model, "_in_use", contextlib.nullcontext())
-    with lock, model._mode(training=False), no_grad(), unobserved():
+    with model._mode(training=False), no_grad(), unobserved():
         writer = _for_one_size(subject) if fixed_batch else _for_any_size(subject)
         content = _file_content(model, subject.state(), writer.graph(type(model).__name__))
         if reason := _verify(subject, content, (None,) if fixed_batch else _VERIFIED):
