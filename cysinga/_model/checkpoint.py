@@ -14,7 +14,8 @@ from cysinga import tensor
 from cysinga._core import host_device
 from cysinga._io.state import add_prefix, checked_state, under_prefix
 from cysinga._model import fileformat, run_record, settings
-from cysinga._model.state import TrainState
+from cysinga._model.state import EpochProgress, TrainState
+from cysinga._ops.random import random_state
 from cysinga._utils.files import check_writable
 from cysinga.device import Device
 from cysinga.opt import DistOpt
@@ -31,12 +32,12 @@ class Checkpoint:
     """The file of one run. Among several ranks, only rank 0 touches it.
 
     Attributes:
-        epoch: The last epoch that the file holds, or None while there is no file.
+        position: What the file holds, such as "epoch 3", or None while there is no file.
     """
 
     def __init__(self, path: str | os.PathLike[str], state: TrainState, *, resume: bool) -> None:
         self.path, self._state = os.fspath(path), state
-        self.epoch: int | None = None
+        self.position: str | None = None
         self._on_root(lambda: check_writable(self.path))
         if self._on_root(lambda: os.path.exists(self.path)) and not resume:
             raise FileExistsError(
@@ -54,11 +55,26 @@ class Checkpoint:
 
     def write(self, require_finite: _Check) -> None:
         self._on_root(lambda: self._write(require_finite))
-        self.epoch = self._state.optimizer.epoch
+        self.position = self._position()
+
+    def _position(self) -> str:
+        epoch, progress = self._state.optimizer.epoch, self._state.progress
+        return f"step {progress.steps} of epoch {epoch + 1}" if progress else f"epoch {epoch}"
+
+    def generators(self) -> dict[str, Any]:
+        """The states of all that may decide the order of the batches, as plain data."""
+        own = {name: random_state(device).tolist() for name, device in self._devices().items()}
+        return own | run_record.shared_generators()
+
+    def set_generators(self, states: Mapping[str, Any]) -> None:
+        for name, device in self._devices().items():
+            if name in states:  # in place, for the recordings that use it
+                random_state(device).set_value(tensor.from_numpy(np.int64(states[name]), device))
+        run_record.set_shared_generators(states)
 
     def _write(self, require_finite: _Check) -> None:
         state = self._state
-        if self.epoch is None and os.path.exists(self.path):
+        if self.position is None and os.path.exists(self.path):
             raise FileExistsError(f"{self.path}: another run has written it since this one began")
         weights = state.model._named_tensors("fit")
         extras = add_prefix("optimizer/", state.optimizer._named_state())
@@ -85,9 +101,12 @@ class Checkpoint:
             "callbacks": plain_states,
             "generators": {name: it for name, it in shared if it != self._undrawn.get(name)},
         }
+        version = fileformat.CHECKPOINT_VERSION
+        if state.progress is not None:
+            record["progress"], version = vars(state.progress), fileformat.MID_EPOCH_VERSION
         # As text of its own, since a metric may be NaN, which the description's JSON cannot hold.
         text = json.dumps(record, default=_as_number)
-        description = state.model._description() | {"checkpoint": text}
+        description = state.model._description() | {"checkpoint": text, "format_version": version}
         fileformat.write(self.path, weights, description, extras)
 
     def restore_training(self, epochs: int) -> _Saved | None:
@@ -133,14 +152,9 @@ class Checkpoint:
                 f"stopped, and pass that again: {'; '.join(problems)}"
             )
         # Last, since building layers draws random numbers, and callbacks may.
-        for name, device in self._devices().items():
-            if (saved := extras.get(f"random/{name}")) is not None:
-                if device._random_state is None:
-                    device._random_state = saved.clone(device)
-                else:  # in place, for the recordings that use it
-                    device._random_state.set_value(saved.clone(device))
+        own = {name: it.tolist() for name, it in under_prefix("random/", extras).items()}
         drawn = record.get("generators", {})
-        run_record.set_shared_generators(drawn)
+        self.set_generators(own | drawn)
         self._undrawn = {name: it for name, it in self._undrawn.items() if name not in drawn}
 
     def _require_same_run(self, record: Mapping[str, Any], epochs: int) -> None:
@@ -155,10 +169,10 @@ class Checkpoint:
                 f"it cannot be resumed with other settings: {'; '.join(problems)}. To train on "
                 "from its weights, use cysinga.load and another checkpoint"
             )
-        if len(record["history"]) > epochs:
-            raise ValueError(
-                f"it holds {len(record['history'])} epochs, more than the {epochs} asked for"
-            )
+        done, is_mid_epoch = len(record["history"]), "progress" in record
+        if done + is_mid_epoch > epochs:
+            part = " and part of the next" * is_mid_epoch
+            raise ValueError(f"it holds {done} epochs{part}, more than the {epochs} asked for")
 
     def _restore(self, contents: fileformat.Contents, record: Mapping[str, Any]) -> None:
         state, latest = self._state, record["settings"]
@@ -171,7 +185,8 @@ class Checkpoint:
         ).items():
             targets[name].set_value(value)
         state.history[:], state.stopped = record["history"], record["stopped"]
-        self.epoch, self._at_start = state.optimizer.epoch, record["settings_at_start"]
+        state.progress = EpochProgress(**record["progress"]) if "progress" in record else None
+        self.position, self._at_start = self._position(), record["settings_at_start"]
 
     def _settings(self) -> dict[str, Any]:
         return settings.of_training(self._state) | self._data

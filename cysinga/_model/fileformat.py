@@ -19,7 +19,7 @@ from cysinga.layer._tree import walk
 from cysinga.tensor import Tensor
 
 # A file has the lowest version whose readers get it right. They skip the keys they do not know.
-VERSION, CHECKPOINT_VERSION = 1, 2
+VERSION, CHECKPOINT_VERSION, MID_EPOCH_VERSION = 1, 2, 3
 _KEY = "cysinga"
 _EXTRA = "checkpoint/"
 
@@ -70,7 +70,6 @@ def write(
     """`extras` are the tensors that make it a checkpoint."""
     tensors = dict(weights)
     if extras is not None:
-        description = {**description, "format_version": CHECKPOINT_VERSION}
         tensors |= {_EXTRA + name: value for name, value in extras.items()}
     text = json.dumps(description, separators=(",", ":"), allow_nan=False)
     tensor_file.write(path, tensors, {_KEY: text})
@@ -107,9 +106,9 @@ def _description(text: str) -> dict[str, Any]:
         version = description["format_version"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise ValueError("its description of the model is damaged") from None
-    if version not in (VERSION, CHECKPOINT_VERSION):
+    if version not in (VERSION, CHECKPOINT_VERSION, MID_EPOCH_VERSION):
         raise ValueError(
             f"it has format version {version!r}, and this cysinga reads up to version "
-            f"{CHECKPOINT_VERSION}; upgrade cysinga"
+            f"{MID_EPOCH_VERSION}; upgrade cysinga"
         )
     return description

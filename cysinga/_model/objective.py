@@ -12,6 +12,7 @@ from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
 from cysinga.data._preprocessing import Preprocessing
+from cysinga.device import Device
 from cysinga.loss._base import BuiltInCriterion, Sums
 from cysinga.tensor import Tensor
 
@@ -106,6 +107,25 @@ class Totals:
             self._of_means[kind], self._batches[kind] = _zeros_like(means), 0
         _add_to(self._of_means[kind], means)
         self._batches[kind] += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """As plain data, which loses no bit."""
+        means = self._of_means.items()
+        return {
+            "means": [[kind, self._batches[kind], [x.item() for x in it]] for kind, it in means],
+            "sums": {name: [x.tolist() for x in it] for name, it in self._of_sums.items()},
+        }
+
+    def add_state(self, state: Mapping[str, Any], device: Device) -> None:
+        def add(totals: dict[Any, list[Tensor]], key: Any, values: list[Any]) -> None:
+            terms = [tensor.from_numpy(np.asarray(value, np.float64), device) for value in values]
+            _add_to(totals.setdefault(key, _zeros_like(terms)), terms)
+
+        for kind, batches, values in state["means"]:
+            add(self._of_means, tuple(kind), values)
+            self._batches[tuple(kind)] = self._batches.get(tuple(kind), 0) + batches
+        for name, values in state["sums"].items():
+            add(self._of_sums, name, values)
 
     def sums(self) -> NamedSums:
         """The totals, on the host. Those of several processes are combined by joining the lists."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from cysinga._model.fileformat import Contents
 from cysinga._model.settings import is_layer
+from cysinga._model.state import EpochProgress
 
 DAMAGED = "its record of the run is damaged"
 _KINDS = {
@@ -41,12 +42,24 @@ def read(contents: Contents) -> dict[str, Any]:
             and all(isinstance(it["type"], str) for it in layers)
             and all(it.shape == (2,) and np.asarray(it).dtype == np.int64 for it in states)
             and _are_generators(record.get("generators", {}))
+            and ("progress" not in record or _is_progress(EpochProgress(**record["progress"])))
         )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
         is_sound = False
     if not is_sound:
         raise ValueError(DAMAGED)
     return record
+
+
+def _is_progress(progress: EpochProgress) -> bool:
+    states = [progress.generators.get(name, (0, 0)) for name in ("host", "device")]
+    return (
+        isinstance(progress.steps, int)
+        and progress.steps > 0
+        and isinstance(progress.lr + progress.seconds, float)
+        and np.array(states, np.int64).shape == (2, 2)
+        and _are_generators(progress.generators)
+    )
 
 
 def _are_generators(states: Any) -> bool:

@@ -37,6 +37,17 @@ class Trainable(Protocol):
 
 
 @dataclass
+class EpochProgress:
+    """An epoch that is under way, as plain data."""
+
+    lr: float  # at its first step
+    generators: dict[str, Any]  # as it began. They decide the order of its batches
+    steps: int = 0
+    seconds: float = 0.0
+    totals: list[dict[str, Any]] = field(default_factory=list)  # of each rank
+
+
+@dataclass
 class TrainState:
     """A model, its data and how far training has got."""
 
@@ -50,6 +61,7 @@ class TrainState:
     callbacks: list[Callback]
     history: History = field(default_factory=History)
     stopped: bool = False
+    progress: EpochProgress | None = None
     residuals: dict[str, Tensor] = field(default_factory=dict)  # as of the last epoch's end
 
     @property

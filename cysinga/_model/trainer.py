@@ -17,11 +17,12 @@ from cysinga._model import run_record, settings
 from cysinga._model.checkpoint import Checkpoint
 from cysinga._model.history import History
 from cysinga._model.objective import Means, Totals
-from cysinga._model.state import TrainState
+from cysinga._model.state import EpochProgress, TrainState
 from cysinga._utils.launchers import launch_of
-from cysinga._utils.progress import epoch_line, progress_bar
+from cysinga._utils.progress import epoch_line, progress_bar, report
+from cysinga._utils.signals import DeferredSignals
 from cysinga.callback import Callback
-from cysinga.data._samples import Samples
+from cysinga.data._samples import Epoch, Samples
 from cysinga.data._streams import Stream
 from cysinga.layer import Buffer
 from cysinga.loss import CrossEntropy
@@ -30,6 +31,7 @@ from cysinga.tensor import Tensor
 
 # Reading a loss would make the host wait for a GPU, so there only the epoch's mean is checked.
 _STEPS_BETWEEN_CHECKS = 16
+_SECONDS_BETWEEN_SAVES = 300
 
 
 class Trainer:
@@ -46,6 +48,8 @@ class Trainer:
                 raise TypeError(f"fit: expected an instance of callback.Callback, not {callback!r}")
         self._verbose = verbose and (self._group is None or self._group.rank == 0)
         self._checkpoint: Checkpoint | None = None
+        self._signals = DeferredSignals()
+        self._epoch_began = self._saved_at = 0.0
         buffers = (value for value in state.model._cached_tree().tensors if type(value) is Buffer)
         self._masks = {value for value in buffers if not _finite(value)}  # they mean to be infinite
 
@@ -63,15 +67,16 @@ class Trainer:
                 self._checkpoint = Checkpoint(path, state, resume=resume)
             self._start(epochs)
             last = optimizer.epoch + epochs - len(state.history)
-            is_new = epochs and not state.history
+            is_new = epochs and not state.history and state.progress is None
             if is_new and isinstance(optimizer.lr, Cosine) and not optimizer._current_rates()[0]:
                 warnings.warn(
                     f"fit: {optimizer.lr} has come down to 0, so nothing will be learnt; compile "
                     "with a new optimizer, or assign its lr",
                     stacklevel=4,
                 )
-            while len(state.history) < epochs and not state.stopped:
-                self._epoch(optimizer.epoch + 1, last)
+            with nullcontext() if path is None else self._signals:
+                while len(state.history) < epochs and not state.stopped:
+                    self._epoch(optimizer.epoch + 1, last)
             for callback in state.callbacks:
                 callback.on_fit_end(self._model, state.history)
         return state.history
@@ -95,7 +100,7 @@ class Trainer:
         if checkpoint is not None and saved is not None:
             checkpoint.restore_callbacks_and_rng(*saved)
             if self._verbose:
-                print(f"resuming {checkpoint.path} after epoch {state.optimizer.epoch}", flush=True)
+                report(f"resuming {checkpoint.path} after {checkpoint.position}")
         moved: dict[int, Tensor] = {}
         for source in (state.training, state.validation):
             if isinstance(source, Stream):
@@ -110,10 +115,16 @@ class Trainer:
                 "fit: a callback cannot compile the model or replace its optimizer; change the "
                 "optimizer's attributes, or stop and call fit again"
             )
-        started = time.perf_counter()
-        record = {"epoch": epoch, "lr": state.optimizer._current_rates()[0]}
-        record |= self._train(epoch, f"epoch {epoch}/{last}" if self._verbose else None)
-        state.optimizer.epoch = epoch
+        if (progress := state.progress) is None:
+            generators = {} if self._checkpoint is None else self._checkpoint.generators()
+            progress = state.progress = EpochProgress(
+                state.optimizer._current_rates()[0], generators
+            )
+        self._saved_at = time.perf_counter()
+        self._epoch_began = self._saved_at - progress.seconds
+        record = {"epoch": epoch, "lr": progress.lr}
+        record |= self._train(progress, epoch, f"epoch {epoch}/{last}" if self._verbose else None)
+        state.optimizer.epoch, state.progress = epoch, None
         self._check_loss(record["loss"], epoch)
         if epoch == last or state.callbacks:  # otherwise the next loss will tell
             self._require_finite({n: t for n, t in model._named_members() if isinstance(t, Tensor)})
@@ -122,34 +133,56 @@ class Trainer:
             if math.isnan(means["loss"]):
                 self._diverged("the validation loss became nan", epoch)
             record |= {f"val_{name}": mean for name, mean in means.items()}
-        record["seconds"] = time.perf_counter() - started
+        record["seconds"] = time.perf_counter() - self._epoch_began
         if group is not None:
             record["seconds"] = max(group.all_gather("the end of an epoch", record["seconds"]))
         state.history.append(record)
         if self._verbose:
-            print(epoch_line(record, last), flush=True)
+            report(epoch_line(record, last))
         for callback in state.callbacks:
             state.stopped |= _is_stop(callback, callback.on_epoch_end(self._model, state.history))
         if group is not None:
             state.stopped = any(group.check("the end of the callbacks", state.stopped))
         if self._checkpoint is not None:
             self._checkpoint.write(self._require_finite)
+            self._signals.deliver()
         if state.stopped and self._verbose and epoch < last:
-            print(f"stopped early, after epoch {epoch}", flush=True)
+            report(f"stopped early, after epoch {epoch}")
 
-    def _train(self, epoch: int, title: str | None) -> dict[str, float]:
+    def _batches(self, progress: EpochProgress) -> Epoch:
+        """Those that are left of the epoch."""
+        state, checkpoint = self._state, self._checkpoint
+
+        def start() -> Epoch:
+            data = state.training  # a stream's order is its own business
+            source = data.shuffled() if state.shuffle and isinstance(data, Samples) else data
+            device = state.model._input_device()
+            return source.batches(state.batch_size, device, self._group, progress.steps)
+
+        if checkpoint is None or not progress.steps:
+            return start()
+        latest = checkpoint.generators()
+        checkpoint.set_generators(progress.generators)
+        try:
+            return start()
+        finally:
+            checkpoint.set_generators(latest)
+
+    def _train(self, progress: EpochProgress, epoch: int, title: str | None) -> dict[str, float]:
         state, model, group = self._state, self._state.model, self._group
-        data = state.training  # a stream's order is its own business
-        source = data.shuffled() if state.shuffle and isinstance(data, Samples) else data
         hooked = list(filter(_has_batch_hook, state.callbacks))
         wants_loss = group is not None and any(group.check("the start of an epoch", len(hooked)))
         totals, ddp = Totals(state.objective), self._dist_opt and self._dist_opt._ddp
+        with run_record.as_damage():
+            for saved in progress.totals[group.rank :: group.size] if group else progress.totals:
+                totals.add_state(saved, model._input_device())
+        length = state.training.batch_count(state.batch_size)
         with (
             model._mode(training=True),
-            closing(source.batches(state.batch_size, model._input_device(), group)) as batches,
-            progress_bar(batches, source.batch_count(state.batch_size), title, "batch") as shown,
+            closing(self._batches(progress)) as batches,
+            progress_bar(batches, length, title, "batch", progress.steps) as shown,
         ):
-            for step, (total, batch) in enumerate(shown):
+            for step, (total, batch) in enumerate(shown, progress.steps):
                 count = total if group is None else count_of(total, group.rank, group.size)
                 if ddp is not None:
                     ddp.shard.set(count, total)
@@ -166,10 +199,28 @@ class Trainer:
                     callback.on_batch_end(self._model, loss)
                     if not model.training:  # it has had a look in evaluation mode
                         model.train()
+                if self._checkpoint is not None:
+                    progress.steps = step + 1
+                    self._save_if_due(self._checkpoint, progress, totals)
         if self._dist_opt is not None:
             buffers = {name: it for name, it in model._named_members() if isinstance(it, Buffer)}
             state.residuals = self._dist_opt._end_epoch(buffers)
         return totals.global_means(group)
+
+    def _save_if_due(self, checkpoint: Checkpoint, progress: EpochProgress, totals: Totals) -> None:
+        """Between two steps, when a signal is waiting or the last save was long ago."""
+        group, now = self._group, time.perf_counter()
+        is_due = self._signals.pending is not None or now > self._saved_at + _SECONDS_BETWEEN_SAVES
+        if not (is_due if group is None else any(group.check("the end of a step", is_due))):
+            return
+        # Each rank's residuals are its own, until the end of the epoch evens them out.
+        if self._dist_opt is None or not self._dist_opt._residuals():
+            own = totals.state_dict()
+            progress.totals = [own] if group is None else group.all_gather("the totals", own)
+            progress.seconds = now - self._epoch_began
+            checkpoint.write(self._require_finite)
+        self._saved_at = time.perf_counter()
+        self._signals.deliver()
 
     def _global_loss(self, group: ProcessGroup, means: Means, count: int) -> Tensor:
         weight = float(self._state.objective.loss_weight(means, count)) if count else 0.0
@@ -184,7 +235,8 @@ class Trainer:
     def _require_finite(self, tensors: Mapping[str, Tensor]) -> None:
         for name, value in tensors.items():
             if value not in self._masks and not _finite(value):
-                self._diverged(f"{name} became NaN or infinite", self._state.optimizer.epoch)
+                epoch = self._state.optimizer.epoch + (self._state.progress is not None)
+                self._diverged(f"{name} became NaN or infinite", epoch)
 
     def _diverged(self, what: str, epoch: int) -> NoReturn:
         advice = "lower the learning rate, or look for NaN in the data"
@@ -196,8 +248,8 @@ class Trainer:
                 f"Otherwise {advice}"
             )
         message = f"fit: {what} in epoch {epoch}; {advice}"
-        if self._checkpoint is not None and self._checkpoint.epoch is not None:
-            message += f". {self._checkpoint.path} still holds epoch {self._checkpoint.epoch}"
+        if self._checkpoint is not None and self._checkpoint.position is not None:
+            message += f". {self._checkpoint.path} still holds {self._checkpoint.position}"
         raise ValueError(message)
 
 

@@ -72,14 +72,20 @@ def add_generator(device: Device) -> None:
     GENERATORS.append(device)
 
 
+def random_state(device: Device) -> Tensor:
+    """The key and the counter of its generator, which the system seeds if nobody has."""
+    if device._random_state is None:
+        seed(secrets.randbits(64))
+    state: Tensor = device._random_state
+    return state
+
+
 @primitive("draw")
 def _draw(
     kernel: str, result: Tensor, ints: Shape, reals: tuple[float, ...], per_rank: bool = False
 ) -> Tensor:
     """With `per_rank`, ranks that train together get different numbers."""
-    if result.device._random_state is None:
-        seed(secrets.randbits(64))
-    state, ranks = result.device._random_state, parallel.active
+    state, ranks = random_state(result.device), parallel.active
     if ranks is not None and (per_rank or ranks.per_rank_rng):
         state = ranks.generator_on(result.device)
     launch(kernel, (result, state), (), ints, reals)

@@ -1,16 +1,18 @@
 """Reports on training: a line per epoch, and a bar in between if somebody is watching."""
 
+import errno
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 _T = TypeVar("_T")
 
 
 @contextmanager
 def progress_bar(
-    items: Iterable[_T], total: int | None, title: str | None, unit: str
+    items: Iterable[_T], total: int | None, title: str | None, unit: str, done: int = 0
 ) -> Iterator[Iterable[_T]]:
     """`items`, with a bar that is wiped afterwards. No bar without a title or a terminal."""
     if title is None or sys.stderr is None or not sys.stderr.isatty():
@@ -18,8 +20,27 @@ def progress_bar(
         return
     from tqdm import tqdm
 
-    with tqdm(items, desc=title, total=total, unit=unit, leave=False, dynamic_ncols=True) as bar:
+    with tqdm(
+        items, desc=title, total=total, initial=done, unit=unit, leave=False, dynamic_ncols=True
+    ) as bar:
         yield bar
+
+
+def report(line: str, stream: TextIO | None = None) -> None:
+    """Print a line about work that must go on though its reader has left, as ``| head`` does."""
+    stream = stream or sys.stdout
+    try:
+        print(line, file=stream, flush=True)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):  # the second is a terminal that has closed
+            raise
+        discard_output(stream)
+
+
+def discard_output(stream: TextIO) -> None:
+    """Send the rest nowhere, so that Python's last flush does not fail either."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def epoch_line(record: Mapping[str, float], last_epoch: int) -> str:

@@ -17,6 +17,7 @@ from cysinga.data._rows import Rows
 from cysinga.data._samples import fingerprint
 
 _Array = NDArray[Any]
+_Shard = tuple[int, tuple[_Array, _Array]]  # the size of the whole batch, and some of its rows
 # Each sample gets this many random numbers, whichever of them it uses.
 _DRAWS = 9
 _ZOOM, _SHIFT, _FLIP, _CUTOUT = slice(0, 4), slice(4, 6), 6, slice(7, 9)
@@ -103,37 +104,33 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[_Array, _Array]]:
         return prefetched((batch for _, batch in self._shards(0, 1)), self._prefetch)
 
-    def _prefetched_shards(
-        self, rank: int, size: int
-    ) -> Iterator[tuple[int, tuple[_Array, _Array]]]:
-        return prefetched(self._shards(rank, size), self._prefetch)
+    def _prefetched_shards(self, rank: int, size: int, skip: int) -> Iterator[_Shard]:
+        return prefetched(self._shards(rank, size, skip), self._prefetch)
 
     def _fingerprint(self) -> list[Any]:
         """What a resumed run must find unchanged."""
         augmentation = [self._least_area, self._padding, self._flip, self._cutout]
         return [fingerprint(self._x), fingerprint(self._y), self._size, self._shuffle, augmentation]
 
-    def _shards(self, index: int, count: int) -> Iterator[tuple[int, tuple[_Array, _Array]]]:
+    def _shards(self, index: int, count: int, skip: int = 0) -> Iterator[_Shard]:
         """An epoch's batches: the size of each, and this one of its `count` consecutive shards.
 
         The seed is drawn now, and the batches are made when they are asked for, on any thread.
         """
         random = self._shuffle or self._augments
-        return self._epoch(int(tensor.randint(0, 2**63, 1).item()) if random else 0, index, count)
+        seed = int(tensor.randint(0, 2**63, 1).item()) if random else 0
+        return self._epoch(seed, index, count, skip)
 
-    def _epoch(
-        self, seed: int, index: int, count: int
-    ) -> Iterator[tuple[int, tuple[_Array, _Array]]]:
+    def _epoch(self, seed: int, index: int, count: int, skip: int) -> Iterator[_Shard]:
         rng, total = np.random.default_rng(seed), len(self._x)
         order = rng.permutation(total) if self._shuffle else np.arange(total)
-        for start in range(0, total, self._size):
+        for number, start in enumerate(range(0, total, self._size)):
             rows = order[start : start + self._size]
             shard = rows_of(len(rows), index, count)
-            x, y = np.asarray(self._x[rows[shard]]), np.asarray(self._y[rows[shard]])
-            if self._augments:
-                draws = rng.random((len(rows), _DRAWS))[shard]
-                x = self._augmented(x if isinstance(self._x, np.ndarray) else x.copy(), draws)
-            yield len(rows), (x, y)
+            draws = rng.random((len(rows), _DRAWS))[shard] if self._augments else None
+            if number >= skip:
+                x, y = _copy_of_rows(self._x, rows[shard]), _copy_of_rows(self._y, rows[shard])
+                yield len(rows), (x if draws is None else self._augmented(x, draws), y)
 
     def _augmented(self, images: _Array, draws: _Array) -> _Array:
         if self._least_area < 1:
@@ -159,6 +156,11 @@ def _as_rows(name: str, value: Any) -> Rows:
     # A pandas object has a shape too, but is indexed by its labels.
     is_lazy = hasattr(value, "shape") and hasattr(value, "dtype") and not hasattr(value, "iloc")
     return value if is_lazy else np.asarray(value)
+
+
+def _copy_of_rows(source: Rows, rows: _Array) -> _Array:
+    """A lazy source may read the next batch into the same memory."""
+    return np.array(source[rows], copy=None if isinstance(source, np.ndarray) else True)
 
 
 def _shifted(images: _Array, draws: _Array, padding: int) -> _Array:

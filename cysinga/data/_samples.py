@@ -99,7 +99,8 @@ def _fetched(source: Any, rows: _Rows, caller: str) -> Any:
         raise ValueError(
             f"{caller}: asked for {count} rows, the {type(source).__name__} gave {batch.shape}"
         )
-    return batch if isinstance(rows, slice) else batch[np.argsort(order)]
+    # A copy either way, since the source may read the next batch into the same memory.
+    return copy.deepcopy(batch) if isinstance(rows, slice) else batch[np.argsort(order)]
 
 
 def fingerprint(column: Any) -> list[Any]:
@@ -170,9 +171,12 @@ class Samples:
     def fingerprint(self) -> list[Any]:
         return [self._count, *map(fingerprint, tree_leaves(self._columns))]
 
-    def batches(self, size: int, device: Device, group: ProcessGroup | None = None) -> Epoch:
+    def batches(
+        self, size: int, device: Device, group: ProcessGroup | None = None, skip: int = 0
+    ) -> Epoch:
         is_slow = self._count > size and any(map(is_lazy, tree_leaves(self._columns)))
-        with closing(prefetched(self._cut(size, group), _BATCHES_AHEAD if is_slow else 0)) as cuts:
+        ahead = _BATCHES_AHEAD if is_slow else 0
+        with closing(prefetched(self._cut(size, group, skip), ahead)) as cuts:
             for total, rows, lazy in cuts:
                 yield total, self._batch(rows, device, lazy)
 
@@ -181,10 +185,12 @@ class Samples:
         ((_, rows, lazy),) = self._cut(self._count, group)
         return self._batch(rows, device, lazy)
 
-    def _cut(self, size: int, group: ProcessGroup | None) -> Iterator[tuple[int, _Rows, Any]]:
+    def _cut(
+        self, size: int, group: ProcessGroup | None, skip: int = 0
+    ) -> Iterator[tuple[int, _Rows, Any]]:
         """For each batch: its size, this rank's rows, and those of each lazy column, by its id."""
         lazy = {id(column): column for column in tree_leaves(self._columns) if is_lazy(column)}
-        for start in range(0, self._count, size):
+        for start in range(skip * size, self._count, size):
             total = min(size, self._count - start)
             shard = slice(0, total) if group is None else rows_of(total, group.rank, group.size)
             span = slice(start + shard.start, start + shard.stop)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -33,15 +34,27 @@ class Stream:
                 f"{count} are wanted; pass a list, or an object whose __iter__ starts afresh"
             )
 
-    def batches(self, size: int, device: Device, group: ProcessGroup | None = None) -> Epoch:
+    def batches(
+        self, size: int, device: Device, group: ProcessGroup | None = None, skip: int = 0
+    ) -> Epoch:
+        """Whatever random numbers the skipped batches take are drawn before this returns."""
         source: Any = self._source
-        # Batches makes only the shard.
-        if group is not None and "_prefetched_shards" in vars(type(source)):
-            for total, batch in source._prefetched_shards(group.rank, group.size):
-                yield total, Samples(self._caller, *batch).whole(device)
-            return
+        # Batches makes only those that are wanted, and only the shard.
+        if (group is not None or skip) and "_prefetched_shards" in vars(type(source)):
+            place = (0, 1) if group is None else (group.rank, group.size)
+            shards = source._prefetched_shards(*place, skip)
+            return ((n, Samples(self._caller, *batch).whole(device)) for n, batch in shards)
+        batches = self._as_given(device, group)
+        if (found := sum(1 for _ in islice(batches, skip))) < skip:
+            raise ValueError(
+                f"{self._caller}: the run stopped after {skip} batches of an epoch, and the "
+                f"iterable now gives only {found}"
+            )
+        return batches
+
+    def _as_given(self, device: Device, group: ProcessGroup | None) -> Epoch:
         samples = None
-        for columns in map(self._columns, source):
+        for columns in map(self._columns, self._source):
             samples = Samples(self._caller, *columns)
             if group is not None:  # not the inputs, which each rank may augment in its own way
                 labels = Samples(self._caller, columns[1]).fingerprint()

@@ -142,3 +142,27 @@ def test_prefetching_passes_on_an_error_after_the_items_before_it():
 def test_mistakes_are_named(x, y, message):
     with pytest.raises(ValueError, match=message):
         data.Batches(np.zeros(x), np.zeros(y), flip=True)
+
+
+class Recycling:
+    """Gives every batch in the same memory."""
+
+    def __init__(self, rows):
+        self.rows, self.shape, self.dtype, self.held = rows, rows.shape, rows.dtype, rows.copy()
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        count = len(self.rows[index])
+        self.held[:count] = self.rows[index]
+        return self.held[:count]
+
+
+def test_a_source_may_reuse_its_memory():
+    rows = np.arange(60, dtype=np.float32).reshape(30, 2)
+    batches = list(data.Batches(Recycling(rows), Recycling(rows), 4, shuffle=False))
+    for column in zip(*batches, strict=True):
+        assert np.array_equal(np.concatenate(column), rows)
+    net = cs.FeedForwardNet([cs.layer.ReLU()])
+    assert np.array_equal(net.predict(Recycling(rows), batch_size=2), rows)

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import io
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -380,6 +382,32 @@ def check_resuming_bit_for_bit_from_a_folder_of_rank_0s():
             run(f"{folder}/broken", 1, **options)
             np.testing.assert_equal(run(f"{folder}/broken", 3, **options), expected)
             assert bool(os.listdir(folder)) == (RANK == 0)
+
+
+def check_a_signal_on_one_rank_saves_the_step_of_all():
+    class Signal(callback.Callback):
+        def on_batch_end(self, model, loss):
+            if model.optimizer.steps == 7 and RANK == SIZE - 1:
+                signal.raise_signal(signal.SIGTERM)
+            if model.optimizer.steps == 8 and RANK == 0:
+                shutil.copy(f"{folder}/whole", f"{folder}/broken")
+
+    def run(path, *callbacks):
+        cs.seed(4 + RANK)
+        net = cs.FeedForwardNet([layer.Linear(8), layer.BatchNorm1d(), layer.Dropout(), *mlp()])
+        net.compile(opt.DistOpt(opt.Adam(lr=0.01)), loss.SoftmaxCrossEntropy(), metric.Accuracy())
+        options = {"checkpoint": path, "resume": True, "callbacks": callbacks}
+        with contextlib.redirect_stdout(said := io.StringIO()):
+            history = net.fit(X, Y, epochs=2, batch_size=11, **options)
+        return said.getvalue(), weights(net), [record | {"seconds": 0} for record in history]
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: None)
+    with tempfile.TemporaryDirectory() as folder:
+        _, *expected = run(f"{folder}/whole", Signal())
+        said, *resumed = run(f"{folder}/broken")
+    signal.signal(signal.SIGTERM, previous)
+    assert RANK or "after step 2 of epoch 2" in said
+    np.testing.assert_equal(resumed, expected)
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ def test_another_librarys_weights(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda about, _: about.update(format_version=3), "format version 3"),
+        (lambda about, _: about.update(format_version=4), "format version 4"),
         (lambda about, _: about.pop("format_version"), "damaged"),
         (lambda about, _: about.update(architecture={"type": "os.system"}), "no type 'os.system'"),
         (lambda about, _: about.update(architecture={"type": "ReLU"}), "Model"),
