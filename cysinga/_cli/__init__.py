@@ -1,9 +1,11 @@
 """The ``cysinga`` command."""
 
 import argparse
-import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from cysinga import __version__
@@ -11,8 +13,13 @@ from cysinga._backends.settings import restoring_precision
 from cysinga._cli import check, console, evaluate, export, info, predict, train
 from cysinga._distributed import process_group
 from cysinga._utils.launchers import launch_of
+from cysinga._utils.progress import discard_output
 
 _REPORTED = (ValueError, TypeError, IndexError, OverflowError, RuntimeError, ImportError, Warning)
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends a command as Ctrl-C does."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,20 +34,21 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = _parsed(arguments)
-    if options.command != "train" and (launch := launch_of()) and launch.rank:
-        if launch.rank == 1:
-            console.print_error(
-                f"only train is shared among ranks; {options.command} runs on rank 0"
-            )
+    launch = launch_of()
+    # The ranks of mpiexec are one program, whereas a task of srun may have work of its own.
+    if options.command != "train" and launch and launch.rank and launch.launcher != "srun":
+        reason = f"only train is shared among ranks; {options.command} runs on rank 0"
+        console.print_error(f"rank {launch.rank}: {reason}")
         return 0
     try:
-        with console.attached(), restoring_precision():
+        with console.attached(), restoring_precision(), _reporting_termination():
             options.run(options)
+    except _Terminated as request:
+        return _fail(request, "terminated", 128 + signal.SIGTERM)
     except KeyboardInterrupt as interrupt:
         return _fail(interrupt, "interrupted", 130)
     except BrokenPipeError:
-        # The reader has gone, as with `| head`. Keep Python's last flush from complaining too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)  # the reader has gone, as with `| head`
         return 141
     except OSError as error:
         return _fail(error, f"{error.filename}: {error.strerror}" if error.filename else str(error))
@@ -49,6 +57,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except _REPORTED as error:
         return _fail(error, str(error) or type(error).__name__)
     return 0
+
+
+@contextmanager
+def _reporting_termination() -> Iterator[None]:
+    def terminate(*_: object) -> NoReturn:
+        raise _Terminated
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,11 +2,14 @@
 
 import csv
 import io
+import os
 import sys
 import unicodedata
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+
+from cysinga._utils.progress import report
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -15,6 +18,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 @contextmanager
 def attached() -> Iterator[None]:
     """Warnings take one line, and no character is an error in any locale."""
+    if sys.stdout is None:  # it was closed
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     seen: set[str] = set()
@@ -31,11 +36,12 @@ def attached() -> Iterator[None]:
 
 
 def say(text: str) -> None:
-    print(text, flush=True)
+    report(text)
 
 
 def print_error(message: str) -> None:
-    print("cysinga:", printable(" ".join(message.splitlines())), file=sys.stderr)
+    if sys.stderr is not None:
+        report("cysinga: " + printable(" ".join(message.splitlines())), sys.stderr)
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -77,3 +78,11 @@ def _tasks_on(node: int | None, counts: str) -> int | None:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     each = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
     return each[node] if node is not None and node < len(each) else None
+
+
+def is_the_command() -> bool:
+    """Whether this process is ``cysinga`` or ``python -m cysinga``, while that is imported."""
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # Python has yet to find the module
+        program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    return os.path.basename(program) == "cysinga"

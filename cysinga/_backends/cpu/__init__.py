@@ -2,14 +2,22 @@
 
 import importlib
 import os
+import sys
+from typing import NoReturn
 
 from cysinga import _core
 from cysinga._backends.cpu import runtime
 from cysinga._backends.cpu.cores import allowed_cpus, usable_cores
 from cysinga._backends.cpu.device import CpuDevice
-from cysinga._utils.launchers import launch_of
+from cysinga._utils.launchers import is_the_command, launch_of
 
 _KERNEL_MODULES = ("im2col", "loops", "matmul", "reduce", "select", "sequences", "strided")
+
+
+def _refuse(setting: str) -> NoReturn:
+    if is_the_command():  # which cannot report it, since its own code comes after this import
+        sys.exit(f"cysinga: {setting}")
+    raise ImportError(setting)
 
 
 def _chosen_variant() -> str:
@@ -18,7 +26,7 @@ def _chosen_variant() -> str:
     if not wanted:
         return runnable[-1]
     if wanted not in runnable:
-        raise ImportError(f"CYSINGA_SIMD={wanted}: this machine can run {', '.join(runnable)}")
+        _refuse(f"CYSINGA_SIMD={wanted}: this machine can run {', '.join(runnable)}")
     return wanted
 
 
@@ -30,7 +38,7 @@ def _chosen_threads() -> int:
         is_unbound = launch is not None and len(allowed_cpus()) == os.cpu_count()
         return max(1, usable_cores() // ((launch and is_unbound and launch.local_size) or 1))
     if not wanted.isdecimal() or int(wanted) < 1:
-        raise ImportError(f"CYSINGA_NUM_THREADS={wanted}: expected a whole number from 1 up")
+        _refuse(f"CYSINGA_NUM_THREADS={wanted}: expected a whole number from 1 up")
     return int(wanted)
 
 
