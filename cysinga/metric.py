@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 
 from cysinga import tensor
 from cysinga._io.config import saveable
@@ -152,7 +153,7 @@ class R2(_OfElements):
     """``1 - sum((x - t) ** 2) / sum((t - mean(t)) ** 2)``: the fraction of the variance explained.
 
     With several outputs per sample, it is the mean of their scores. An output whose targets agree
-    to seven digits scores 1 if it is exact, and otherwise 0. The shapes must be equal.
+    to 14 digits scores 1 if it is exact, and otherwise 0. The shapes must be equal.
 
     Example:
         >>> targets = tensor.from_numpy([1.0, 2.0, 3.0])
@@ -165,12 +166,23 @@ class R2(_OfElements):
     name = "r2"
 
     def _sums(self, outputs: Tensor, targets: Tensor) -> Sums:
-        terms = tensor.square(outputs - targets), targets, tensor.square(targets)
-        return *(tensor.sum(term, 0) for term in terms), count_of(len(outputs), outputs)
+        # About the mean, since the squares of targets far from zero would lose their variation.
+        mean = tensor.mean(targets, 0)
+        errors, variation = (tensor.sum(tensor.square(targets - x), 0) for x in (outputs, mean))
+        return errors, mean, variation, count_of(len(outputs), outputs)
+
+    @staticmethod
+    def _accumulate(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+        """By the pairwise update of Chan, Golub and LeVeque."""
+        (errors, mean, variation, count), more = totals, terms[3]
+        shift, share = terms[1] - mean, more / (count + more)
+        errors += terms[0]
+        variation += terms[2] + shift * shift * count * share
+        mean += shift * share
+        count += more
 
     @staticmethod
     def _from_sums(*sums: Tensor) -> Tensor:
-        errors, total, squares, count = sums
-        variation = squares - total * total / count
-        is_constant = variation <= squares * 1e-14  # no more than the subtraction's rounding
+        errors, mean, variation, count = sums
+        is_constant = variation <= count * tensor.square(mean * 1e-14)  # the mean's own rounding
         return 1 - tensor.mean(tensor.where(is_constant, tensor.sign(errors), errors / variation))

@@ -72,3 +72,13 @@ def test_a_subclass_with_its_own_call_is_called():
             return 2 * super().__call__(outputs, targets)
 
     assert passing_through(loss.MSE(), Doubled()).evaluate(np.ones(4), np.zeros(4))["rmse"] == 2
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 100])
+def test_r2_does_not_depend_on_where_zero_is(batch_size, rng):
+    targets = np.sort(rng.normal(size=(50, 2)), 0)
+    outputs = targets + rng.normal(0, 0.5, (50, 2))
+    expected = 1 - np.mean(np.mean((outputs - targets) ** 2, 0) / targets.var(0))
+    net = cs.FeedForwardNet([cs.layer.ReLU()]).compile(None, cs.loss.MSE(), metric.R2())
+    found = net.evaluate(outputs + 1e10, targets + 1e10, batch_size=batch_size)
+    assert found["r2"] == pytest.approx(expected, abs=1e-5)

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga import tensor
-from cysinga._core import dtype_code, launch
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
@@ -21,7 +20,6 @@ Means = list[Any]  # see Objective.compute
 NamedSums = list[tuple[str, list[NDArray[Any]]]]
 Metrics = Criterion | Sequence[Criterion] | Mapping[str, Criterion] | None
 
-_IN_FLOAT64 = (dtype_code(tensor.float64),)
 _RESERVED = ("epoch", "lr", "loss", "seconds")  # the other headings of a history
 
 
@@ -83,7 +81,8 @@ class Totals:
     """Sums over batches, kept on the device until they are reported."""
 
     def __init__(self, objective: Objective) -> None:
-        self._criteria = {"loss": objective.loss, **objective.metrics}
+        named = {"loss": objective.loss, **objective.metrics}
+        self._criteria = {k: it if _gives_sums(it) else BuiltInCriterion for k, it in named.items()}
         # Means are added up by kind of batch, its size and the criteria that have sums instead, so
         # that each costs one addition and is weighted only at the end.
         self._of_means: dict[tuple[Any, ...], list[Tensor]] = {}
@@ -102,10 +101,10 @@ class Totals:
                         f"Model: {name} needs outputs of one shape, but a sample has "
                         f"{totals[0].shape} in one batch and {terms[0].shape} in another"
                     )
-                _add_to(totals, terms)
+                self._criteria[name]._accumulate(totals, terms)
         if kind not in self._batches:
             self._of_means[kind], self._batches[kind] = _zeros_like(means), 0
-        _add_to(self._of_means[kind], means)
+        BuiltInCriterion._accumulate(self._of_means[kind], means)
         self._batches[kind] += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,7 +118,8 @@ class Totals:
     def add_state(self, state: Mapping[str, Any], device: Device) -> None:
         def add(totals: dict[Any, list[Tensor]], key: Any, values: list[Any]) -> None:
             terms = [tensor.from_numpy(np.asarray(value, np.float64), device) for value in values]
-            _add_to(totals.setdefault(key, _zeros_like(terms)), terms)
+            criterion = self._criteria.get(key, BuiltInCriterion)
+            criterion._accumulate(totals.setdefault(key, _zeros_like(terms)), terms)
 
         for kind, batches, values in state["means"]:
             add(self._of_means, tuple(kind), values)
@@ -148,20 +148,15 @@ class Totals:
             raise ValueError("Model: there are no samples")
         values = {}
         for name, criterion in self._criteria.items():
-            parts = zip(*(arrays for key, arrays in sums if key == name), strict=True)
-            totals = [tensor.from_numpy(np.asarray(sum(part))) for part in parts]
-            finish = criterion if _gives_sums(criterion) else BuiltInCriterion
-            values[name] = finish._from_sums(*totals).item()
+            totals, *parts = ([*map(tensor.from_numpy, it)] for key, it in sums if key == name)
+            for terms in parts:
+                criterion._accumulate(totals, terms)
+            values[name] = criterion._from_sums(*totals).item()
         return values
 
 
 def _zeros_like(terms: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.zeros_like(term, tensor.float64) for term in terms]
-
-
-def _add_to(totals: list[Tensor], terms: Sequence[Tensor]) -> None:
-    for total, term in zip(totals, terms, strict=True):
-        launch("add", (total,), (total, term), _IN_FLOAT64)  # without the checks of +=
 
 
 def _gives_sums(criterion: object) -> TypeGuard[BuiltInCriterion]:

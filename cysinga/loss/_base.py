@@ -1,13 +1,17 @@
 """What the library's losses and metrics share."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from cysinga import tensor
+from cysinga._core import dtype_code, launch
 from cysinga._io.config import Configurable
 from cysinga._utils import validate
 from cysinga.tensor import Tensor
 
 Sums: TypeAlias = tuple[Tensor, ...]
+
+_IN_FLOAT64 = (dtype_code(tensor.float64),)
 
 
 class BuiltInCriterion(Configurable):
@@ -31,6 +35,12 @@ class BuiltInCriterion(Configurable):
 
     def _compute(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:
         raise NotImplementedError
+
+    @staticmethod
+    def _accumulate(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+        """Take more `Sums` into float64 totals, which start as zeros."""
+        for total, term in zip(totals, terms, strict=True):
+            launch("add", (total,), (total, term), _IN_FLOAT64)  # without the checks of +=
 
     @staticmethod
     def _from_sums(*sums: Tensor) -> Tensor:
