@@ -32,12 +32,12 @@ class ImportedModel(Model):
     _unwatched = (*Model._unwatched, *_FROM_THE_FILE)  # type: ignore[assignment]
     _follows_mode = True
 
-    def __init__(self, network: str) -> None:
+    def __init__(self, network: str, *, name: str | None = None) -> None:
         # The table of operators is not worth importing for those who load no such model.
         from cysinga.onnx._interpreter import Program
         from cysinga.onnx._patterns import fuse
 
-        super().__init__()
+        super().__init__(name=name)
         self._network = network
         try:
             data = json.loads(network)
@@ -51,13 +51,13 @@ class ImportedModel(Model):
             scores = "probabilities" if last in (["Sigmoid"], ["Softmax"]) else data.get("scores")
             self._noted_kind = checked_kind(scores)
             self._constants = {
-                name: np.frombuffer(base64.b64decode(content), _stored(dtype)).reshape(shape)
-                for name, (dtype, shape, content) in data["constants"].items()
+                key: np.frombuffer(base64.b64decode(content), _stored(dtype)).reshape(shape)
+                for key, (dtype, shape, content) in data["constants"].items()
             }
             self._owned: dict[str, str] = {}  # the attribute that holds each value
             self._program = Program(fuse(graph, self._constants))
-            for name, (kind, dtype, shape) in data["tensors"].items():
-                self._own(name, _OWNED[kind](tensor.zeros(shape, dtype)))
+            for key, (kind, dtype, shape) in data["tensors"].items():
+                self._own(key, _OWNED[kind](tensor.zeros(shape, dtype)))
             if unknown := set(graph.captured()) - self._constants.keys() - self._owned.keys():
                 raise KeyError(min(unknown))
         except (LookupError, AttributeError, TypeError) as error:
@@ -127,7 +127,7 @@ class ImportedModel(Model):
         return x.as_type(dtype)
 
     def _arguments(self) -> dict[str, Any]:
-        return {"network": self._network}
+        return {"network": self._network} | ({"name": self.name} if self.name else {})
 
     def __repr__(self) -> str:
         return f"ImportedModel({', '.join(self.input_names)} -> {', '.join(self.output_names)})"

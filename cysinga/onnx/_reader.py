@@ -10,6 +10,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, defs, helper
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from cysinga._core import compute_dtype
+from cysinga.onnx._definitions import DEFINITIONS, definition_of
 from cysinga.onnx._graph import Graph, Input, Node
 from cysinga.onnx._interpreter import MAX_HOST_SIZE
 from cysinga.onnx._operators import OPERATORS
@@ -155,6 +156,8 @@ class Reader:
         if domain not in scope.opsets and not domain:
             raise ValueError("it does not say which opset it uses")
         opset, name = scope.opsets.get(domain, 0), f"{domain}.{op}".lstrip(".")
+        if name in DEFINITIONS:
+            return self._expand_by_own_definition(name, node, inputs, scope)
         if not defs.has(op, opset, domain):
             return self._skip(node, scope, f"operator {name}")
 
@@ -197,6 +200,20 @@ class Reader:
             )
         )
         return None
+
+    def _expand_by_own_definition(
+        self, name: str, node: NodeProto, inputs: list[str], scope: Scope
+    ) -> None:
+        kinds = [self._types.get(each) for each in inputs]
+        if not kinds or kinds[0] is None:
+            return self._skip(node, scope, *([] if any(inputs) else [f"{name} without an input"]))
+        first = kinds[0].tensor_type
+        try:
+            rank = len(first.shape.dim) if first.HasField("shape") else None
+            function = definition_of(name, node, rank)
+        except ValueError as error:
+            return self._skip(node, scope, f"operator {name} with {error}")
+        return self._expand(node, inputs, function, (), scope)
 
     def _skip(self, node: NodeProto, scope: Scope, *errors: str) -> None:
         """Go on past a node, to find what else is unsupported."""

@@ -31,6 +31,12 @@ def classify(
     uses = _uses(graph)
     products = {node.outputs[0] for node in graph.all_nodes() if node.op == "MatMul"}
     raw = set(graph.inputs)  # the inputs, before any weight has touched them
+    centred: set[str] = set()
+
+    def normalizes(op: str, place: int, other: str) -> bool:
+        return (
+            other in centred if op == "Mul" else op in ("Sub", "Div") and place > 0 and other in raw
+        )
 
     @cache
     def roles(name: str) -> set[str]:
@@ -43,7 +49,7 @@ def classify(
                 found |= {r for r in roles(node.outputs[0]) if r != "statistic"} or {role}
             elif node.op == "Add" and other in products:
                 found.add("bias" if name in arrays and arrays[name].ndim == 1 else role)
-            elif node.dtypes[0] == "bool" or (node.op in ("Sub", "Div") and place and other in raw):
+            elif node.dtypes[0] == "bool" or normalizes(node.op, place, other):
                 found.add("setting")
             else:
                 found.add(role)
@@ -52,6 +58,8 @@ def classify(
     for node in graph.nodes:
         if node.op in (*_REARRANGING, "Sub", "Div", "Resize") and node.inputs[0] in raw:
             raw.add(node.outputs[0])
+            if node.op == "Sub" or (node.op in _REARRANGING and node.inputs[0] in centred):
+                centred.add(node.outputs[0])
         elif node.op == "Mul" and any(x in arrays and arrays[x].size == 1 for x in node.inputs):
             raw.update(node.outputs if raw.intersection(node.inputs) else ())
 

@@ -59,7 +59,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         ("y = Concat (x, x)", 18, "axis"),
         ("y = If (x)", 18, "lacks else_branch, then_branch"),
         ("y = Add (x, x)", 6, "operator Add of opset 6"),
-        ("y = Resize (x, w)", 10, "operator Resize of opset 10"),
+        ("y = OneHot (x, w, w)", 10, "operator OneHot of opset 10"),
         ("y = Relu (x)", 999, "operator Relu of opset 999"),
     ],
 )

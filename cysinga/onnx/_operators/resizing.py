@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ Coordinates = Literal[
     "asymmetric",
     "tf_crop_and_resize",
 ]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Filters = dict[int, tuple[Array, Array | None]]  # by axis, the indices and any weights
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
@@ -94,23 +95,35 @@ def _resampled(x: Tensor, filters: Filters) -> Tensor:
     return resample(x, taps)
 
 
-@operator("Resize", since=11)
+@operator("Upsample", since=7)
+def upsample(x: Tensor, scales: Numbers, *, mode: Literal["nearest", "linear"]) -> Tensor:
+    """Also Resize of opset 10, whose nearest element is the later one where an axis shrinks."""
+    scaled = partial(resize, mode=mode, coordinate_transformation_mode="asymmetric")
+    if min(scales, default=1) < 1:
+        x = scaled(x, scales=[min(scale, 1) for scale in scales], nearest_mode="ceil")
+    return scaled(x, scales=[max(scale, 1) for scale in scales], nearest_mode="floor")
+
+
+@operator("Resize")
 def resize(
     x: Tensor,
     roi: Numbers | None = None,
     scales: Numbers | None = None,
     sizes: Numbers | None = None,
     *,
-    coordinate_transformation_mode: Coordinates,
-    cubic_coeff_a: float,
-    exclude_outside: int,
-    extrapolation_value: float,
     mode: Literal["nearest", "linear", "cubic"],
-    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"],
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    nearest_mode: Rounding = "round_prefer_floor",
+    version: int = 11,
     antialias: int = 0,
     axes: list[int] | None = None,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
 ) -> Tensor:
+    if version == 10:  # its second input is the scales
+        return upsample(x, roi or [], mode="nearest" if mode == "nearest" else "linear")
     chosen = some_axes("Resize", axes, x.ndim)
     lengths, crops = [x.shape[a] for a in chosen], coordinate_transformation_mode.startswith("tf_c")
     if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(chosen):
