@@ -9,7 +9,8 @@ from typing import IO, Any
 from numpy.typing import NDArray
 
 from cysinga.data._array_files import _npy_header, _streamed, naming, open_member
-from cysinga.layer import Embedding, Layer
+from cysinga.data._paths import warn
+from cysinga.layer import Embedding, Layer, Linear
 from cysinga.layer._tree import walk
 
 _ARRAYS, _ATTRIBUTES = "tensor_dict.npz", "states_attr.json"
@@ -28,18 +29,17 @@ def read_singa_states(
 
     Args:
         model: The one that they are meant for. The file does not tell a Linear's ``W``, which is
-            transposed, from an Embedding's, which is not. Without a model, every matrix is taken
+            transposed, from another layer's, which is not. Without a model, every matrix is taken
             for a Linear's.
     """
     if not isinstance(model, Layer | None):
         raise TypeError(f"read_singa_states: model must be a Layer, not {model!r}")
-    members = [] if model is None else [("", model), *walk(model)]
-    embeddings = {name for name, member in members if isinstance(member, Embedding)}
+    members = {} if model is None else dict([("", model), *walk(model)])
     state = {}
     with naming(os.fspath(path)):
         for name, array in _model_states(path).items():
             owner, dot, role = name.rpartition(".")
-            if role == "W" and array.ndim == 2 and owner not in embeddings:
+            if role == "W" and array.ndim == 2 and _is_transposed(name, array, members.get(owner)):
                 array = array.T.copy()
             elif role == "b" and array.ndim == 2 and len(array) == 1:
                 array = array[0]
@@ -48,6 +48,14 @@ def read_singa_states(
                 raise ValueError(f"two of its states would both be {renamed}")
             state[renamed] = array
     return state
+
+
+def _is_transposed(name: str, matrix: NDArray[Any], owner: object) -> bool:
+    if owner is None or isinstance(owner, Linear | Embedding):
+        return not isinstance(owner, Embedding)
+    if matrix.shape[0] == matrix.shape[1]:
+        warn(f"read_singa_states: {name} is not a Linear's, so it is not transposed")
+    return getattr(getattr(owner, "weight", None), "shape", None) != matrix.shape
 
 
 def _opened(archive: zipfile.ZipFile, name: str) -> IO[bytes]:

@@ -91,3 +91,13 @@ def test_a_zip_bomb_is_not_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr("cysinga._model.singa_states._ALWAYS_READ", 1000)
     with pytest.raises(ValueError, match=r"would grow from \d+ to 1000000 bytes"):
         cs.read_singa_states(save_states(tmp_path / "net.zip", {}, arrays=bytes(10**6)))
+
+
+def test_the_matrix_of_another_layer_goes_by_its_shape(tmp_path):
+    states, net = uniform(a_W=(2, 3), b_W=(2, 3), c_W=(3, 3)), layer.Layer()
+    for name, shape in {"a": (2, 3), "b": (3, 2), "c": (3, 3)}.items():
+        setattr(net, name, layer.Layer())
+        getattr(net, name).weight = layer.Parameter(cs.tensor.zeros(shape))
+    with pytest.warns(UserWarning, match=r"c\.W is not a Linear's"):
+        found = cs.read_singa_states(save_states(tmp_path / "net.zip", states), net)
+    np.testing.assert_equal([*found.values()], [states["a.W"], states["b.W"].T, states["c.W"]])
