@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import inspect
 import json
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -39,6 +40,7 @@ _LAYERS = _types(layer, layer.Layer) | {"FeedForwardNet": FeedForwardNet}
 _OPTIMIZERS = _types(opt, opt.Optimizer)
 _SCHEDULES = _types(opt, Schedule) | {"Constant": lambda: None}
 _LOSSES = _types(loss, Configurable)
+_LONG_KEY = re.compile(r"""(\.[ \t]*([\w-]++|"(\\.|[^"\\])*+"|'[^']*+')[ \t]*){100}""")
 
 
 def read(path: str) -> dict[str, Any]:
@@ -46,6 +48,8 @@ def read(path: str) -> dict[str, Any]:
     text = read_text(existing(path), None)
     with _naming(path):
         if path.lower().endswith(".toml"):
+            if _LONG_KEY.search(text):  # tomllib would take the square of its length in memory
+                raise ValueError("it has a key of more than 100 parts")
             content = tomllib.loads(text)
         else:
             content = json.loads(text, object_pairs_hook=_without_repeats)

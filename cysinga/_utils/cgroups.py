@@ -1,6 +1,7 @@
 """The limits that a container or a batch job puts on this process."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,7 @@ def memory_limit(root: Path = _ROOT) -> int:
     names = "memory.max", "memory.high", "memory.limit_in_bytes"
     limits = [read_or_empty(folder / name) for folder in _folders("memory", root) for name in names]
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits.append(str(resource.getrlimit(resource.RLIMIT_AS)[0]))  # -1 if there is none
     return min([machine, *(int(limit) for limit in limits if limit.isdecimal())])
 
 

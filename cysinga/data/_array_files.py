@@ -16,6 +16,8 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from cysinga._utils.cgroups import memory_limit
+
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields after it
 _CHUNK = 1 << 24
@@ -133,5 +135,10 @@ def _streamed(
     wanted, content = math.prod(shape) * dtype.itemsize + 1, bytearray()
     while len(content) < wanted and (chunk := file.read(min(wanted - len(content), _CHUNK))):
         content += chunk
+        if len(content) == _CHUNK and wanted > memory_limit():  # so the header is no mere claim
+            raise ValueError(
+                f"it unpacks to {wanted / 2**30:,.1f} GiB, which is more than the memory; save it "
+                "uncompressed, to be read on demand"
+            )
     _check_size(len(content), shape, dtype)
     return np.frombuffer(content, dtype).reshape(shape, order=order)

@@ -1,15 +1,19 @@
 """Finding files, matching their names, and reading text from them."""
 
-import codecs
 import errno
 import functools
+import gzip
 import inspect
 import os
 import re
 import unicodedata
 import warnings
+import zlib
 from collections.abc import Collection
+from math import inf
 from pathlib import Path
+
+from cysinga.data._rows import fits_in_memory
 
 PathLike = str | os.PathLike[str]
 
@@ -19,19 +23,9 @@ _PART_NAMES = {
     "test": "test|testing|t10k",
     "validation": "val|valid|validation",
 }
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What Western text in cp1252 hardly has, and other encodings do: runs of accented letters, UTF-8's
-# sequences, and the rarer codes from 0x81 to 0x9F.
-_NOT_WESTERN = re.compile(
-    rb"[\xa1-\xff]{4}|[\xc0-\xff]{3}|[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}"
-    rb"|[\x81-\x83\x86-\x90\x98\x9a\x9b\x9d-\x9f]"
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the last is Excel's on a Western Windows
+_WITHIN = (f"{__package__}.", "contextlib")  # the modules of a reader's own frames
+_CHUNK = 1 << 20
 
 
 class DataWarning(UserWarning):
@@ -51,7 +45,7 @@ class DataWarning(UserWarning):
 def warn(message: str) -> None:
     """Point at the line that called the reader."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(_WITHIN):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DataWarning, stacklevel=level)
 
@@ -100,31 +94,12 @@ def entries(folder: PathLike) -> list[os.DirEntry[str]]:
 
 def read_text(path: Path, encoding: str | None) -> str:
     """The text, with Unix line ends. A byte-order mark outranks `encoding`."""
-    content = path.read_bytes()
-    if content.startswith(b"\x1f\x8b"):
-        import gzip
-        import zlib
-
-        try:
-            content = gzip.decompress(content)
-        except (OSError, EOFError, zlib.error) as error:
-            raise ValueError(f"{path}: the gzip file is damaged or cut off ({error})") from None
+    content = _unpacked(path)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(
             f"{path}: it is a workbook or an archive, not text; save it as CSV or text"
         )
-    marked = (name for mark, name in _MARKS.items() if content.startswith(mark))
-    encoding = next(marked, encoding) or _likely_encoding(path, content)
-    try:
-        text = content.decode(encoding)
-    except LookupError:
-        raise ValueError(f"{path}: there is no text encoding named {encoding!r}") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path}, line {_line_of(error)}: the byte 0x{error.object[error.start]:02X} is not "
-            f"{encoding.removesuffix('-sig').upper()}; save the file as UTF-8, or give its "
-            "encoding (such as cp1250, cp1251, mac-roman, gbk or shift-jis)"
-        ) from None
+    text = _decoded(path, content, encoding)
     text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -135,21 +110,45 @@ def read_text(path: Path, encoding: str | None) -> str:
     return text
 
 
-def _likely_encoding(path: Path, content: bytes) -> str:
-    """UTF-8, or else what Excel saves on a Western Windows."""
-    try:
-        content.decode()
-    except UnicodeDecodeError as error:
-        if b"\0" not in content and not _NOT_WESTERN.search(content):
-            before = content[max(error.start - 10, 0) : error.start].rpartition(b"\n")[2]
-            shown = (before + content[error.start : error.start + 10]).splitlines()[0]
+def _unpacked(path: Path) -> bytes:
+    chunks = []
+    with open(path, "rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        try:
+            while chunk := file.read(_CHUNK):
+                chunks.append(chunk)
+                if not len(chunks) % 16 and not fits_in_memory(size := len(chunks) * _CHUNK):
+                    raise ValueError(
+                        f"{path}: it holds over {size >> 20:,} MiB of text, which is too much for "
+                        "the memory; use a part of it, or save arrays as .npy"
+                    )
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{path}: the gzip file is damaged or cut off ({error})") from None
+    return b"".join(chunks)
+
+
+def _decoded(path: Path, content: bytes, encoding: str | None) -> str:
+    from charset_normalizer import from_bytes
+
+    # The first that fits. Its own ranking is made for prose, and may take UTF-8 for cp1252.
+    fits = from_bytes(content, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
+    found = min(fits, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if found is not None and (found.bom or not encoding):
+        if found.encoding == "cp1252" and (odd := re.search(r".{0,10}[^\0-~]\S{0,9}", str(found))):
+            line = odd.string.count("\n", 0, odd.start()) + 1
             warn(
-                f"{path}, line {_line_of(error)}: it is not UTF-8, and is read as cp1252; if "
-                f"{shown.decode('cp1252')!r} is misspelt, give its encoding"
+                f"{path}, line {line}: it is not UTF-8, and is read as cp1252; if {odd[0]!r} is "
+                "misspelt, give its encoding"
             )
-            return "cp1252"
-    return "utf-8"
-
-
-def _line_of(error: UnicodeDecodeError) -> int:
-    return len((error.object[: error.start] + b".").splitlines())
+        return str(found)
+    try:
+        return content.decode(encoding or "utf-8")
+    except LookupError:
+        raise ValueError(f"{path}: there is no text encoding named {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start] + b".").splitlines())
+        raise ValueError(
+            f"{path}, line {line}: the byte 0x{error.object[error.start]:02X} is not "
+            f"{(encoding or 'utf-8').upper()}; save the file as UTF-8, or give its encoding (such "
+            "as cp1250, cp1251, mac-roman, gbk or shift-jis)"
+        ) from None

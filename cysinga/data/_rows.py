@@ -1,13 +1,12 @@
 """Arrays whose rows are read only when they are asked for."""
 
-import os
 from abc import ABC, abstractmethod
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from cysinga._utils.cgroups import memory_limit
 
 # An array, or any object with its `shape`, `dtype`, `len`, and indexing by a slice or by indices.
 Rows = Any
@@ -66,8 +65,4 @@ def subset(source: Rows, places: NDArray[np.int64]) -> Rows:
 
 def fits_in_memory(size: int) -> bool:
     """Whether this many bytes take at most a quarter of the machine's or container's memory."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(limit).read_text()))
-    return size <= memory // 4
+    return size <= memory_limit() // 4

@@ -122,10 +122,25 @@ def test_what_is_left_out_is_reported(content, message, save):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize(("word", "encoding"), [("Zürich", "mac-roman"), ("Берн", "cp1251")])
+def test_another_code_page_is_shown_as_it_is_read(word, encoding, save):
+    file = save(f"a,b\n1,x\n2,{word}\n".encode(encoding))
+    with pytest.warns(
+        data.DataWarning, match=f"line 3: .*{word.encode(encoding).decode('cp1252')}"
+    ):
+        data.load_csv(file)
+    assert word in data.load_csv(file, encoding=encoding).class_names
+
+
+@pytest.mark.parametrize("word", ["£", "a©北", "─→│", "Ã©"])
+def test_utf_8_is_never_taken_for_a_code_page(word, save):
+    assert word in data.load_csv(save(f"a,b\n1,x\n2,{word}\n")).class_names
+
+
 REFUSED = {
     "line 4, column 'weight': '1O' is not a number": CLEAN.replace("17", "1O"),
-    "line 4, column 'weight': 'inf' is not a number": CLEAN.replace("17", "inf"),
-    "line 4, column 'weight': '1e999' is not a number": CLEAN.replace("17", "1e999"),
+    "line 4, column 'weight': 'inf' is infinite": CLEAN.replace("17", "inf"),
+    "line 4, column 'weight': '1e999' is infinite": CLEAN.replace("17", "1e999"),
     "line 4, column 'weight': '17%' has another unit": CLEAN.replace("17", "17%"),
     "line 4, column 'weight': '1,7' has another decimal mark": CLEAN.replace("17", '"1,7"'),
     "line 4: it has 5 values, and the header on line 1 has 4": CLEAN.replace("17", "1,7"),
@@ -133,9 +148,7 @@ REFUSED = {
     "line 7: it has 2 values": CLEAN[:-10],
     "line 4: a quote opens": CLEAN.replace("5,flat", '5,"flat'),
     "line 7: a quote opens": CLEAN.replace("4,house", '4,"house'),
-    "line 2: the byte 0x9F is not UTF-8": CLEAN.encode("mac-roman"),
-    "line 3: the byte 0xC1 is not UTF-8": "a,b\n1,x\n2,Берн\n".encode("cp1251"),
-    "line 8: the byte 0xFC is not UTF-8": CLEAN.encode() + LINES[1].encode("cp1252"),
+    "line 3: the byte 0x81 is not UTF-8": "a,b\n1,x\n2,Zürich\n".encode("cp850"),
     "line 3: a quote opens": 'x,y\n1,a\n2,"\n3,b\n4,"\n',
     "a target of 1e.39 is too large": "x,y\n1,1e39\n2,0.5\n",
     "line 1: it has a NUL byte": CLEAN.replace("ü", "u").encode("utf-16-le"),
