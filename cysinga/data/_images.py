@@ -24,6 +24,7 @@ _ENDINGS = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
     ".ppm", ".pgm", ".pbm", ".pnm",
 )  # fmt: skip
+_DEEP_ENDINGS = (".png", ".tif", ".tiff", ".pgm", ".pnm")
 _UNREADABLE_ENDINGS = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm")
 _LARGEST_SIDE = 224
 _SAMPLED_FILES = 200
@@ -74,6 +75,9 @@ def load_images(
         size = validate.pair("load_images", "size", size)
     framing = preprocessing or Preprocessing(resize=size, crop=size, channels=channels)
     framing = _completed(framing, [file for name in names for file in parts["train"][name]], path)
+    if framing.bit_depth is None and framing.mean is None and framing.scale is None:
+        files = [file for part in parts.values() for some in part.values() for file in some]
+        framing = framing.replace(bit_depth=_bit_depth(files))
 
     from cysinga.data._pictures import Pictures
 
@@ -276,6 +280,17 @@ def _implied(framing: Preprocessing) -> Preprocessing:
         if not (framing.crop or framing.resize) and len(shape) == 3 and min(shape[1:]) > 1:
             framing = framing.replace(resize=shape[1:], crop=shape[1:])
     return framing
+
+
+def _bit_depth(files: Sequence[str]) -> int | None:
+    """Cameras and scanners keep 10, 12 or 14 bits in files of 16."""
+    from cysinga.data._pictures import bits_used, is_deep, probed
+
+    able = [file for file in files if file.lower().endswith(_DEEP_ENDINGS)]
+    if not any(probed(is_deep, able[:: len(able) // _SAMPLED_FILES + 1])):
+        return None
+    used = max(probed(bits_used, able), default=0)
+    return next((depth for depth in (8, 10, 12, 14) if used <= depth), None)
 
 
 def _completed(framing: Preprocessing, files: Sequence[str], source: PathLike) -> Preprocessing:

@@ -11,13 +11,13 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from cysinga._backends.settings import get_num_threads
 from cysinga._utils.progress import progress_bar
 from cysinga.data._paths import warn
 from cysinga.data._preprocessing import Preprocessing
-from cysinga.data._rows import LazyRows
+from cysinga.data._rows import LazyRows, fits_in_memory
 
 _T = TypeVar("_T")
 
@@ -27,6 +27,7 @@ _ORIENTATION = 0x0112
 # The most pixels that a byte can stand for, by decoder. Pillow may make up the missing ones.
 _DENSEST = {"raw": 8, "ppm": 8, "ppm_plain": 8, "jpeg": 512, "zip": 8 * 1032}
 _ALWAYS_DECODED = 1 << 20  # pixels
+_NEARLY_WHITE = 240
 _LARGEST_CHUNK = 16
 _MOST_FAULTS_SHOWN = 20
 # Up to this many bytes, most of the work is Python's, and threads would only wait for each other.
@@ -108,6 +109,17 @@ def is_grey(file: str) -> bool:
         return image.mode.partition(";")[0] in _GREY_MODES
 
 
+def is_deep(file: str) -> bool:
+    """Whether it has integers of more than 8 bits."""
+    with _opened(file) as image:
+        return image.mode[0] == "I"
+
+
+def bits_used(file: str) -> int:
+    with _opened(file) as image:
+        return int(np.asarray(image).max()).bit_length() if image.mode[0] == "I" else 0
+
+
 @functools.cache
 def _formats() -> tuple[str, ...]:
     """Pillow would try every format that it has, whatever the name, and some start programs."""
@@ -123,11 +135,19 @@ def _opened(file: str) -> Iterator[Image.Image]:
             _check_claim(image, os.fstat(stream.fileno()).st_size)
             yield image
         except UnidentifiedImageError:
+            stream.seek(0)
+            if stream.read(4) in TiffImagePlugin.PREFIXES:
+                raise ValueError(
+                    f"{file}: it is cut off, or a kind of TIFF that cannot be read, such as one of "
+                    "float colours or many channels; convert it to 8-bit colour or to grey"
+                ) from None
             raise ValueError(f"{file}: it is damaged, or not an image") from None
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds
-            raise ValueError(f"{file}: the image cannot be read: {error}") from None
+            # WebP's takes its memory before it tells the size.
+            cause = "; it may be too large for the memory" * ("decoder object" in str(error))
+            raise ValueError(f"{file}: the image cannot be read: {error}{cause}") from None
 
 
 def _check_claim(image: ImageFile.ImageFile, held: int) -> None:
@@ -137,6 +157,9 @@ def _check_claim(image: ImageFile.ImageFile, held: int) -> None:
             f"its header claims {image.width} x {image.height} pixels, which {held:,} bytes "
             "cannot hold"
         )
+    pixels = image.width * image.height
+    if pixels > 16 * _ALWAYS_DECODED and image.format != "JPEG" and not fits_in_memory(4 * pixels):
+        raise ValueError(f"its {image.width} x {image.height} pixels are too many for the memory")
 
 
 def _as_stored(file: str, shape: tuple[int, ...]) -> Image.Image | None:
@@ -155,10 +178,14 @@ def _framed(file: str, framing: Preprocessing) -> Image.Image:
     with _opened(file) as image:
         if framing.resize is not None and min(image.size) >= 2 * (least := 2 * max(framing.resize)):
             image.draft(None, (least, least))  # JPEG decodes at 1/2 to 1/8 in a part of the time
+        if image.format != "MPO" and getattr(image, "is_animated", False):  # that is a photo
+            _warn_for_folder(
+                file, "an image has several pages or frames, and only its first is read"
+            )
         image.load()
         if "exif" in image.info or image.format != "JPEG":
             ImageOps.exif_transpose(image, in_place=True)
-        image = _coloured(file, image, "L" if framing.channels == 1 else "RGB")
+        image = _coloured(file, image, framing)
         (height, width), (rows, columns) = framing._placement(image.height, image.width)
         size = (columns.stop - columns.start, rows.stop - rows.start)
         if (width, height) != image.size:
@@ -168,24 +195,41 @@ def _framed(file: str, framing: Preprocessing) -> Image.Image:
                 min(rows.stop * down, image.height),
             )
             box = (columns.start * across, rows.start * down, right, bottom)
-            image = image.resize(size, Image.Resampling.BILINEAR, box)
+            image = image.resize(size, Image.Resampling[framing.interpolation.upper()], box)
         elif size != image.size:
             image = image.crop((columns.start, rows.start, columns.stop, rows.stop))
         return image
 
 
-def _coloured(file: str, image: Image.Image, mode: str) -> Image.Image:
+def _coloured(file: str, image: Image.Image, framing: Preprocessing) -> Image.Image:
+    mode = "L" if framing.channels == 1 else "RGB"
     if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255
-        values, top = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+        values, most = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
         low, high = float(values.min()), float(values.max())
-        if math.isnan(low) or low < 0 or high > top:
-            raise ValueError(f"its values run from {low:g} to {high:g}, outside 0 to {top}")
-        if 0 < high < 4096 < top:  # the same words for a whole folder, so it is shown once
-            warn(
-                f"{os.path.dirname(file) or file}: a 16-bit image uses at most 12 bits, and keeps "
-                "at most 16 shades; scale its values to span 0 to 65535"
+        if math.isnan(low) or low < 0 or high > most:
+            raise ValueError(f"its values run from {low:g} to {high:g}, outside 0 to {most}")
+        top = min(most, 2 ** (framing.bit_depth or 16) - 1)
+        if high > top:
+            _warn_for_folder(
+                file, f"an image has values above the model's {top}, which are clipped"
             )
-        image = Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+        elif framing.bit_depth is None and 0 < high < 4096 < top:
+            _warn_for_folder(
+                file,
+                "a 16-bit image uses at most 12 bits, and keeps at most 16 shades; scale its "
+                "values to span 0 to 65535",
+            )
+        image = Image.fromarray(np.rint(values.clip(0, top) * (255 / top)).astype(np.uint8))
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        drawing = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), drawing)
+        if np.asarray(image).min() >= _NEARLY_WHITE and np.ptp(np.asarray(drawing)[..., 3]):
+            _warn_for_folder(
+                file, "an image is white and transparent, so nothing shows on a white background"
+            )
     return image if image.mode == mode else image.convert(mode)
+
+
+def _warn_for_folder(file: str, message: str) -> None:
+    """The words are the same for all of its files, so they are shown once."""
+    warn(f"{os.path.dirname(file) or file}: {message}")

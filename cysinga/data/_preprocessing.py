@@ -11,6 +11,7 @@ from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
+INTERPOLATIONS = ("bilinear", "bicubic")
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
 
 
@@ -21,12 +22,14 @@ class Preprocessing(Configurable):
     Assign one to `Model.preprocessing`, and it is applied to every input and saved with the model.
 
     Args:
-        resize: The (height, width) to stretch (N, C, H, W) images to. It is bilinear, and
-            antialiased when shrinking, as in Pillow.
+        resize: The (height, width) to stretch (N, C, H, W) images to. It is antialiased when
+            shrinking, as in Pillow.
         crop: The (height, width) to cut from the centre. With it, `resize` keeps an image's
             proportions and scales it until it just covers that size. Images that have the crop's
             size already are taken as they are. ImageNet nets expect ``resize=256, crop=224``.
         channels: 1 or 3, to turn colour images grey or grey ones into colour.
+        interpolation: "bilinear" or "bicubic", for `resize`.
+        bit_depth: How many bits of a 16-bit image file are used, where that is fewer than all.
         mean: A number, or an array over the leading axes of a sample: (C,) has a value for each
             channel, and (C, H, W) one for each pixel.
         scale: Likewise.
@@ -43,12 +46,18 @@ class Preprocessing(Configurable):
         (2, 1, 28, 28)
     """
 
+    # For pickles that were made without them.
+    _interpolation: str = "bilinear"
+    _bit_depth: int | None = None
+
     def __init__(
         self,
         *,
         resize: int | tuple[int, int] | None = None,
         crop: int | tuple[int, int] | None = None,
         channels: int | None = None,
+        interpolation: str = "bilinear",
+        bit_depth: int | None = None,
         mean: ArrayLike | None = None,
         scale: ArrayLike | None = None,
         target_mean: ArrayLike | None = None,
@@ -61,6 +70,13 @@ class Preprocessing(Configurable):
         if channels not in (None, 1, 3):
             raise ValueError(f"Preprocessing: channels must be 1 or 3, not {channels!r}")
         self._channels = None if channels is None else int(channels)
+        if interpolation not in INTERPOLATIONS:
+            raise ValueError(
+                f"Preprocessing: interpolation must be bilinear or bicubic, not {interpolation!r}"
+            )
+        if bit_depth not in (None, *range(1, 17)):
+            raise ValueError(f"Preprocessing: bit_depth must be from 1 to 16, not {bit_depth!r}")
+        self._interpolation, self._bit_depth = interpolation, bit_depth and int(bit_depth)
         self._constants = _constants(
             mean=mean, scale=scale, target_mean=target_mean, target_scale=target_scale
         )
@@ -78,6 +94,14 @@ class Preprocessing(Configurable):
     @property
     def channels(self) -> int | None:
         return self._channels
+
+    @property
+    def interpolation(self) -> str:
+        return self._interpolation
+
+    @property
+    def bit_depth(self) -> int | None:
+        return self._bit_depth
 
     @property
     def mean(self) -> NDArray[np.float64] | None:
@@ -108,8 +132,8 @@ class Preprocessing(Configurable):
         return x
 
     def __repr__(self) -> str:
-        framing = {"resize": self._resize, "crop": self._crop, "channels": self._channels}
-        shown = [f"{name}={value}" for name, value in framing.items() if value is not None]
+        framing = self._framing_arguments()
+        shown = [f"{name}={value!r}" for name, value in framing.items() if value is not None]
         for name, constant in self._constants.items():
             value = tensor.to_numpy(constant).tolist() if constant.size <= 4 else None
             shown.append(f"{name}={f'<array {constant.shape}>' if value is None else value}")
@@ -167,11 +191,11 @@ class Preprocessing(Configurable):
             x = _recoloured(x)
         (height, width), (rows, columns) = self._placement(*x.shape[2:])
         if x.shape[3] != width:
-            x = x @ _resampling(x.shape[3], width, columns, x).T
+            x = x @ _resampling(x.shape[3], width, columns, x, self._interpolation).T
         elif columns != slice(0, width):
             x = x[:, :, :, columns]
         if x.shape[2] != height:
-            x = _resampling(x.shape[2], height, rows, x) @ x
+            x = _resampling(x.shape[2], height, rows, x, self._interpolation) @ x
         elif rows != slice(0, height):
             x = x[:, :, rows]
         return x
@@ -205,12 +229,17 @@ class Preprocessing(Configurable):
             constant.to_device(device)
 
     def _arguments(self) -> dict[str, Any]:
-        framing = {"crop": self._crop, "channels": self._channels}
-        return {
-            "resize": self._resize,
-            **{name: value for name, value in framing.items() if value is not None},
-            **self._lists(*self._constants),
+        return self._framing_arguments() | self._lists(*self._constants)
+
+    def _framing_arguments(self) -> dict[str, Any]:
+        """Without most defaults, which older readers of a file do not know."""
+        options = {
+            "crop": self._crop,
+            "channels": self._channels,
+            "interpolation": None if self._interpolation == "bilinear" else self._interpolation,
+            "bit_depth": self._bit_depth,
         }
+        return {"resize": self._resize} | {k: it for k, it in options.items() if it is not None}
 
     def _lists(self, *names: str) -> dict[str, Any]:
         present = (name for name in names if name in self._constants)
@@ -251,13 +280,19 @@ def _recoloured(x: Tensor) -> Tensor:
     return x[:, :1] * _LUMA[0] + x[:, 1:2] * _LUMA[1] + x[:, 2:] * _LUMA[2]
 
 
-def _resampling(old: int, new: int, kept: slice, like: Tensor) -> Tensor:
-    """The kept rows of a (new, old) triangle filter, widened to cover what shrinking skips."""
+def _resampling(old: int, new: int, kept: slice, like: Tensor, interpolation: str) -> Tensor:
+    """The kept rows of a (new, old) filter, widened to cover what shrinking skips."""
 
     def centres(start: int, stop: int) -> Tensor:
         return tensor.arange(stop - start, dtype=tensor.float64, device=like.device) + (start + 0.5)
 
     ratio = old / new
     targets = tensor.expand_dims(centres(kept.start, kept.stop) * ratio, 1)
-    weights = tensor.maximum(1 - tensor.abs(centres(0, old) - targets) / max(ratio, 1), 0)
+    distance = tensor.abs(centres(0, old) - targets) / max(ratio, 1)
+    if interpolation == "bilinear":
+        weights = tensor.maximum(1 - distance, 0)
+    else:  # Keys's cubic, with a = -0.5
+        near = (1.5 * distance - 2.5) * distance * distance + 1
+        far = 0.5 * (1 - distance) * tensor.square(tensor.minimum(distance - 2, 0))
+        weights = tensor.where(distance < 1, near, far)
     return (weights / tensor.sum(weights, axis=1, keepdims=True)).as_type(like.dtype)

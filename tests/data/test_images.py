@@ -240,3 +240,34 @@ def test_all_broken_images_are_named_at_once(put, tmp_path):
 def test_twelve_bits_in_sixteen_do_not_go_dark_unnoticed(put):
     with pytest.warns(data.DataWarning, match="at most 12 bits"):
         data.read_images(put("1.png", np.full((2, 2), 4000, np.uint16)), model_with())
+
+
+def test_the_bits_that_a_folder_uses_are_kept_with_the_model(put, tmp_path):
+    put("scans/a/1.png", np.uint16([[0, 400]])), put("scans/b/1.tif", np.uint16([[4, 1023]]))
+    scans, net = data.load(tmp_path / "scans"), model_with()
+    assert scans.train[0].ravel().tolist() == [0, 100, 1, 255]
+    net.preprocessing = scans.preprocessing
+    net.save(tmp_path / "net")
+    with pytest.warns(data.DataWarning, match="above the model's 1023"):
+        new = data.read_images(put("2.png", np.uint16([[400, 5000]])), cs.load(tmp_path / "net"))
+    assert new.ravel().tolist() == [100, 255]
+
+
+def test_what_does_not_show_is_said(put):
+    stroke = np.uint8([[[255, 255], [0, 0]]])
+    with pytest.warns(data.DataWarning, match="white and transparent"):
+        data.read_images(put("stroke.png", stroke), model_with())
+    film = put("film.gif", save_all=True, append_images=[Image.new("RGB", (6, 4), "blue")])
+    with pytest.warns(data.DataWarning, match="several pages or frames"):
+        data.read_images(film, model_with())
+    with pytest.raises(ValueError, match="a kind of TIFF that cannot be read"):
+        data.read_images(put("odd.tif", b"MM\0*\0\0\0\x08" + bytes(6)), model_with())
+
+
+@pytest.mark.parametrize("size", [(5, 7), (23, 31)])
+def test_bicubic_resizing_is_pillows(size, put, rng):
+    pixels = rng.integers(60, 200, (12, 16), np.uint8)
+    model = model_with(resize=size, interpolation="bicubic")
+    expected = Image.fromarray(pixels.astype("f")).resize(size[::-1], Image.Resampling.BICUBIC)
+    assert_allclose(model.predict(pixels[None, None])[0], np.ravel(expected), atol=1e-3)
+    assert_allclose(data.read_images(put("1.png", pixels), model)[0, 0], expected, atol=1.2)
