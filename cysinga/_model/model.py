@@ -27,7 +27,7 @@ from cysinga._model.trainer import Trainer
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
 from cysinga.callback import Callback
-from cysinga.data._encodings import Vocabulary
+from cysinga.data._encodings import Columns, Vocabulary
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._samples import Samples, as_batch, one_batch
 from cysinga.data._streams import BatchSource, input_source, labelled_source, with_validation
@@ -242,6 +242,7 @@ class Model(Layer):
         epochs = validate.integer("fit", "epochs", epochs, minimum=0)
         if validate.flag("fit", "resume", resume) and checkpoint is None:
             raise ValueError("fit: resume needs the path of a checkpoint")
+        self._check_columns("fit", x)
         sources = with_validation(labelled_source("fit", x, y), validation)
         batch_size = validate.integer("fit", "batch_size", batch_size)
         callbacks = () if callbacks is None else callbacks
@@ -297,6 +298,7 @@ class Model(Layer):
             {'loss': 2.0, 'mae': 1.0}
         """
         batch_size = validate.integer("evaluate", "batch_size", batch_size)
+        self._check_columns("evaluate", x)
         return self._evaluate(labelled_source("evaluate", x, y), batch_size)
 
     def predict(self, x: Any, *, batch_size: int = 128) -> Any:
@@ -321,6 +323,7 @@ class Model(Layer):
         with self._mode(training=False), autograd.no_grad():
             if (inputs := one_batch(x, batch_size, device)) is not None:
                 return as_arrays(self._run(Model._predict_step, inputs), len(inputs))
+            self._check_columns("predict", x)
             source = input_source("predict", x)
             with closing(source.batches(batch_size, device)) as batches:
                 parts = ((n, as_arrays(self._run(Model._predict_step, *x), n)) for n, x in batches)
@@ -370,6 +373,10 @@ class Model(Layer):
             contents = self._named_tensors("save"), self._description()
             if parallel.active is None or parallel.active.group.rank == 0:
                 fileformat.write(path, *contents)
+
+    def _check_columns(self, caller: str, x: Any) -> None:
+        if isinstance(columns := self._expects, Columns):
+            columns._require_order(caller, x)
 
     def _named_members(self) -> list[tuple[str, Any]]:
         """The model itself, whose name is empty, and every layer and tensor below it."""

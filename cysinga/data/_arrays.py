@@ -16,7 +16,7 @@ from cysinga.data._targets import dataset_of
 _INPUTS = {"x", "xs", "images", "image", "imgs", "inputs", "input", "features", "data", "samples"}
 _TARGETS = {"y", "ys", "labels", "label", "targets", "target"}
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}
-_IDX_NAME = re.compile(r"[-._]idx\d?([-._]u?byte)?(\.gz)?$|[-._]ubyte(\.gz)?$", re.IGNORECASE)
+_IDX_NAME = re.compile(r"[-._]idx\d?([-._](u?byte|int))?(\.gz)?$|[-._]ubyte(\.gz)?$", re.IGNORECASE)
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
@@ -80,6 +80,8 @@ def load_idx(path: PathLike, *, target: PathLike | None = None, task: str | None
 
     def read(file: Path) -> NDArray[Any]:
         array = _array_files.read_idx(file)
+        if "qmnist" in file.name.lower() and array.shape[1:] == (8,) and task != "regression":
+            return array[:, 0]  # the other columns tell of the writer
         return array[:, None] if array.ndim == 3 else array
 
     return _dataset(path, _file_pairs(path, target, idx_files), read, task, None)

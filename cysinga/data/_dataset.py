@@ -133,14 +133,15 @@ class Dataset:
 
 
 def mean_and_scale(
-    values: NDArray[Any], axes: tuple[int, ...] | None
+    values: NDArray[Any], axes: tuple[int, ...] | None, constant_scale: float = 1
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """What standardises the values. A constant is only centred."""
+    """What standardises the values. A constant, up to its rounding, is only centred."""
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise ValueError("the training samples have values that are NaN or infinite")
     mean, deviation = values.mean(axes, np.float64), values.std(axes, np.float64)
-    varies = values.min(axes) < values.max(axes)
-    return np.asarray(mean), 1 / np.where(varies, deviation, 1)
+    low, high = (np.asarray(end, np.float64) for end in (values.min(axes), values.max(axes)))
+    varies = high - low > 4 * np.spacing(np.abs(high))
+    return np.asarray(mean), np.where(varies, 1 / np.where(varies, deviation, 1), constant_scale)
 
 
 def target_scaling(targets: NDArray[Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The preprocessing of tables and of text: how their values become numbers."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -96,6 +97,16 @@ class Columns(Preprocessing):
         numbers = tensor.take(super().__call__(filled), source, axis=1)
         return tensor.where(code >= 0, one_hot, numbers)
 
+    def _require_order(self, caller: str, x: object) -> None:
+        """A DataFrame is taken as an array, so its columns must be in their places."""
+        given = list(getattr(x, "columns", ()))
+        for name, ours in zip(given, self._names, strict=False):
+            if name != ours and (name in self._names or ours in given):
+                raise ValueError(
+                    f"{caller}: the model takes {ours!r} where the column {name!r} is; pass "
+                    "frame[list(model.preprocessing.names)]"
+                )
+
     def __repr__(self) -> str:
         shown = [
             name if known is None else f"{name} ({len(known)} categories)"
@@ -150,12 +161,16 @@ class Vocabulary(Preprocessing):
         return len(self._tokens)
 
     def encode(self, text: str) -> NDArray[np.int32]:
-        """The ids of the text's tokens."""
+        """The ids of the text's tokens. Its accents are composed or decomposed if need be."""
         ids = {token: index for index, token in enumerate(self._tokens)}
-        try:
-            return np.fromiter(map(ids.__getitem__, tokens_of(text, self._unit)), np.int32)
-        except KeyError as error:
-            raise ValueError(f"the {self._unit} {error} is not in the vocabulary") from None
+        unknown = []
+        for form in (None, "NFC", "NFD"):
+            spelt = text if form is None else unicodedata.normalize(form, text)
+            try:
+                return np.fromiter(map(ids.__getitem__, tokens_of(spelt, self._unit)), np.int32)
+            except KeyError as error:
+                unknown.append(error)
+        raise ValueError(f"the {self._unit} {unknown[1]} is not in the vocabulary")
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of a sequence of ids. Words are joined by spaces."""

@@ -15,7 +15,7 @@ from cysinga.data._dataset import Dataset
 from cysinga.data._encodings import Columns, Vocabulary
 from cysinga.data._images import has_image_name, holds_images, load_images
 from cysinga.data._numbers import is_number
-from cysinga.data._paths import PathLike, entries, existing, listed, part_named, spelt_like
+from cysinga.data._paths import PathLike, entries, existing, listed, part_named, spelt_like, warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._table import load_csv
 from cysinga.data._text import load_text
@@ -58,8 +58,12 @@ def load(
     is_table = isinstance(preprocessing, Columns) or bool(given.keys() & _TABLE_OPTIONS)
     source, reader, found = _recognise(existing(path), is_table)
     is_text = preprocessing is not None or given.keys() & {"window", "stride", "unit"}
-    if reader is load_text and not is_text and _is_rows_of_numbers(source):
-        reader = load_csv
+    if reader is load_text and not is_text:
+        lines = _some_lines(source)
+        if _are_numbers(lines):
+            reader = load_csv
+        elif _are_rows(lines):
+            warn(f"{source}: it is read as text; if it is a table, give its target")
     accepted = inspect.signature(reader).parameters
     if unknown := [name for name in given if name not in accepted]:
         raise ValueError(f"{path}: the option {unknown[0]} does not apply to data of this kind")
@@ -88,6 +92,9 @@ def _recognise(path: Path, is_table: bool) -> tuple[Path, _Reader, dict[str, Any
             return path, reader, {}
     roles = {part_named(table.name.partition(".")[0]): table for table in tables}
     if len(tables) == 1:
+        for other in (Path(entry) for entry in found if entry.path != str(tables[0])):
+            if {part_named(other.suffix[1:]), part_named(other.stem)} & {"test", "validation"}:
+                warn(f"{other}: left out; to use it, give it as the test or validation data")
         return tables[0], load_csv, {}
     if "train" in roles:
         return roles["train"], load_csv, {role: roles.get(role) for role in ("test", "validation")}
@@ -135,14 +142,24 @@ def _reader_of_file(path: Path, is_table: bool) -> _Reader:
     raise ValueError(f"{path}: expected {_KINDS}")
 
 
-def _is_rows_of_numbers(path: Path) -> bool:
-    """Whether a .txt file is a table, as savetxt and Excel write them, rather than prose."""
+def _some_lines(path: Path) -> list[str]:
     if not path.is_file():
-        return False
+        return []
     with open(path, encoding="latin-1") as file:
         lines = file.read(1 << 16).replace("\0", "").splitlines()[1:-1][:20]
-    rows = [re.split(r"[\s,;|]+", line.strip()) for line in lines if line.strip()]
+    return [line for line in lines if line.strip()]
+
+
+def _are_numbers(lines: Sequence[str]) -> bool:
+    """Whether a .txt file is a table, as savetxt and Excel write them, rather than prose."""
+    rows = [re.split(r"[\s,;|]+", line.strip()) for line in lines]
     return len(rows) > 1 and all(sum(map(is_number, row)) > 0.6 * len(row) > 1 for row in rows)
+
+
+def _are_rows(lines: Sequence[str]) -> bool:
+    """Whether each has as many separators as the next. In prose, a space follows a comma."""
+    counts = {len(re.findall(r"(?<=\S)[\t,;|](?! )", line)) for line in lines}
+    return len(set(lines)) > 4 and len(counts) == 1 and counts.pop() > 1
 
 
 def _relabelled(path: PathLike, dataset: Dataset, names: list[str]) -> Dataset:

@@ -28,6 +28,7 @@ _DIGITS = {
     for mark, group in ((".", ","), (",", r"\."))
 }
 _SIMPLE = re.compile(r"-?[0-9]+(?:[.,][0-9]+)?")
+_INFINITE = re.compile(r"(?i)[-+]?(inf|infinity|\u221e)")
 _EITHER_WAY = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
@@ -70,12 +71,14 @@ class NumberColumn:
 
     Attributes:
         marks: The decimal marks that some cell can only be read with, and such a cell.
+        possible_zero: A cell that is taken as missing and could well stand for 0, if there is one.
     """
 
     def __init__(self, cells: Sequence[str], refuse: Callable[[str, str], ValueError]) -> None:
         """`refuse` makes the error for a cell and what is wrong with it."""
         self._cells, self._refuse = cells, refuse
         self.marks: dict[str, str] = {}
+        self.possible_zero = ""
         self._doubtful: list[str] = []  # such as 1.234, which may be 1234
         self._values: dict[str, dict[str, float]] = {".": {}, ",": {}}
         self._plain = self._read_plain()
@@ -112,7 +115,7 @@ class NumberColumn:
         if _NOT_PLAIN.search("".join(self._cells)):
             return None
         try:
-            values = np.array([float(cell) if cell else math.nan for cell in self._cells])
+            values = np.fromiter((float(cell or "nan") for cell in self._cells), np.float64)
         except ValueError:
             return None
         for cell in self._cells:
@@ -128,9 +131,12 @@ class NumberColumn:
         self._doubtful = []
         for cell in dict.fromkeys(self._cells):
             if is_missing(cell):
+                self.possible_zero = cell if cell.lower() == "none" else self.possible_zero
                 continue
             readings, unit = _readings(cell)
-            if not readings or any(map(math.isinf, readings.values())):
+            if _INFINITE.fullmatch(cell) or any(map(math.isinf, readings.values())):
+                raise self._refuse(cell, "is infinite; write a large number, or leave it empty")
+            if not readings:
                 raise self._refuse(
                     cell,
                     "is not a number, in a column of numbers; correct it, or train with the column "

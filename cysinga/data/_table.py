@@ -58,8 +58,8 @@ def load_csv(
     left out, such as a column of identifiers, is reported by a `DataWarning`.
 
     Args:
-        target: The column to predict. The default is one named target, label or class, or else
-            the last.
+        target: The column to predict. The default is the one that `test` lacks, or one named
+            target, label or class, or else the last.
         task: ``"classification"`` or ``"regression"``. By default the target is classes if it is
             text, or whole numbers that are named label or class, or at most 20 whole numbers that
             each occur twice on average.
@@ -96,6 +96,11 @@ def load_csv(
     expected = [*(preprocessing.names if preprocessing else ()), *([target] if target else ())]
     table = _open(path, encoding, separator, decimal, header, expected)
     categorical, ignore = _require(table, categorical), _require(table, ignore)
+    if target is None and test is not None and table.header_line is not None:
+        # A competition's test part lacks just the answers.
+        tested = _open(test, encoding, separator, decimal, header, list(table.columns))
+        lacking = [name for name in table.columns if not tested.find(name) and name not in ignore]
+        target = lacking[0] if len(lacking) == 1 else None
     target = _target_of(table, ignore) if target is None else _require(table, [target])[0]
     task = task or ("classification" if target in categorical else None)
     if preprocessing is None:
@@ -157,8 +162,7 @@ def read_rows(
     columns = model._expects
     if not isinstance(columns, Columns):
         raise ValueError(f"{path}: it is a table, and the model's preprocessing has no columns")
-    known = {value for values in columns.categories for value in values or ()}
-    table = _open(path, encoding, separator, decimal, header, columns.names, known)
+    table = _open_for(path, columns, encoding, separator, decimal, header)
     if empty := table.empty_lines:
         others = f", and {len(empty) - 1} more such rows" if len(empty) > 1 else ""
         warn(f"{path}, line {empty[0]}: left out a row with no values{others}")
@@ -175,12 +179,32 @@ def read_rows(
     return rows
 
 
+def read_column(path: PathLike, columns: Columns, name: str, **options: Any) -> list[str]:
+    """The cells of any column, for the rows that `read_rows` gives."""
+    table = _open_for(path, columns, **options)
+    return list(table.columns[_require(table, [name])[0]])
+
+
+def _open_for(
+    path: PathLike,
+    columns: Columns,
+    encoding: str | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    header: int | None = None,
+) -> Table:
+    known = {value for values in columns.categories for value in values or ()}
+    return _open(path, encoding, separator, decimal, header, columns.names, known)
+
+
 def _warn_of_other_units(table: Table, rows: NDArray[np.float64], columns: Columns) -> None:
     """As when 45 is written for 45%, or grams for kilograms."""
     mean, scale = columns.mean, columns.scale
     if mean is None or scale is None or not mean.shape == scale.shape == rows.shape[1:]:
         return
-    far = (np.abs(rows - mean) * scale > _FAR_OUT) & (scale != 1)  # 1 is for what did not vary
+    far = (np.abs(rows - mean) * scale > _FAR_OUT) & (
+        scale != 1
+    )  # older models have 1 for a constant
     for place in np.flatnonzero(far.mean(0) > 0.5)[:1]:
         row = far[:, place].argmax()
         warn(
@@ -239,7 +263,8 @@ def _statistics(column: NDArray[np.float64]) -> tuple[Any, ...]:
     # Sorting is quicker than np.median's selection where most of the values are the same.
     present = np.sort(values[~gaps]) if not gaps.all() else np.zeros(1)
     values[gaps] = fill = (present[len(present) // 2] + present[(len(present) - 1) // 2]) / 2
-    return fill, *mean_and_scale(values, None)
+    # Nothing can be learnt from a constant, so no later value of it may count.
+    return fill, *mean_and_scale(values, None, constant_scale=0)
 
 
 def _are_numbered(names: Sequence[str]) -> bool:
@@ -346,6 +371,8 @@ def _holds_numbers(table: Table, name: str) -> bool:
     if not mostly_numbers(cells):
         return False
     counts = Counter(cells[:: len(cells) // 2000 + 1])
+    if sum(not is_missing(cell) for cell in counts) < 2 and _is_ticked(cells):
+        return False
     text = {cell: n for cell, n in counts.items() if not (is_number(cell) or is_missing(cell))}
     codes = [cell for cell in text if re.match(r"[^\W\d]", cell)]  # "A/5 21171" beside "113803"
     if len(codes) > 10 and 10 * len(codes) > len(counts) and _mostly_unique(cells):
@@ -355,6 +382,13 @@ def _holds_numbers(table: Table, name: str) -> bool:
         warn(f"{table.where(name, grades[0])}: taken as categories, because of {grades[0]!r}")
         return False
     return True
+
+
+def _is_ticked(cells: Sequence[str]) -> bool:
+    """Whether it has just one number, and gaps. The median would make every row the same."""
+    counts = Counter(cells)
+    numbers = [cell for cell in counts if not is_missing(cell)]
+    return len(numbers) == 1 and 1 < counts[numbers[0]] < len(cells)
 
 
 def _why_useless(table: Table, name: str, numeric: bool) -> str | None:
@@ -373,8 +407,9 @@ def _why_useless(table: Table, name: str, numeric: bool) -> str | None:
     if numeric and len(whole) < len(cells):
         return None
     counts_rows = numeric and max(whole) - min(whole) == len(cells) - 1
-    nameless_data = table.header_line is None and name == numbered_name(0) and not counts_rows
-    if _IDENTIFIER.fullmatch(name) and not nameless_data:
+    is_nameless = table.header_line is None and name == numbered_name(0)
+    may_be_data = is_nameless or (numeric and re.fullmatch(r"(?i).+index", name))  # "price index"
+    if _IDENTIFIER.fullmatch(name) and (counts_rows or not may_be_data):
         return "which identifies the rows"
     if counts_rows and len(cells) >= 20:
         warn(f"{table.path}: the column {name!r} numbers the rows; unless that matters, ignore it")
@@ -399,12 +434,14 @@ def _samples(
     if absent.all():
         raise ValueError(f"{table.path}: the target column {target!r} is empty")
     if absent.any():
-        first = table.lines[int(absent.argmax())]
+        first, cell = (each[int(absent.argmax())] for each in (table.lines, table.columns[target]))
         others = f", and {absent.sum() - 1} more such rows" if absent.sum() > 1 else ""
+        if cell and not numeric:
+            others += f"; if {cell!r} is a class, give it another name"
         warn(f"{table.path}, line {first}: left out a row with no {target!r}{others}")
     if numeric and not absent[-1] and len(y) > 5:
         _refuse_totals(table, x, y, [known is None for known in categories.values()])
-    return x[~absent], y[~absent]
+    return (x[~absent], y[~absent]) if absent.any() else (np.ascontiguousarray(x), y)
 
 
 def _warn_of_lone_class(table: Table, target: str, classes: NDArray[np.str_]) -> None:
@@ -453,5 +490,8 @@ def _numbers(table: Table, names: Sequence[str], decimal: str | None) -> dict[st
     has_commas = any("," in "".join(table.columns[name]) for name in names)
     if not marks and not has_commas and table.separator != ";":
         marks = {"."}
+    for name, column in columns.items():
+        if word := column.possible_zero:
+            warn(f"{table.where(name, word)}: {word!r} is taken as missing; if it means 0, write 0")
     mark = decimal or (marks.pop() if len(marks) == 1 else None)
     return {name: column.values(mark, decimal is not None) for name, column in columns.items()}

@@ -2,11 +2,12 @@
 
 import csv
 import itertools
+import operator
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,25 +21,35 @@ from cysinga.data._paths import plain, read_text, spelt_like, warn
 
 _SEPARATORS = "\t;|,"  # the comma comes last, as it may be the decimal mark
 _SAMPLED_ROWS = 200
+_PACKED_ROWS = 1024
 _LONGEST_FOOTER = 10
 _SUMMARY = re.compile(
     r"((grand |sub-? ?)?totals?|sum|summe|gesamt|average|avg|mean|median|count)\b.{0,20}", re.I
 )
+_ALIGNED = re.compile(r"\d\.? {2,}-?\d[^\t]* {2,}-?\d")
 _SUBTOTAL = re.compile(r"sub-? ?total|grand total", re.I)
 
 
 class _Row(NamedTuple):
     line: int
-    cells: list[str]
+    packed: str  # the cells, between NULs. A str for each would take ten times the file's size
+
+    @property
+    def cells(self) -> list[str]:
+        return self.packed.split("\0")
+
+    @property
+    def length(self) -> int:
+        return self.packed.count("\0") + 1
 
     @property
     def filled(self) -> int:
-        return len(self.cells) - self.cells.count("")
+        return self.length - self.cells.count("")
 
     @property
     def extent(self) -> int:
         """The number of cells, up to the last that is not empty."""
-        return next(n for n in range(len(self.cells), 0, -1) if self.cells[n - 1])
+        return self.packed.rstrip("\0").count("\0") + 1
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class Table:
         return ours if ours in self.columns else None
 
     def where(self, name: str, cell: str) -> str:
-        line = self.lines[self.columns[name].index(cell)]
+        line = self.lines[operator.indexOf(self.columns[name], cell)]
         return f"{self.path}, line {line}, column {name!r}"
 
 
@@ -84,10 +95,39 @@ class _UncutColumn(Sequence[str]):
         return [line.split(self._separator, self._place + 1)[self._place] for line in self._lines]
 
 
+class _PackedColumn(Sequence[str]):
+    """Cells that are kept between NULs, `_PACKED_ROWS` of them in each str."""
+
+    def __init__(self, packs: Sequence[str], length: int) -> None:
+        self._packs, self._length = packs, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(pack.split("\0") for pack in self._packs)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(itertools.islice(self, *index.indices(self._length)))
+        pack, place = divmod(range(self._length)[index], _PACKED_ROWS)
+        return self._packs[pack].split("\0")[place]
+
+
 def numbered_name(place: int) -> str:
     return f"column {place + 1}"
 
 
+@contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    previous = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(previous)
+
+
+@_cells_of_any_length()
 def read_table(
     path: Path,
     encoding: str | None,
@@ -106,6 +146,7 @@ def read_table(
     if not text.strip(_SEPARATORS + " \n"):
         raise ValueError(f"{path}: it is empty")
     lines = text.split("\n")
+    del text
     if separator is None:
         separator = _likely_separator(path, lines, expected)
     elif len(separator) != 1 or separator in '"\n':
@@ -113,13 +154,13 @@ def read_table(
     reader = _rows(path, lines, separator)
     if not (rows := list(itertools.islice(reader, 2 * _SAMPLED_ROWS + (header or 0)))):
         raise ValueError(f"{path}: it is empty")
+    if header in (None, rows[0].line) and _has_row_names(rows[:_SAMPLED_ROWS], lines):
+        rows[0] = _Row(rows[0].line, "\0" + rows[0].packed)
     rows, has_header = _from_the_top(path, rows, header, expected)
     top = rows[0]
     width = top.extent if has_header else max(row.extent for row in _of_usual_length(rows))
     names = [top.cells[0].removeprefix("# "), *top.cells[1:width]] if has_header else [""] * width
-    titles = [name or numbered_name(place) for place, name in enumerate(names)]
-    if twice := [title for title, count in Counter(titles).items() if count > 1]:
-        raise ValueError(f"{path}, line {top.line}: two columns are named {twice[0]!r}")
+    titles = _distinct_titles(f"{path}, line {top.line}", names)
     header_line = top.line if has_header else None
     below = lines[top.line - 1 + has_header :]
     while below and not below[-1]:
@@ -131,20 +172,23 @@ def read_table(
         numbers = dict(zip(columns, values.T, strict=True))
         return Table(path, separator, columns, starts, header_line, numbers)
     rows.extend(reader)
-    body = [row for row in rows[1:] if row.cells != top.cells] if has_header else rows
+    body = [row for row in rows[1:] if row.packed != top.packed] if has_header else rows
     body = _without_notes(path, body, width, categories)
     if not body:
         raise ValueError(f"{path}: there are no rows below its header, on line {top.line}")
     for row in body:
-        if len(row.cells) < width or any(row.cells[width:]):
+        if row.length < width or row.extent > width:
             raise ValueError(
-                f"{path}, line {row.line}: it has {len(row.cells)} values, and "
+                f"{path}, line {row.line}: it has {row.length} values, and "
                 f"{'the header on ' if has_header else ''}line {top.line} has {width}"
                 + (f"; put quotes round a value with a {separator!r}" if row.extent > width else "")
             )
-    for place, (name, *cells) in enumerate(zip(names, *(row.cells for row in body), strict=False)):
+    blocks = (body[start : start + _PACKED_ROWS] for start in range(0, len(body), _PACKED_ROWS))
+    packed = [[*map("\0".join, zip(*(row.cells for row in it), strict=False))] for it in blocks]
+    for name, title, *packs in zip(names, titles, *packed, strict=False):
+        cells = _PackedColumn(packs, len(body))
         if name or any(cells):
-            columns[titles[place]] = cells
+            columns[title] = cells
     # A blank line is how a missing value is written only if there is no other column.
     blank = f'{separator}" '
     empty = [
@@ -156,12 +200,41 @@ def read_table(
     return Table(path, separator, columns, found, header_line, empty_lines=_between(empty, body))
 
 
+def _has_row_names(sample: Sequence[_Row], lines: Sequence[str]) -> bool:
+    """R's write.table puts them first, in quotes, and gives them no place in the header."""
+    header, *body = sample
+    return (
+        all(lines[row.line - 1].startswith('"') for row in sample)
+        and {row.length for row in body} == {header.length + 1}
+        and len({row.cells[0] for row in body if row.extent == row.length}) == len(body)
+        and header.length > 1
+    )
+
+
+def _distinct_titles(where: str, names: Sequence[str]) -> list[str]:
+    """A name that comes again gets ".1", ".2" and so on, as in pandas."""
+    wanted = [name or numbered_name(place) for place, name in enumerate(names)]
+    taken, seen = set(wanted), Counter[str]()
+    titles = []
+    for name in wanted:
+        title = name
+        while seen[name] and title in taken:
+            title = f"{name}.{seen[name]}"
+            seen[name] += title in taken
+        seen[name] += 1
+        taken.add(title)
+        titles.append(title)
+    for name, title in [it for it in zip(wanted, titles, strict=True) if it[0] != it[1]][:1]:
+        warn(f"{where}: two columns are named {name!r}, so the second is called {title!r}")
+    return titles
+
+
 def _between(lines: Sequence[int], rows: Sequence[_Row]) -> list[int]:
     """Those of the lines that are not inside a quoted value."""
     inside = {
         row.line + offset
         for row in (rows if lines else ())
-        for offset in range("".join(row.cells).count("\n") + 1)
+        for offset in range(row.packed.count("\n") + 1)
     }
     return [line for line in lines if line not in inside]
 
@@ -199,11 +272,10 @@ def _rows(path: Path, lines: Sequence[str], separator: str) -> Iterator[_Row]:
             if reader.line_num > line and _swallows_rows(cells, written, separator):
                 raise ValueError(f"{path}, line {line}: a quote opens on it, and is not closed")
             if any(cells := list(map(str.strip, cells))):
-                yield _Row(line, cells)
+                yield _Row(line, "\0".join(cells))
             line = reader.line_num + 1
-    except csv.Error:  # with no NUL or carriage return left, only its limit on a field's size
-        cause = "a value is too long, or a quote is not closed"
-        raise ValueError(f"{path}, line {line}: {cause}") from None
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line}: {error}") from None
 
 
 def _swallows_rows(cells: list[str], written: Sequence[str], separator: str) -> bool:
@@ -219,10 +291,10 @@ def _swallows_rows(cells: list[str], written: Sequence[str], separator: str) -> 
 
 def _of_usual_length(rows: Sequence[_Row]) -> list[_Row]:
     sample = rows[:_SAMPLED_ROWS]
-    counts = Counter(len(row.cells) for row in sample)
+    counts = Counter(row.length for row in sample)
     # Titles and footers may outnumber the rows of a tiny table, so single cells count for less.
     usual = max(counts, key=lambda length: counts[length] * (4 if length > 1 else 1))
-    return [row for row in sample if len(row.cells) == usual]
+    return [row for row in sample if row.length == usual]
 
 
 def _likely_separator(path: Path, lines: Sequence[str], expected: Collection[str]) -> str:
@@ -236,12 +308,16 @@ def _likely_separator(path: Path, lines: Sequence[str], expected: Collection[str
             return 0, 0
         usual = _of_usual_length(sample)
         named = max(sample, key=lambda row: _matches(row, expected))
-        names, length = _matches(named, expected), len(usual[0].cells)
-        alone = names and len(named.cells) == 1
+        names, length = _matches(named, expected), usual[0].length
+        alone = names and named.length == 1
         return names, len(usual) if length > 1 and not alone else 0
 
     scores = {separator: score(separator) for separator in _SEPARATORS}
     best = max(scores, key=scores.__getitem__)
+    # Numbers that are lined up by spaces may still have a tab before a last column of names.
+    is_aligned = all(map(_ALIGNED.search, filter(None, lines[1:_SAMPLED_ROWS])))
+    if best == "\t" and is_aligned and score(" ") >= scores[best]:
+        return " "
     return best if any(scores[best]) or not any(score(" ")) else " "
 
 
@@ -254,10 +330,10 @@ def _from_the_top(
 ) -> tuple[list[_Row], bool]:
     """The rows below any title, and whether the first is a header."""
     if header == 0:
-        wide = len(_of_usual_length(rows)[0].cells) > 1
+        wide = _of_usual_length(rows)[0].length > 1
 
         def is_title(row: _Row) -> bool:
-            return wide and len(row.cells) == 1 and not is_number(row.cells[0])
+            return wide and row.length == 1 and not is_number(row.cells[0])
 
         return list(itertools.dropwhile(is_title, rows)), False
     if header is not None:
@@ -282,11 +358,11 @@ def _first_row(path: Path, sample: Sequence[_Row], expected: Collection[str]) ->
     if len(expected) > 1 and (named := max(_matches(row, expected) for row in sample)) > 1:
         return next(n for n, row in enumerate(sample) if _matches(row, expected) == named)
     usual = _of_usual_length(sample)
-    full, length = max(row.filled for row in usual), len(usual[0].cells)
+    full, length = max(row.filled for row in usual), usual[0].length
 
     def spans(row: _Row) -> bool:
         # A first row of data may have gaps, and a column of row numbers often has no name.
-        most = len(row.cells) == length and row.filled > max(2, full // 2)
+        most = row.length == length and row.filled > max(2, full // 2)
         unnamed_first = not row.cells[0] and row.filled == full - 1 > 1
         return (row.filled >= full or most or unnamed_first) and row.extent <= length
 
@@ -306,8 +382,8 @@ def _first_row(path: Path, sample: Sequence[_Row], expected: Collection[str]) ->
         set_apart = row.line - above.line > place - index
         if above.filled > max(2, full // 2) and not set_apart and above.cells[0][:1] != "#":
             raise ValueError(
-                f"{path}, line {above.line}: it has {len(above.cells)} values, and line {row.line} "
-                f"has {len(row.cells)}; if it is a title, give the line of the header"
+                f"{path}, line {above.line}: it has {above.length} values, and line {row.line} "
+                f"has {row.length}; if it is a title, give the line of the header"
             )
     return place
 
@@ -327,9 +403,7 @@ def _has_second_header(sample: Sequence[_Row], spanning: Sequence[int]) -> bool:
 def _is_header(path: Path, rows: Sequence[_Row], expected: Collection[str]) -> bool:
     top = rows[0]
     below = [
-        r.cells
-        for r in rows[1:_SAMPLED_ROWS]
-        if r.cells != top.cells and len(r.cells) >= top.extent
+        r.cells for r in rows[1:_SAMPLED_ROWS] if r.packed != top.packed and r.length >= top.extent
     ]
     if _matches(top, expected):
         return True
@@ -366,10 +440,8 @@ def _without_notes(
     """Without comments, subtotals and footers."""
 
     def is_aside(row: _Row) -> bool:
-        first = row.cells[0]
-        return (first[:1] == "#" and row.extent != width != len(row.cells)) or bool(
-            _SUBTOTAL.match(first)
-        )
+        is_comment = row.packed[0] == "#" and row.extent != width != row.length
+        return is_comment or bool(_SUBTOTAL.match(row.packed))
 
     notes = [row for row in body if is_aside(row)]
     body = [row for row in body if not is_aside(row)] if notes else body
@@ -393,7 +465,8 @@ def _without_notes(
 def _is_footer(body: Sequence[_Row], place: int, width: int, set_apart: bool) -> bool:
     row = body[place]
     column, label = next((n, cell) for n, cell in enumerate(row.cells) if cell)
-    above = (other.cells[column : column + 1] for other in itertools.islice(body, place))
+    before = itertools.islice(body, place)
+    above = (other.cells[column : column + 1] for other in before if label in other.packed)
     if is_number(label) or is_missing(label) or [label] in above:
         return False
     if _SUMMARY.fullmatch(label):
@@ -404,9 +477,7 @@ def _is_footer(body: Sequence[_Row], place: int, width: int, set_apart: bool) ->
         sample = [
             cell for other in body[:place][:_SAMPLED_ROWS] for cell in other.cells[column:][:1]
         ]
-        is_data = len(row.cells) >= width and not (
-            set_apart or is_captioned or mostly_numbers(sample)
-        )
+        is_data = row.length >= width and not (set_apart or is_captioned or mostly_numbers(sample))
         return width > 1 and not is_data
-    unlike = len(row.cells) < width or row.extent > width or row.filled <= 2 < width
+    unlike = row.length < width or row.extent > width or row.filled <= 2 < width
     return unlike and (set_apart or is_captioned)

@@ -89,10 +89,19 @@ def _decoded(source: object, y: NDArray[Any]) -> NDArray[Any]:
     raise ValueError(f"{source}: the targets are text, but not UTF-8 or Unicode")
 
 
+def _warn_if_coarse(source: object, name: str, y: NDArray[Any], rounded: NDArray[Any]) -> None:
+    errors, spreads = np.abs(y - rounded.astype(np.float64)).max(0), y.std(0)
+    if np.any((errors > spreads / 100) & (y.min(0) < y.max(0))):
+        warn(
+            f"{source}: {name!r} lies around {y.mean():.6g}, where float32's seven digits round it "
+            f"by up to {errors.max():.3g}, which is much of its spread; subtract a round number"
+        )
+
+
 def _numbered(
     source: object, name: str, y: NDArray[Any], task: str | None
 ) -> tuple[NDArray[Any], list[str] | None]:
-    is_text = y.dtype.kind == "U"
+    is_text, is_told = y.dtype.kind == "U", task is not None
     if y.dtype.kind == "f" and (wrong := np.argwhere(~np.isfinite(y))).size:
         raise ValueError(f"{source}: the target at index {wrong[0, 0]} is NaN or infinite")
     if y.shape[1:] == (1,):
@@ -107,8 +116,17 @@ def _numbered(
     if task == "regression":
         if (largest := float(np.abs(y).max(initial=0))) > float(np.finfo(np.float32).max):
             raise ValueError(f"{source}: a target of {largest:g} is too large for float32")
-        return (y[:, None] if y.ndim == 1 else y).astype(np.float32), None
+        rounded = y.astype(np.float32)
+        if y.dtype.itemsize > 2 and y.dtype != np.float32:
+            _warn_if_coarse(source, name, y, rounded)
+        return rounded[:, None] if y.ndim == 1 else rounded, None
     if y.dtype.kind in "iu" and 0 <= y.min() <= y.max() < max(y.size, 1000):
+        if not is_told and (absent := np.setdiff1d(np.arange(int(y.max())), y)).size:
+            warn(
+                f"{source}: {name!r} is taken as the classes 0 to {y.max()}, though no sample has "
+                f"{', '.join(map(str, absent[:5]))}{' and others' * (absent.size > 5)}; if it is a "
+                "quantity, give the task as regression"
+            )
         return y.astype(np.int64), [str(label) for label in range(int(y.max()) + 1)]
     values, places = np.unique(y, return_inverse=True)
     names = [v if isinstance(v, str) else _number_name(v) for v in values.tolist()]

@@ -36,7 +36,8 @@ def test_idx(ending, pack, x, tmp_path):
     assert_array_equal(found.train[0], x[:4, :1], strict=True)
     assert_array_equal(found.test[1], Y[4:], strict=True)
     assert found.class_names == ["0", "1", "2"]
-    assert_array_equal(data.load(tmp_path / f"t10k-images-idx3-ubyte{ending}").train[1], Y[4:])
+    with pytest.warns(data.DataWarning, match="classes 0 to 2, though no sample has 1;"):
+        assert_array_equal(data.load(tmp_path / f"t10k-images-idx3-ubyte{ending}").train[1], Y[4:])
     (tmp_path / f"t10k-labels.idx1-ubyte{ending}").write_bytes(pack(idx(np.uint8([1]))))
     with pytest.raises(ValueError, match="the test part needs a target for each"):
         data.load(tmp_path)
@@ -232,3 +233,20 @@ def test_digits():
     assert int(x.sum()) + int(test_x.sum()) == 561_718
     assert_array_equal(np.bincount(test_y), np.bincount([*y, *test_y]) // 5)
     assert not {image.tobytes() for image in x} & {image.tobytes() for image in test_x}
+
+
+def test_qmnist_has_its_class_first(x, tmp_path):
+    labels = np.column_stack([Y, np.full((6, 7), 2100)]).astype(">i4")
+    (tmp_path / "qmnist-train-images-idx3-ubyte").write_bytes(idx(x[:, 0]))
+    (tmp_path / "qmnist-train-labels-idx2-int").write_bytes(idx(labels, 0x0C))
+    assert_array_equal(data.load(tmp_path).train[1], Y)
+
+
+def test_what_unpacks_past_the_memory_is_refused_early(tmp_path, monkeypatch):
+    for module in ("_array_files", "_rows"):
+        monkeypatch.setattr(f"cysinga.data.{module}.memory_limit", lambda: 2**24)
+    np.savez_compressed(tmp_path / "big.npz", x=np.zeros((2, 2**24), np.uint8), y=[0, 1])
+    (tmp_path / "big.csv.gz").write_bytes(gzip.compress(b"1,2\n" * 2**20) * 99)
+    for name in ("big.npz", "big.csv.gz"):
+        with pytest.raises(ValueError, match=f"{name}.* the memory"):
+            data.load(tmp_path / name)

@@ -160,7 +160,7 @@ def test_plain_numbers_are_read_alike_the_quick_way(header, save, rng, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("row", "fault"), [([1], "1 values"), (["1-2", 1], "not a"), (["1e999", 1], "not a")]
+    ("row", "fault"), [([1], "1 values"), (["1-2", 1], "not a"), (["1e999", 1], "infinite")]
 )
 def test_a_fault_deep_in_plain_numbers_has_its_line(row, fault, save):
     rows = [[n % 5, 0.5] for n in range(450)]

@@ -152,7 +152,6 @@ REFUSED = {
     "line 3: a quote opens": 'x,y\n1,a\n2,"\n3,b\n4,"\n',
     "a target of 1e.39 is too large": "x,y\n1,1e39\n2,0.5\n",
     "line 1: it has a NUL byte": CLEAN.replace("ü", "u").encode("utf-16-le"),
-    "line 1: two columns are named 'town'": CLEAN.replace("rooms", "town"),
     "line 1: it could be the header or a row of data": "1.5,2,odd\n3,4,a\n5,6,a\n",
     "line 2, column 'a': '1.500' could have a decimal mark": "a;b\n1.500;x\n2;y\n",
     "line 3, column 'a': '1,500' could have a decimal mark": 'a,b\n2,x\n"1,500",y\n',

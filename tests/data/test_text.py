@@ -1,3 +1,5 @@
+import unicodedata
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -71,3 +73,10 @@ def test_a_folder_holds_out_the_parts_that_are_named_so(tmp_path):
     corpus = data.load(tmp_path, window=4)
     parts = corpus.train, corpus.validation, corpus.test
     assert [corpus.preprocessing.decode(x.ravel()) for x, _ in parts] == ["abab", "cdcd", "efef"]
+
+
+@pytest.mark.parametrize(("known", "given"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_accents_may_be_composed_either_way(known, given):
+    text = unicodedata.normalize(known, "smörgås på 한글")
+    vocabulary = data.Vocabulary(tokens=sorted(set(text)))
+    assert vocabulary.decode(vocabulary.encode(unicodedata.normalize(given, text))) == text
