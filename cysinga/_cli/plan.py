@@ -88,7 +88,8 @@ def make_plan(settings: Settings) -> Plan:
     lr = settings.lr or recipe.lr
     optimizer, ranks = recipe.optimizer(lr=recipe.schedule(lr, length)), distributed.size()
     net.optimizer = opt.DistOpt(optimizer, **settings.compress or {}) if ranks > 1 else optimizer
-    console.say(f"model: {model or name}, {_size(net)}")
+    title = model or name
+    console.say(f"model: {weights.title_of(title) if weights else title}, {_size(net)}")
     console.say(
         f"training: {length.epochs} epoch{'s' * (length.epochs > 1)} in batches of {batch_size}, "
         f"{type(optimizer).__name__} at up to {lr:g}"
@@ -125,6 +126,8 @@ def _recipe(
         recipe = fine_tuning(recipe, weights.size)
         if named == "vgg":
             recipe = replace(recipe, net=weights.published_vgg)
+        elif named is not None and named == weights.resnet_kind:
+            recipe = replace(recipe, net=weights.published_resnet)
     if content is not None:
         recipe = configuration.configured(str(model), content, recipe)
     if modality.name not in (takes := RECIPES[base].takes):

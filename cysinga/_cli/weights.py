@@ -1,9 +1,12 @@
 """Starting from trained weights: which net they fit, what it expects, and its classifier."""
 
+import json
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +17,22 @@ from cysinga._cli.problem import Problem
 from cysinga._cli.saved import is_onnx, model_file, open_model, run_settings
 from cysinga._cli.settings import Settings
 from cysinga._io.config import decode
+from cysinga._io.state import under_prefix
 from cysinga._model import Model, fileformat
+from cysinga._utils import validate
 from cysinga.data._paths import warn
-from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._preprocessing import INTERPOLATIONS, Preprocessing
 from cysinga.layer._tree import walk
 
-_IMAGENET_MEAN = 255 * np.array([0.485, 0.456, 0.406])
-_IMAGENET_STD = 255 * np.array([0.229, 0.224, 0.225])
-_IMAGENET_SIZE, _IMAGENET_CROP_PCT = (224, 224), 224 / 256
+# In the words of the pretrained_cfg in timm's config.json.
+_IMAGENET: dict[str, Any] = {
+    "input_size": (3, 224, 224),
+    "crop_pct": 224 / 256,
+    "interpolation": "bilinear",
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+}
+_WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+")  # DataParallel, Lightning, torch.compile
 _CLASSIFIER_LR_MULT = 30
 
 
@@ -41,7 +52,7 @@ class Weights:
                 "cysinga.onnx.load in Python"
             )
         with fileformat.opened(str(self.path)) as contents:
-            self._shapes = {key: entry.shape for key, entry in contents.weights.items()}
+            self._shapes = {key: entry.shape for key, entry in _unwrapped(contents).items()}
             description = contents.description or {}
             self.is_foreign = contents.description is None
             self.has_architecture = description.get("architecture") is not None
@@ -58,14 +69,7 @@ class Weights:
                 )
             self.preprocessing = self._saved.expects
         elif self.is_foreign:
-            size = image_size or _IMAGENET_SIZE
-            self.preprocessing = Preprocessing(
-                resize=(round(size[0] / _IMAGENET_CROP_PCT), round(size[1] / _IMAGENET_CROP_PCT)),
-                crop=(size[0], size[1]),
-                channels=3,
-                mean=_IMAGENET_MEAN,
-                scale=1 / _IMAGENET_STD,
-            )
+            self.preprocessing = _published_preprocessing(self.path, image_size)
         own = self.preprocessing or Preprocessing()
         if image_size and not self.is_foreign and type(own) is Preprocessing:
             self.preprocessing = own.replace(resize=tuple(image_size), crop=tuple(image_size))
@@ -79,8 +83,8 @@ class Weights:
 
     def zoo_name(self) -> str:
         """The net that has these parameter names."""
-        if "layer4.0.conv1.weight" in self._shapes:
-            return "resnet50" if "layer4.0.conv3.weight" in self._shapes else "resnet18"
+        if self.resnet_kind is not None:
+            return self.resnet_kind
         if "features.0.weight" in self._shapes:
             return "vgg"
         raise ValueError(f"{self.path}: it does not say which net its weights are for; give MODEL")
@@ -89,9 +93,35 @@ class Weights:
         """Of the depth, and with or without batch normalization, as the weights are."""
         depth = 3 + sum(len(shape) == 4 for shape in self._shapes.values())
         normalizes = any(name.endswith("running_mean") for name in self._shapes)
-        return zoo.vgg(
-            problem.outputs, depth=depth, batch_norm=normalizes, image_shape=problem.shape
-        )
+        is_pooled = self._shapes.get("classifier.0.weight", ())[1:] == (512 * 7 * 7,)
+        shape = (problem.shape[0], 224, 224) if is_pooled else problem.shape
+        net = zoo.vgg(problem.outputs, depth=depth, batch_norm=normalizes, image_shape=shape)
+        if is_pooled and {math.ceil(side / 32) for side in problem.shape[1:]} != {7}:
+            net.features.add(layer.AdaptiveAvgPool2d(7))  # as torchvision's does
+        return net
+
+    @property
+    def resnet_kind(self) -> str | None:
+        """The recipe whose ResNet has the same kind of block as the weights."""
+        if "layer4.0.conv1.weight" not in self._shapes:
+            return None
+        return "resnet50" if "layer4.0.conv3.weight" in self._shapes else "resnet18"
+
+    def published_resnet(self, problem: Problem) -> Model:
+        """Of the depth that the weights have."""
+        is_basic = self.resnet_kind == "resnet18"
+        block, width = (zoo._basic_block, 64) if is_basic else (zoo._bottleneck, 256)
+        return zoo._resnet(block, self._blocks(), width, problem.shape[0], problem.outputs)
+
+    def title_of(self, model: str) -> str:
+        """The recipe's name, unless the weights make a deeper net of it."""
+        if model != self.resnet_kind:
+            return model
+        return f"resnet{2 + sum(self._blocks()) * (2 if model == 'resnet18' else 3)}"
+
+    def _blocks(self) -> list[int]:
+        firsts = [name for name in self._shapes if name.endswith(".conv1.weight")]
+        return [sum(name.startswith(f"layer{n}.") for name in firsts) for n in range(1, 5)]
 
     def adapted(self, problem: Problem) -> Problem:
         """The problem with the weights' preprocessing, and their order of the same classes."""
@@ -142,7 +172,7 @@ class Weights:
             setattr(reduce(getattr, above, net), key, head)
             self._is_replaced = True
         with fileformat.opened(str(self.path)) as contents:
-            state: dict[str, Any] = dict(contents.weights)
+            state = _unwrapped(contents)
             if not keeps:
                 state.pop(f"{name}.bias", None)
                 state |= {f"{name}.{key}": value for key, value in head.state_dict().items()}
@@ -151,7 +181,8 @@ class Weights:
         if stored:
             change = f"replaced the classifier, which had {stored[0]:,} other outputs,"
         change += f" for {problem.outputs:,} {problem.task.target.outputs_name}"
-        inputs = ", with ImageNet's preprocessing" if self.is_foreign else ""
+        whose = "its config.json's" if _published_config(self.path) else "ImageNet's"
+        inputs = f", with {whose} preprocessing" if self.is_foreign else ""
         console.say(f"weights: {self.path}{inputs}; {'kept the classifier' if keeps else change}")
         return net
 
@@ -177,6 +208,42 @@ class Weights:
         if self._class_names is None:
             return not trained._scales_targets
         return sorted(self._class_names) == sorted(problem.class_names)
+
+
+def _unwrapped(contents: fileformat.Contents) -> dict[str, Any]:
+    """Another library's weights may all have the prefix of a wrapper."""
+    prefixes = {name.removesuffix(_WRAPPERS.sub("", name)) for name in contents.weights}
+    is_wrapped = contents.description is None and len(prefixes) == 1
+    return under_prefix(prefixes.pop() if is_wrapped else "", contents.weights)
+
+
+def _published_config(weights: Path) -> dict[str, Any]:
+    path = weights.with_name("config.json")
+    with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):  # it is not timm's
+        return dict(json.loads(path.read_bytes())["pretrained_cfg"])
+    return {}
+
+
+def _published_preprocessing(weights: Path, image_size: list[int] | None) -> Preprocessing:
+    config, source = _IMAGENET | _published_config(weights), weights.with_name("config.json")
+    if (
+        config["interpolation"] not in INTERPOLATIONS
+        or config.get("crop_mode", "center") != "center"
+    ):
+        warn(f"{source}: its way of resizing is not known here; the centre is cropped, bilinearly")
+        config["interpolation"] = "bilinear"
+    with fileformat.naming(str(source)):
+        channels, *size = config["input_size"]
+        height, width = image_size or size
+        fraction = validate.real("pretrained_cfg", "crop_pct", config["crop_pct"], 0.01, 1)
+        return Preprocessing(
+            resize=(round(height / fraction), round(width / fraction)),
+            crop=(height, width),
+            channels=channels,
+            interpolation=config["interpolation"],
+            mean=255 * np.array(config["mean"], float),
+            scale=1 / (255 * np.array(config["std"], float)),
+        )
 
 
 def _classifier_of(net: Model) -> tuple[str, layer.Linear]:

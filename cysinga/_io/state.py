@@ -35,6 +35,13 @@ def checked_state(state: Mapping[str, Any], targets: Mapping[str, Tensor]) -> Ma
             if name in state and shape_of(state[name]) != target.shape
         ],
     }
+    if problems["missing"] and problems["unexpected"]:
+        prefix = problems["unexpected"][0].partition(".")[0] + "."
+        if all(prefix + name in state for name in problems["missing"]):
+            raise ValueError(
+                f"load_state_dict: the names have the prefix {prefix!r}, as a wrapper such as "
+                "DataParallel gives them; remove it"
+            )
     if any(problems.values()):
         found = (f"{kind}: {', '.join(names)}" for kind, names in problems.items() if names)
         raise ValueError(f"load_state_dict: {'; '.join(found)}")

@@ -5,8 +5,9 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import cysinga as cs
 
@@ -90,3 +91,20 @@ def test_the_example(pytorch_weights, photos):
     assert net.evaluate(*held_out)["accuracy"] == accuracy
     assert tuned["fc.weight"].shape == (3, 512)
     assert not np.array_equal(tuned["conv1.weight"], load_file(pytorch_weights)["conv1.weight"])
+
+
+def test_a_deeper_resnet_from_a_wrapper_with_timms_config(pytorch_weights, photos, run):
+    state = load_file(pytorch_weights)
+    state |= {k.replace("1.1.", "1.2."): v for k, v in state.items() if k.startswith("layer1.1.")}
+    save_file({f"_orig_mod.module.{k}": v for k, v in state.items()}, "w.safetensors")
+    config = {"input_size": [3, 38, 38], "crop_pct": 0.95, "interpolation": "bicubic"}
+    Path("config.json").write_text(json.dumps({"pretrained_cfg": config | {"mean": [0.5] * 3}}))
+    out, _ = run("train --weights w.safetensors --data photos --freeze --epochs 1 --out run")
+    assert "model: resnet20" in out
+    assert "config.json's preprocessing" in out
+    assert_array_equal(weights_in("run")["layer1.2.conv1.weight"], state["layer1.2.conv1.weight"])
+    found = cs.load("run/model.safetensors").preprocessing
+    assert (found.resize, found.crop, found.interpolation) == ((40, 40), (38, 38), "bicubic")
+    assert found.mean.tolist() == [127.5] * 3
+    with pytest.raises(ValueError, match=r"the prefix 'module\.'"):
+        cs.layer.Linear(1, 1, bias=False).load_state_dict({"module.weight": [[1.0]]})
