@@ -96,6 +96,13 @@ class RunFolder:
         except (ValueError, TypeError, RecursionError):
             raise ValueError(f"{self._settings}: it is damaged, or from a later cysinga") from None
 
+    def preprocessing(self) -> dict[str, Any] | None:
+        """That of the checkpoint, as plain data."""
+        if not self.checkpoint.exists():
+            return None
+        with fileformat.opened(str(self.checkpoint)) as contents:
+            return (contents.description or {}).get("preprocessing")
+
     def read_history(self) -> list[dict[str, Any]]:
         with suppress(OSError, ValueError, TypeError, RecursionError):
             return list(map(dict, json.loads(self._history.read_bytes())))

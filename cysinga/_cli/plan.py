@@ -16,8 +16,10 @@ from cysinga._cli.settings import Settings
 from cysinga._cli.tasks.modalities import AUGMENTATIONS
 from cysinga._cli.tasks.targets import Target
 from cysinga._cli.weights import Weights
+from cysinga._io.config import decode, encode
 from cysinga._model import FeedForwardNet, Model
 from cysinga._ops import random
+from cysinga.data._preprocessing import Preprocessing
 
 
 class Plan(NamedTuple):
@@ -31,8 +33,12 @@ class Plan(NamedTuple):
     source: tuple[Any, ...]  # the first arguments of `fit`
 
 
-def make_plan(settings: Settings) -> Plan:
-    """Read the data, make the net, and say what was chosen."""
+def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan:
+    """Read the data, make the net, and say what was chosen.
+
+    Args:
+        resumed: The preprocessing in the run's checkpoint, if it has one.
+    """
     if settings.freeze and not settings.weights:
         raise ValueError("--freeze needs --weights, as it trains only their classifier")
     dataset, seed = settings.data or "digits", settings.seed or 0
@@ -54,6 +60,12 @@ def make_plan(settings: Settings) -> Plan:
     recipe = _recipe(model, settings, problem, weights)
     if recipe.subtracts_pixel_mean:
         problem = problem.with_preprocessing(mean=_pixel_mean(problem), scale=None)
+    if resumed is not None and resumed != encode(problem.preprocessing):
+        # Another release may have read the files by other rules. Other data are noticed by fit.
+        trained = decode(resumed, Preprocessing)
+        problem = read_problem(settings, trained)
+        problem = problem if weights is None else weights.adapted(problem)
+        problem = problem._replace(preprocessing=trained)
     (modality, target), (x, y) = problem.task, problem.train
     # A number, such as a position or a size, may well change when its image does.
     augments = recipe.always_augments or (problem.class_names and modality.augments_by_default(x))

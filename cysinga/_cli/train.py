@@ -127,7 +127,9 @@ def run(given: argparse.Namespace) -> None:
             if not found:  # reading the data takes time, in which it may be killed
                 folder.write_settings(settings)
                 is_resumable = True
-            plan = plan or _broadcast_plan(settings)
+            plan = plan or _broadcast_plan(
+                settings, folder.preprocessing() if given.resume else None
+            )
             if given.overwrite:
                 folder.clear()
                 if (exported := folder.model.with_suffix(".onnx")).exists():
@@ -149,16 +151,16 @@ def run(given: argparse.Namespace) -> None:
             raise
 
 
-def _broadcast_plan(settings: Settings) -> Plan:
+def _broadcast_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan:
     if (group := process_group.current()) is not None:
-        group.broadcast_from_root("the settings", lambda: settings)
-    return make_plan(settings)
+        group.broadcast_from_root("the settings", lambda: (settings, resumed))
+    return make_plan(settings, resumed)
 
 
 def _train_on_other_rank(group: process_group.ProcessGroup) -> None:
     """Train as rank 0 says. The folder and the console are its alone."""
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        plan = make_plan(group.broadcast_from_root("the settings", Settings))
+        plan = make_plan(*group.broadcast_from_root("the settings", lambda: (Settings(), None)))
         _fit(plan, callback.KeepBest(), Path("rank 0's checkpoint"))
 
 

@@ -168,3 +168,15 @@ def test_mixed_precision_is_one_of_a_runs_settings(run, refusal, houses):
     run("train --out mixed --resume")
     message = refusal("train --out mixed --resume --mixed-precision bfloat16")
     assert "--mixed-precision was float16 and is now bfloat16" in message
+
+
+def test_a_run_goes_on_by_the_rules_that_it_began_with(run, monkeypatch):
+    rows = (f"{n % 7},{'1' * (n % 2)},{'uvw'[n % 3]},{n % 5 + 0.5}\n" for n in range(60))
+    Path("t.csv").write_text("a,box,kind,y\n" + "".join(rows))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("cysinga.data._table._is_ticked", lambda _: False)
+        run("train --data t.csv --epochs 3 --out whole")
+        stop_at_write(earlier, 2, KeyboardInterrupt)
+        assert main(["train", "--data", "t.csv", "--epochs", "3", "--out", "run"]) == 130
+    run("train --out run --resume")
+    assert outcome("run") == outcome("whole")
