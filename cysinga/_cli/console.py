@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import sys
 import unicodedata
 import warnings
@@ -37,6 +38,11 @@ def attached() -> Iterator[None]:
 
 def say(text: str) -> None:
     report(text)
+
+
+def prose(text: str) -> None:
+    """Lines that a model wrote. A terminal would obey any codes in them."""
+    say(re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text) if sys.stdout.isatty() else text)
 
 
 def print_error(message: str) -> None:

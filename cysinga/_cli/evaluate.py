@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cysinga import loss, metric
 from cysinga._cli import console, options
 from cysinga._cli.problem import count, read_dataset, read_problem
-from cysinga._cli.saved import Saved, open_model, run_settings, warn_of_other_range
+from cysinga._cli.saved import Saved, for_files, open_model, run_settings, warn_of_other_range
 from cysinga._cli.scores import BY_CLASS, kind_of, sum_to_one
 from cysinga._cli.tasks import task_of
 from cysinga.data._dataset import Part
@@ -30,7 +30,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    saved = open_model(given.model)
+    saved = for_files(open_model(given.model))
     model = saved.model.to_device(options.open_device(given))
     if given.data is None:
         for name in options.reading(given):

@@ -73,6 +73,8 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     augment = [name for name in AUGMENTATIONS if name in chosen]
     augmentation = modality.augmentation(augment, x) if chosen else {}
     console.say(f"data: {problem.describe()}")
+    for note in modality.notes(x, problem.preprocessing):
+        console.say(note)
     validation = problem.validation and f"{count(problem.validation)}, {problem.origin}"
     console.say(f"validation: {validation or 'none'}")
 

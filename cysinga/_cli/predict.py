@@ -4,7 +4,7 @@ A model of text continues a prompt."""
 import argparse
 
 from cysinga._cli import options
-from cysinga._cli.saved import open_model
+from cysinga._cli.saved import for_files, open_model
 from cysinga._cli.tasks import task_of
 
 SUMMARY = "apply a saved model to images, rows or a prompt"
@@ -22,6 +22,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add("--top", type=integer(1), metavar="K", help="show the K likeliest classes (default: 1)")
     add("--csv", action="store_true", help="print CSV in place of a table")
+    add(
+        "--keep",
+        action="append",
+        metavar="COLUMN",
+        help="a column of the table to print beside the answers, such as an id; repeatable",
+    )
     add("--batch-size", type=integer(1), default=64, metavar="N", help="samples at a time")
     options.add_device(parser)
     add = parser.add_argument_group("for a model of text").add_argument
@@ -39,7 +45,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    saved = open_model(given.model)
+    saved = for_files(open_model(given.model))
     saved.model.to_device(options.open_device(given))
     modality, target = task_of(saved.expects, saved.shape, saved.classifies or bool(given.top))
     target.predict(saved, modality, given)

@@ -12,6 +12,7 @@ from cysinga._cli import console, options
 from cysinga._cli.settings import NAMED_DATA, Settings
 from cysinga._cli.tasks import Task, task_of
 from cysinga.data import Columns, Dataset
+from cysinga.data._array_files import naming
 from cysinga.data._dataset import Part
 from cysinga.data._preprocessing import Preprocessing
 
@@ -97,7 +98,9 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
         reading["task"] = "regression" if is_numeric else "classification"
     dataset = read_dataset(source, preprocessing=preprocessing or resizing, **reading)
     _check_targets(source, dataset)
-    task = task_of(dataset.preprocessing, dataset.train[0].shape[1:], bool(dataset.class_names))
+    with naming(source):
+        learnt = dataset.preprocessing
+    task = task_of(learnt, dataset.train[0].shape[1:], bool(dataset.class_names))
 
     def read_like(other: str, trained_on: Dataset) -> Dataset:
         expected = preprocessing or trained_on.preprocessing

@@ -14,6 +14,7 @@ from cysinga.data._images import _implied
 from cysinga.data._paths import existing, warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
+from cysinga.tensor import Tensor
 
 Shape = tuple[int | None, ...]
 
@@ -35,6 +36,11 @@ class Saved(NamedTuple):
     def classifies(self) -> bool:
         objective = self.model._objective
         return bool(self.model.class_names) or isinstance(objective and objective.loss, BY_CLASS)
+
+
+class _ChannelsLast(Preprocessing):
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.transpose(0, 2, 3, 1) if x.ndim == 4 and x.shape[1] in (1, 3) else x
 
 
 def model_file(name: str) -> Path:
@@ -68,6 +74,16 @@ def open_model(name: str) -> Saved:
     is_shape = isinstance(noted, list) and all(isinstance(n, int) and n > 0 for n in noted)
     shape = tuple(noted) if noted and is_shape else _inferred_shape(model)
     return Saved(path, model, _completed(model.preprocessing, shape), shape)
+
+
+def for_files(saved: Saved) -> Saved:
+    """An ONNX model of images with their channels last, made to take them as they are read."""
+    shape = saved.shape or ()
+    is_last = len(shape) == 3 and shape[2] in (1, 3) and shape[0] not in (1, 3)
+    if not (is_last and is_onnx(saved.path) and saved.model._expects is None):
+        return saved
+    shape, saved.model.preprocessing = (shape[-1], *shape[:-1]), _ChannelsLast()
+    return saved._replace(expects=_completed(None, shape), shape=shape)
 
 
 def run_settings(path: Path) -> Settings | None:

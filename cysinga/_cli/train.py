@@ -209,6 +209,8 @@ def _train(plan: Plan, folder: RunFolder) -> None:
     if problem.validation is not None:
         results = {name[4:]: value for name, value in record.items() if name.startswith("val_")}
         console.say(f"validation: {_formatted(results)}")
+    if problem.validation is not None:
+        problem.task.target.review(net, problem.validation)
     console.say(f"saved as {folder.model}")
 
 

@@ -24,7 +24,7 @@ def test_pixels_of_another_range_get_a_warning(trained, other, run):
     run(f"train mlp --data {trained}.npz --epochs 1 --out run")
     for command in ("predict run", "evaluate run --data", "train --weights run --epochs 1 --data"):
         assert "scaled alike" in run(f"{command} {other}.npz").err
-        assert not run(f"{command} {trained}.npz").err
+        assert "scaled alike" not in run(f"{command} {trained}.npz").err
     assert ("scaled alike" in run("predict run one.png").err) == (trained == "unit")
 
 
@@ -121,3 +121,21 @@ def test_an_export_of_an_overwritten_run_is_pointed_out(run):
     run("train mlp --epochs 1 --out run")
     Path("run/model.onnx").touch()
     assert "earlier model's" in run("train mlp --epochs 1 --out run --overwrite").err
+
+
+def test_a_class_that_is_never_found_is_named(run):
+    Path("t.csv").write_text("dose,label\n" + ("1,usual\n2,usual\n" * 12 + "1,rare\n") * 10)
+    assert "recall is 0 for rare:" in run("train --data t.csv --epochs 10").err
+
+
+def test_what_is_filled_in_or_ignored_is_said(run):
+    rows = (f"{n if n % 5 else ''},7,{n * 1.5}\n" for n in range(20))
+    Path("t.csv").write_text("age,fee,y\n" + "".join(rows))
+    out = run("train --data t.csv --epochs 1 --validation 0").out
+    assert "missing: 4 numbers of age, for which the median" in out
+    assert "constant, and so ignored: fee" in out
+
+
+def test_an_infinite_input_is_blamed_on_its_file(refusal):
+    np.savez("probe.npz", x=[[1.0], [-np.inf]] * 5, y=[0, 1] * 5)
+    assert "probe.npz: the training samples" in refusal("train --data probe.npz")

@@ -19,6 +19,7 @@ from cysinga.data._images import has_image_name, image_files
 from cysinga.data._paths import existing, warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
+from cysinga.data._table import read_column
 from cysinga.data._table_file import read_table
 
 # Each as an argument of `data.Batches`, from the shorter side of an image.
@@ -62,6 +63,14 @@ class Modality:
 
     def describe(self, shape: Shape) -> str:
         return f"samples of {console.shape(shape)} value{'s' * (shape != (1,))}"
+
+    def notes(self, x: Rows, preprocessing: Preprocessing) -> Iterator[str]:
+        """What the preprocessing makes up or leaves out of the training inputs."""
+        yield from ()
+
+    def cells(self, name: str, saved: Saved, reading: Mapping[str, Any], column: str) -> list[str]:
+        """A column of a file that `predict` is given, as it is written."""
+        raise ValueError(f"--keep is for a model of a table, and this one takes {self.name}")
 
     def size_arguments(self, source: str, size: tuple[int, ...]) -> dict[str, Any]:
         """The changes to the preprocessing that --image-size stands for."""
@@ -145,6 +154,17 @@ class Table(Modality):
 
     is_encoded_by_split = True
 
+    def notes(self, x: Rows, preprocessing: Preprocessing) -> Iterator[str]:
+        names, gaps = np.array(cast(data.Columns, preprocessing).names), np.isnan(x).sum(0)
+        if gaps.any():
+            where = console.listed(names[gaps > 0].tolist())
+            yield f"missing: {gaps.sum():,} numbers of {where}, for which the median stands in"
+        if (scale := preprocessing.scale) is not None and not scale.all():
+            yield f"constant, and so ignored: {console.listed(names[scale == 0].tolist())}"
+
+    def cells(self, name: str, saved: Saved, reading: Mapping[str, Any], column: str) -> list[str]:
+        return read_column(name, cast(data.Columns, saved.expects), column, **reading)
+
     def fine_tuning_arguments(self, trained: Preprocessing, new: Any) -> dict[str, Any]:
         return {"target": new.target}
 
@@ -157,7 +177,7 @@ class Table(Modality):
     def example(self, saved: Saved, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
         columns = cast(data.Columns, saved.expects)
         fill, scale = cast(Array, columns.fill), columns.scale
-        rows = fill + rng.normal(size=shape) / (1 if scale is None else scale)
+        rows = fill + rng.normal(size=shape) / (1 if scale is None else np.where(scale, scale, 1))
         for place, categories in enumerate(columns.categories):
             if categories is not None:
                 rows[:, place] = rng.integers(0, len(categories), len(rows))

@@ -13,7 +13,10 @@ from cysinga._cli.scores import BY_CLASS, probabilities
 from cysinga._cli.tasks.modalities import Array, Inputs, Modality
 from cysinga._model import Model
 from cysinga.data._dataset import Part, target_scaling
+from cysinga.data._numbers import is_number
+from cysinga.data._paths import warn
 from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._rows import Rows
 from cysinga.onnx._model import ImportedModel
 
 _CHUNK = 1024  # samples
@@ -57,6 +60,9 @@ class Target(Protocol):
     def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any]:
         """The name of a file, and a Figure of the net's answers against the true ones."""
 
+    def review(self, net: Model, validation: Part) -> None:
+        """Warn of what the metrics would hide."""
+
     def predict(self, saved: Saved, modality: Modality, given: Namespace) -> None:
         """Print a table with a row for each input."""
         if given.prompt is not None or not given.inputs:
@@ -73,12 +79,16 @@ class Target(Protocol):
             columns.append(("file", files, False))
         if any(rows):
             columns.append(("row", rows, True))
+        for kept in given.keep or ():
+            found = (modality.cells(it, saved, options.reading(given), kept) for it in given.inputs)
+            cells = [cell for some in found for cell in some]
+            columns.append((kept, cells, all(map(is_number, cells))))
         for parts in zip(*answers, strict=True):
             heading, _, is_numeric = parts[0]
             columns.append((heading, [cell for _, cells, _ in parts for cell in cells], is_numeric))
-        headings, cells, kinds = zip(*columns, strict=True)
+        headings, contents, kinds = zip(*columns, strict=True)
         show = console.csv_rows if given.csv else console.table
-        show([headings, *zip(*cells, strict=True)], np.flatnonzero(kinds).tolist())
+        show([headings, *zip(*contents, strict=True)], np.flatnonzero(kinds).tolist())
 
     def _answers(self, saved: Saved, outputs: Array, given: Namespace) -> Iterator[_Column]:
         """The columns for one batch."""
@@ -134,11 +144,16 @@ class Classes(Target):
 
     def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any]:
         x, y = part
-        # In chunks, as the scores of a whole text would be a great many.
-        chunks = (x[start : start + _CHUNK] for start in range(0, len(x), _CHUNK))
-        predicted = np.concatenate([net.predict(c, batch_size=32).argmax(-1) for c in chunks], None)
         names = [self._labels.get(name, name) for name in net.class_names or ()]
-        return "confusion.png", pictures.confusion(np.ravel(y), predicted, names, role)
+        return "confusion.png", pictures.confusion(np.ravel(y), _labels_of(net, x), names, role)
+
+    def review(self, net: Model, validation: Part) -> None:
+        (x, y), names = validation, net.class_names or ()
+        if missed := [names[label] for label in np.setdiff1d(y, y[_labels_of(net, x) == y])]:
+            warn(
+                f"whatever the accuracy, the recall is 0 for {console.listed(missed)}: the model "
+                "finds none of their validation samples"
+            )
 
     def _answers(self, saved: Saved, outputs: Array, given: Namespace) -> Iterator[_Column]:
         if given.top and saved.expects is not None and saved.expects._scales_targets:
@@ -170,13 +185,16 @@ class NextToken(Classes):
     def describe(self, class_names: Sequence[str], column: str | None) -> str:
         return f", of which there are {len(class_names):,} different ones"
 
+    def review(self, net: Model, validation: Part) -> None:
+        """A rare token is seldom the likeliest, and is drawn all the same."""
+
     def checked_loss(self, criterion: Any) -> Any:
         super().checked_loss(criterion).axis = self._axis
         return criterion
 
     def predict(self, saved: Saved, modality: Modality, given: Namespace) -> None:
         """Continue the prompt. Each token is drawn given the window before it, as in training."""
-        if not given.prompt or given.inputs or given.csv or given.top:
+        if not given.prompt or given.inputs or given.csv or given.top or given.keep:
             raise ValueError(f"{saved.path}: it continues text, so give it just --prompt TEXT")
         model, vocabulary = saved.model, cast(data.Vocabulary, saved.expects)
         ids = vocabulary.encode(given.prompt).tolist()
@@ -195,7 +213,13 @@ class NextToken(Classes):
             with np.errstate(divide="ignore"):
                 noisy = np.log(probs) + given.temperature * rng.gumbel(size=len(probs))
             ids.append(int(noisy.argmax()))
-        console.say(vocabulary.decode(ids))
+        console.prose(vocabulary.decode(ids))
+
+
+def _labels_of(net: Model, x: Rows) -> Array:
+    # In chunks, as the scores of a whole text would be a great many.
+    chunks = (x[start : start + _CHUNK] for start in range(0, len(x), _CHUNK))
+    return np.concatenate([net.predict(c, batch_size=32).argmax(-1) for c in chunks], None)
 
 
 def _outputs(saved: Saved, inputs: Inputs, given: Namespace) -> Array:
