@@ -2,13 +2,14 @@
 
 Two kernels compute it without storing the scores, with the int (causal,) and the reals (scale, p):
 
-    attention: y <- query, key, value, mask, noise
-    attention_gradient: dquery, dkey, dvalue <- query, key, value, mask, noise, dy
+    attention: y <- query, key, value, mask, generator
+    attention_gradient: dquery, dkey, dvalue <- query, key, value, mask, generator, dy
 
 The operands are batches of matrices, none empty, with the same leading axes. They have a unit
-stride along the last axis, and any strides along the others. `mask` is added to the scores. A
-weight is dropped where `noise`, which is uniform in [0, 1), is below p. Both are (..., queries,
-keys), or None. A query that sees no key has weights of 0.
+stride along the last axis, and any strides along the others. `mask` is added to the scores, and
+is (..., queries, keys) or None. A weight is dropped where a uniform fill of that shape would be
+below p. Each kernel draws that from `generator`, and leaves it as it is. It is None if p is 0. A
+query that sees no key has weights of 0.
 """
 
 import math
@@ -30,7 +31,7 @@ from cysinga._ops.classification import softmax
 from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.creation import count_up, zeros
 from cysinga._ops.pointwise import where
-from cysinga._ops.random import dropout, dropout_noise
+from cysinga._ops.random import dropout, noise_from, skip_noise
 from cysinga._ops.views import broadcast_to, transpose
 from cysinga._utils.validate import real_number
 
@@ -60,14 +61,14 @@ def _forward(
     key: Tensor,
     value: Tensor,
     mask: Any,
-    noise: Any,
+    generator: Any,
     settings: Settings,
 ) -> Tensor:
     scores = (*query.shape[:-1], key.shape[-2])
     if mask is not None:
         mask = _with_dense_rows(broadcast_to(mask, (*mask.shape[:-1], scores[-1])))
         mask = broadcast_to(mask, scores)
-    inputs = *map(_with_dense_rows, (query, key, value)), mask, noise
+    inputs = *map(_with_dense_rows, (query, key, value)), mask, generator
     y = _empty_rows_like(query, value.shape[-1])
     context.settings = settings[:1], settings[1:]
     launch("attention", (y,), inputs, settings[:1], settings[1:])
@@ -88,10 +89,13 @@ def _supports(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_
 
 
 def _composite(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, noise: Any, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, generator: Any, settings: Settings
 ) -> Tensor:
     weights = attention_weights(query, key, mask, settings.causal, settings.scale, 0)
-    return (weights if noise is None else table.drop(weights, noise, settings.p)) @ value
+    if generator is not None:
+        blank = empty(weights.shape, compute_dtype(weights.dtype), weights.device)
+        weights = table.drop(weights, noise_from(generator, blank), settings.p)
+    return weights @ value
 
 
 ATTENTION = Op(
@@ -183,5 +187,5 @@ def scaled_dot_product_attention(
         mask = as_addend(_NAME, "attn_mask", attn_mask, dtype, hides=False)
         if not broadcasts_to(mask.shape, scores):
             raise ValueError(f"{_NAME}: attn_mask {mask.shape} does not broadcast to {scores}")
-    noise = dropout_noise(empty(scores, dtype, q.device)) if p else None
-    return ATTENTION(q, k, v, mask, noise, settings)
+    generator = skip_noise(math.prod(scores) * dtype.itemsize, q.device) if p else None
+    return ATTENTION(q, k, v, mask, generator, settings)

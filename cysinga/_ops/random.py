@@ -10,6 +10,7 @@ from cysinga._core import (
     Tensor,
     as_dtype,
     compute_dtype,
+    copy_of,
     empty,
     empty_like,
     host_device,
@@ -39,6 +40,8 @@ from cysinga._ops.spatial import require_layout
 from cysinga._utils.validate import real_number, whole_number
 
 GENERATORS: list[Device] = [host_device()]  # the devices in use. Each counts its own draws
+
+_BLOCK_BYTES, _BLOCK_COUNTERS = 1024, 64  # the kernels draw whole blocks
 
 
 def seed(value: int) -> None:
@@ -85,11 +88,15 @@ def _draw(
     kernel: str, result: Tensor, ints: Shape, reals: tuple[float, ...], per_rank: bool = False
 ) -> Tensor:
     """With `per_rank`, ranks that train together get different numbers."""
-    state, ranks = random_state(result.device), parallel.active
-    if ranks is not None and (per_rank or ranks.per_rank_rng):
-        state = ranks.generator_on(result.device)
-    launch(kernel, (result, state), (), ints, reals)
+    launch(kernel, (result, _generator(result.device, per_rank)), (), ints, reals)
     return result
+
+
+def _generator(device: Device, per_rank: bool) -> Tensor:
+    state, ranks = random_state(device), parallel.active
+    if ranks is not None and (per_rank or ranks.per_rank_rng):
+        state = ranks.generator_on(device)
+    return state
 
 
 def _floats(
@@ -198,6 +205,21 @@ def permutation(count: int, *, device: Device | None = None) -> Tensor:
 
 def dropout_noise(result: Tensor) -> Tensor:
     return _draw("uniform", result, (), (0, 1), True)
+
+
+@primitive("skip_noise")
+def skip_noise(nbytes: int, device: Device) -> Tensor:
+    """Advance as `dropout_noise` would for this much, and give the state from before."""
+    state = _generator(device, True)
+    before, counter = copy_of(state), state[1]
+    counter += -(-nbytes // _BLOCK_BYTES) * _BLOCK_COUNTERS
+    return before
+
+
+def noise_from(generator: Tensor, result: Tensor) -> Tensor:
+    """What `skip_noise` passed over."""
+    launch("uniform", (result, copy_of(generator)), (), (), (0, 1))
+    return result
 
 
 def _dropout(name: str, x: Tensor, p: float, training: bool, axes: int = 0) -> Tensor:

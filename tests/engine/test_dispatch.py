@@ -78,6 +78,7 @@ def test_every_op_has_a_case_and_launches_all_the_arithmetic():
                 case.function(*arguments, **call.options)
         for x in tensor.ones(3), tensor.ones(3, requires_grad=True) * 1:
             x[[0, 2]] = x.detach()[1].item()
+        tensor.rand(1)
     assert calls.stray <= {"copy"}  # the engine's upcast, and Tensor's constructor
     rows = {name for name, op in OPS.items() if isinstance(op, Elementwise)}
     assert set(OPS) - calls.ops - rows <= {"pad_or_cut"}  # the importer's, once that is loaded

@@ -137,3 +137,19 @@ def test_bad_arguments_are_named(change, error, message):
     keys = tensor.zeros((5, 4))
     with pytest.raises(error, match=f"scaled_dot_product_attention: .*{message}"):
         attention(**{"query": tensor.zeros((2, 4)), "key": keys, "value": keys} | change)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_dropout_draws_what_dropout_of_the_weights_would_and_keeps_none(dtype, is_causal):
+    x = tensor.randn((3, 601, 4), dtype, requires_grad=True)
+    identity, stats = tensor.eye(601, dtype=dtype), x.device.memory_stats
+    cs.seed(2)
+    expected = cs.functional.dropout(attention(x, x, identity, is_causal=is_causal), 0.3)
+    expected, following = expected.detach(), tensor.rand(()).item()
+    cs.seed(2)
+    before = stats()["in_use"]
+    found = attention(x, x, identity, None, 0.3, is_causal)
+    assert stats()["in_use"] - before < 1.5 * found.size * found.dtype.itemsize
+    assert relative_error(found.detach(), np.asarray(expected)) < 1e-5
+    assert tensor.rand(()).item() == following

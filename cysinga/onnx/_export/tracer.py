@@ -113,9 +113,10 @@ class Tracer(Observer):
     def _write(self, tensor: Tensor, value: Value) -> None:
         alias, memory = self._alias(tensor), self._memories.get(tensor._memory)
         if memory is None or memory.lasting:
+            generator = tensor.device._random_state
             raise self._error(
                 "draws random numbers in evaluation mode"
-                if tensor is tensor.device._random_state
+                if generator is not None and tensor._shares_block(generator)
                 else "changes a tensor that outlives the call, and an ONNX graph keeps no state"
             )
         memory.write(alias, self._placed(value, tensor))

@@ -3,9 +3,10 @@
 #include "flushed_math.h"
 #include "lanes.h"
 #include "panels.h"
+#include "philox.h"
 
 enum { MOST_ROWS = 48, TASK_PRODUCTS = 1 << 17 };
-enum { QUERY, KEY, VALUE, MASK, NOISE, DY }; /* after the outputs */
+enum { QUERY, KEY, VALUE, MASK, GENERATOR, DY }; /* after the outputs */
 
 typedef struct {
     const cs_view *outputs, *inputs;
@@ -20,7 +21,7 @@ typedef struct {
 
 /* One thread's buffers. Packed operands are named for what runs along their columns. */
 typedef struct {
-    real *keys, *features, *query, *scores, *result;
+    real *keys, *features, *query, *scores, *result, *noise;
     real *values, *dy, *dscores, *packed_block, *dkey, *dvalue; /* only going back */
 } scratch;
 
@@ -31,6 +32,7 @@ static scratch scratch_in(const job *work, cs_arena *arena) {
     own.keys = cs_take(arena, keys * line), own.features = cs_take(arena, keys * line);
     own.query = cs_take(arena, work->rows * line), own.result = cs_take(arena, work->rows * line);
     own.scores = cs_take(arena, scores);
+    if (work->dropout > 0) own.noise = cs_take(arena, scores + 2 * BLOCK * sizeof(real));
     if (!work->backward) return own;
     own.values = cs_take(arena, keys * line), own.dscores = cs_take(arena, scores);
     own.dy = cs_take(arena, work->rows * line);
@@ -105,7 +107,7 @@ static forecast next_head(const job *work, int64_t head) {
     if (head + 1 == work->heads) return soon;
     const cs_view *end = work->inputs + (work->backward ? DY + 1 : MASK);
     for (const cs_view *view = work->outputs; view < end; view++) {
-        if (view == work->inputs + MASK || view == work->inputs + NOISE) continue;
+        if (view == work->inputs + MASK || view == work->inputs + GENERATOR) continue;
         soon.operands[soon.count].rows = matrix_of(view, head + 1);
         soon.operands[soon.count].height = view->shape[view->ndim - 2];
         soon.operands[soon.count++].length = view->shape[view->ndim - 1];
@@ -159,6 +161,22 @@ static void exponentiate_scores(const job *work, const scratch *own, block at, c
     }
 }
 
+/* The block's part of what a uniform fill of all the scores would draw. No data without dropout. */
+static matrix draw_noise(const job *work, const scratch *own, block at) {
+    if (!own->noise) return (matrix){0};
+    const uint64_t *state = (const uint64_t *)work->inputs[GENERATOR].data;
+    int64_t start = (at.head * work->queries + at.top) * work->keys, first = start / BLOCK;
+    for (int64_t n = first; n * BLOCK < start + at.rows * work->keys; n++) {
+        int64_t column = n * BLOCK % work->keys;
+        if (column >= at.keys && column + BLOCK <= work->keys) continue; /* no query sees these */
+        uint32_t words[WORDS];
+        real *out = own->noise + (n - first) * BLOCK;
+        draw_words(words, state[0], state[1] + n * COUNTERS);
+        INDEPENDENT_FOR (int i = 0; i < BLOCK; i++) out[i] = fraction(words, i);
+    }
+    return (matrix){own->noise + start % BLOCK, work->keys, 1};
+}
+
 INLINE void drop(const job *work, real *row, const real *noise, int64_t count) {
     real p = work->dropout, gain = p < 1 ? 1 / (1 - p) : 0;
     INDEPENDENT_FOR (int64_t j = 0; j < count; j++) row[j] *= noise[j] < p ? 0 : gain;
@@ -171,7 +189,7 @@ static void attend(const job *work, const scratch *own, int64_t head, int64_t pa
     const forecast soon = next_head(work, head);
     for (int64_t top = part * work->rows; top < work->queries; top += work->parts * work->rows) {
         block at = block_at(work, head, top);
-        matrix y = rows_of(work->outputs, at), noise = rows_of(&work->inputs[NOISE], at);
+        matrix y = rows_of(work->outputs, at), noise = draw_noise(work, own, at);
         real factors[MOST_ROWS];
         exponentiate_scores(work, own, at, &soon, factors);
         for (int64_t i = 0; noise.data && i < at.rows; i++)
@@ -187,7 +205,7 @@ static void attend(const job *work, const scratch *own, int64_t head, int64_t pa
 /* The exponentials become the weights, and the gradient of those becomes that of the scores. */
 static void differentiate_softmax(const job *work, const scratch *own, block at,
                                   const real *factors) {
-    matrix noise = rows_of(&work->inputs[NOISE], at);
+    matrix noise = draw_noise(work, own, at);
     int64_t padded = cs_round_up(at.keys, PANEL);
     for (int64_t i = 0; i < at.rows; i++) {
         real *p = own->scores + i * work->score_pitch, *g = own->dscores + i * work->score_pitch;
@@ -266,7 +284,7 @@ static void run(cs_launch *launch) {
 }
 
 const cs_kernel OF_REAL(attention)[] = {
-    {"attention", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL},
-    {"attention_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL},
+    {"attention", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL, "TTTTTl"},
+    {"attention_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL, "TTTTTTTl"},
     {0},
 };

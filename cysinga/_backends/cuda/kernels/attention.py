@@ -3,7 +3,7 @@ and the scores live in the workspace."""
 
 from typing import Any
 
-from cysinga._backends.cuda.kernels import flash_attention
+from cysinga._backends.cuda.kernels import flash_attention, random
 from cysinga._backends.cuda.kernels.elementwise import copy
 from cysinga._backends.cuda.kernels.matmul import plan_matmul
 from cysinga._backends.cuda.kernels.staging import staged
@@ -39,8 +39,19 @@ def _weigh(plan: Plan, scores: View, dscores: View | None, *masks: View | None) 
     plan.launch(kernel, *groups, indexer, given, scores, dscores, *masks)
 
 
-@planner("attention", signature="aaaa")
+def _with_noise(plan: Plan, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In place of the generator. It is in the workspace, so all the layers use the same memory."""
+    query, key, value, mask, generator, *rest = inputs
+    if generator is None:
+        return inputs
+    noise = plan.scratch((*query.shape[:-1], key.shape[-2]), compute_dtype(query.dtype))
+    random.fill(plan, noise, generator, 0, 1)
+    return query, key, value, mask, noise, *rest
+
+
+@planner("attention", signature="aaaaTl")
 def _attention(plan: Plan, y: View, *inputs: Any) -> None:
+    inputs = _with_noise(plan, inputs)
     if flash_attention.suits(plan, inputs[0], inputs[2]):
         flash_attention.attend(plan, y, *inputs)
         return
@@ -50,8 +61,9 @@ def _attention(plan: Plan, y: View, *inputs: Any) -> None:
     copy(plan, y, _product(plan, weights, value))
 
 
-@planner("attention_gradient", signature="aaaaaaTTa")
+@planner("attention_gradient", signature="aaaaaaTla")
 def _gradient(plan: Plan, dquery: View, dkey: View, dvalue: View, *inputs: Any) -> None:
+    inputs = _with_noise(plan, inputs)
     if flash_attention.suits(plan, inputs[0], inputs[2]):
         flash_attention.differentiate(plan, dquery, dkey, dvalue, *inputs)
         return
