@@ -53,7 +53,8 @@ class _Replayed:
 
     def __reduce__(self) -> Any:
         """Where it has taken its function's name, as a decorator does, it goes by that name."""
-        name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        name = vars(self).get("__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (replay, (self.__wrapped__,))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from cysinga._cli.saved import is_onnx, model_file, open_model, run_settings
 from cysinga._cli.settings import Settings
 from cysinga._io.config import decode
 from cysinga._io.state import under_prefix
-from cysinga._model import Model, fileformat
+from cysinga._model import FeedForwardNet, Model, fileformat
 from cysinga._utils import validate
 from cysinga.data._paths import warn
 from cysinga.data._preprocessing import INTERPOLATIONS, Preprocessing
@@ -97,7 +97,7 @@ class Weights:
         shape = (problem.shape[0], 224, 224) if is_pooled else problem.shape
         net = zoo.vgg(problem.outputs, depth=depth, batch_norm=normalizes, image_shape=shape)
         if is_pooled and {math.ceil(side / 32) for side in problem.shape[1:]} != {7}:
-            net.features.add(layer.AdaptiveAvgPool2d(7))  # as torchvision's does
+            cast(FeedForwardNet, net[0]).add(layer.AdaptiveAvgPool2d(7))  # as torchvision's does
         return net
 
     @property

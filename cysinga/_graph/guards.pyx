@@ -56,7 +56,8 @@ cdef frozenset NEVER_IMPLICIT = CONSTRUCTORS | frozenset((
     "__del__", "__repr__", "__init_subclass__", "__getstate__", "__setstate__", "__reduce__",
     "__reduce_ex__",
 ))
-cdef frozenset ONLY_INTERFACES = frozenset(("abc", "builtins", "collections.abc", "types", "typing"))
+cdef tuple COLLECTIONS = (dict, list, tuple, set, frozenset, deque)
+cdef frozenset ONLY_INTERFACES = frozenset("abc builtins collections.abc types typing".split())
 
 
 @cython.final
@@ -166,7 +167,7 @@ cdef class Guards:
                 return
         if isinstance(value, dict):
             self.follow(value, [*dict.keys(value), *self.add_dict(value)])
-        if isinstance(value, (dict, list, tuple, set, frozenset, deque)) and type(value) is not dict:
+        if type(value) is not dict and isinstance(value, COLLECTIONS):
             members = tuple(value)  # a subclass of dict may keep an order of its own
             if not isinstance(value, (tuple, frozenset)):
                 self.collections.append((value, len(value), members))
@@ -265,7 +266,8 @@ cdef class Guards:
             if name != "__class__":  # which is there for super()
                 self.follow(function, (contents_of(cell),))
         found = names_in(function.__code__)
-        self.look_up(function, variables, variables if "globals" in found.variables else found.variables)
+        read = variables if "globals" in found.variables else found.variables
+        self.look_up(function, variables, read)
         for name in imported_modules(found.modules, variables.get("__package__")):
             self.lookups.append((sys.modules, name, sys.modules.get(name, MISSING)))
             self.follow(function, (sys.modules.get(name),))
@@ -286,7 +288,7 @@ cdef class Guards:
         if is_module and not self.is_users(owner.__name__):
             names = [name for name in names if is_data(namespace.get(name))]
         elif not READS_ALL.isdisjoint(names) or not (is_module or COMPUTES_NAMES.isdisjoint(names)):
-            names = [name for name in namespace if not name.startswith(("__", "_abc_"))] + list(names)
+            names = [*[key for key in namespace if not key.startswith(("__", "_abc_"))], *names]
         self.look_up(owner, namespace, [name for name in names if name not in unwatched])
 
     cdef look_up(self, owner, namespace, names):

@@ -62,6 +62,7 @@ class Target(Protocol):
 
     def review(self, net: Model, validation: Part) -> None:
         """Warn of what the metrics would hide."""
+        return
 
     def predict(self, saved: Saved, modality: Modality, given: Namespace) -> None:
         """Print a table with a row for each input."""
