@@ -19,7 +19,6 @@ from cysinga._cli.settings import Settings
 from cysinga._io.config import decode
 from cysinga._io.state import under_prefix
 from cysinga._model import FeedForwardNet, Model, fileformat
-from cysinga._utils import validate
 from cysinga.data._paths import warn
 from cysinga.data._preprocessing import INTERPOLATIONS, Preprocessing
 from cysinga.layer._tree import walk
@@ -135,7 +134,7 @@ class Weights:
         if type(trained) is not type(new):
             raise ValueError(f"{self.path}: it was trained on another kind of data than these")
         is_same, names = self._has_targets_of(problem), self._class_names
-        changes = modality.fine_tuning_arguments(trained, new)
+        changes = modality.fine_tuning_arguments(trained, new, problem.train[0])
         changes |= target.scaling(trained, problem.train[1], is_same)
         problem = problem._replace(preprocessing=trained.replace(**changes))
         is_reordered = is_same and problem.class_names != names
@@ -226,16 +225,15 @@ def _published_config(weights: Path) -> dict[str, Any]:
 
 def _published_preprocessing(weights: Path, image_size: list[int] | None) -> Preprocessing:
     config, source = _IMAGENET | _published_config(weights), weights.with_name("config.json")
-    if (
-        config["interpolation"] not in INTERPOLATIONS
-        or config.get("crop_mode", "center") != "center"
-    ):
+    is_inside = isinstance(config["crop_pct"], int | float) and 0.01 <= config["crop_pct"] <= 1
+    is_centred = is_inside and config.get("crop_mode", "center") == "center"
+    if config["interpolation"] not in INTERPOLATIONS or not is_centred:
         warn(f"{source}: its way of resizing is not known here; the centre is cropped, bilinearly")
         config["interpolation"] = "bilinear"
     with fileformat.naming(str(source)):
         channels, *size = config["input_size"]
         height, width = image_size or size
-        fraction = validate.real("pretrained_cfg", "crop_pct", config["crop_pct"], 0.01, 1)
+        fraction = config["crop_pct"] if is_inside else 1
         return Preprocessing(
             resize=(round(height / fraction), round(width / fraction)),
             crop=(height, width),

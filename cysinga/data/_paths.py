@@ -1,5 +1,6 @@
 """Finding files, matching their names, and reading text from them."""
 
+import codecs
 import errno
 import functools
 import gzip
@@ -24,6 +25,7 @@ _PART_NAMES = {
     "validation": "val|valid|validation",
 }
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the last is Excel's on a Western Windows
+_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _WITHIN = (f"{__package__}.", "contextlib")  # the modules of a reader's own frames
 _CHUNK = 1 << 20
 
@@ -133,6 +135,10 @@ def _decoded(path: Path, content: bytes, encoding: str | None) -> str:
     # The first that fits. Its own ranking is made for prose, and may take UTF-8 for cp1252.
     fits = from_bytes(content, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
     found = min(fits, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if content.startswith(_MARKS) and not (found and found.bom):
+        found, encoding = None, "utf-8" if content.startswith(codecs.BOM_UTF8) else "utf-16"
+    elif found and found.encoding == "cp1252" and _is_mostly_utf8(content):
+        found = None
     if found is not None and (found.bom or not encoding):
         if found.encoding == "cp1252" and (odd := re.search(r".{0,10}[^\0-~]\S{0,9}", str(found))):
             line = odd.string.count("\n", 0, odd.start()) + 1
@@ -152,3 +158,9 @@ def _decoded(path: Path, content: bytes, encoding: str | None) -> str:
             f"{(encoding or 'utf-8').upper()}; save the file as UTF-8, or give its encoding (such "
             "as cp1250, cp1251, mac-roman, gbk or shift-jis)"
         ) from None
+
+
+def _is_mostly_utf8(content: bytes) -> bool:
+    """Then it is damaged or cut off, and cp1252 would misspell the rest."""
+    text = content.decode(errors="replace")
+    return len(text) - len(text.encode("ascii", "ignore")) > 2 * text.count("\ufffd")

@@ -58,8 +58,8 @@ def load_csv(
     left out, such as a column of identifiers, is reported by a `DataWarning`.
 
     Args:
-        target: The column to predict. The default is the one that `test` lacks, or one named
-            target, label or class, or else the last.
+        target: The column to predict. The default is one named target, label or class, or the
+            only one that `test` lacks, or else the last.
         task: ``"classification"`` or ``"regression"``. By default the target is classes if it is
             text, or whole numbers that are named label or class, or at most 20 whole numbers that
             each occur twice on average.
@@ -96,11 +96,10 @@ def load_csv(
     expected = [*(preprocessing.names if preprocessing else ()), *([target] if target else ())]
     table = _open(path, encoding, separator, decimal, header, expected)
     categorical, ignore = _require(table, categorical), _require(table, ignore)
-    if target is None and test is not None and table.header_line is not None:
-        # A competition's test part lacks just the answers.
+    is_named = any(name and name not in ignore for name in map(table.find, _TARGET_NAMES))
+    if target is None and not is_named and test is not None and table.header_line is not None:
         tested = _open(test, encoding, separator, decimal, header, list(table.columns))
-        lacking = [name for name in table.columns if not tested.find(name) and name not in ignore]
-        target = lacking[0] if len(lacking) == 1 else None
+        target = _withheld(table, tested, ignore)
     target = _target_of(table, ignore) if target is None else _require(table, [target])[0]
     task = task or ("classification" if target in categorical else None)
     if preprocessing is None:
@@ -117,7 +116,7 @@ def load_csv(
     for file in filter(None, (test, validation)):
         other = _open(file, encoding, separator, decimal, header, [*categories, target])
         if other.find(target) is None:  # as in competitions
-            warn(f"{file}: left out, as it has no column {target!r}")
+            warn(f"{file}: left out, as it has no column {target!r}, which is the target")
         else:
             tables["validation" if "test" in tables else "test"] = other
     parts = {role: _samples(t, categories, target, numeric, decimal) for role, t in tables.items()}
@@ -224,7 +223,7 @@ class _Sheet(Dataset):
         if self._given is not None:
             return self._given
         x, y = self.train
-        fill, mean, scale = zip(*map(_statistics, x.T), strict=True)
+        fill, mean, scale = zip(*map(column_statistics, x.T), strict=True)
         numeric = [known is None for known in self._categories.values()]
         return Columns(
             names=list(self._categories),
@@ -256,7 +255,7 @@ class _Sheet(Dataset):
         return dataclasses.replace(self, _categories=categories)
 
 
-def _statistics(column: NDArray[np.float64]) -> tuple[Any, ...]:
+def column_statistics(column: NDArray[np.float64]) -> tuple[Any, ...]:
     """What fills its gaps, and then its mean and scale."""
     values = column.copy()
     gaps = np.isnan(values)
@@ -305,6 +304,13 @@ def _target_of(table: Table, ignore: Collection[str]) -> str:
     named = filter(None, map(table.find, _TARGET_NAMES))
     candidates = [*named, *reversed(table.columns)]
     return next((name for name in candidates if name not in ignore), candidates[0])
+
+
+def _withheld(table: Table, tested: Table, ignore: Collection[str]) -> str | None:
+    """A competition's test part lacks just the answers."""
+    lacking = [name for name in table.columns if not tested.find(name) and name not in ignore]
+    lacking = [name for name in lacking if not _IDENTIFIER.fullmatch(name)]
+    return lacking[0] if len(lacking) == 1 else None
 
 
 def _mostly_unique(cells: Sequence[str]) -> bool:
@@ -408,7 +414,8 @@ def _why_useless(table: Table, name: str, numeric: bool) -> str | None:
         return None
     counts_rows = numeric and max(whole) - min(whole) == len(cells) - 1
     is_nameless = table.header_line is None and name == numbered_name(0)
-    may_be_data = is_nameless or (numeric and re.fullmatch(r"(?i).+index", name))  # "price index"
+    is_measure = numeric and re.fullmatch(r"(?i)(?!row).+index", name)  # "price index"
+    may_be_data = is_nameless or (is_measure and whole != sorted(whole))
     if _IDENTIFIER.fullmatch(name) and (counts_rows or not may_be_data):
         return "which identifies the rows"
     if counts_rows and len(cells) >= 20:

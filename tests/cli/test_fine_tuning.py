@@ -93,6 +93,25 @@ def test_the_example(pytorch_weights, photos):
     assert not np.array_equal(tuned["conv1.weight"], load_file(pytorch_weights)["conv1.weight"])
 
 
+@pytest.mark.parametrize("fraction", [1.15, None])
+def test_a_crop_that_timm_pads_for_is_the_whole_image(fraction, pytorch_weights, photos, run):
+    config = {"pretrained_cfg": {"input_size": [3, 32, 32], "crop_pct": fraction}}
+    Path(pytorch_weights).with_name("config.json").write_text(json.dumps(config))
+    _, err = run(f"train --weights {pytorch_weights} --data photos --freeze --epochs 1 --out run")
+    assert "its way of resizing is not known" in err
+    assert cs.load("run/model.safetensors").preprocessing.resize == (32, 32)
+
+
+def test_a_column_that_was_constant_counts_once_it_varies(run):
+    for name, years in (("old", [2020]), ("new", [2020, 2024])):
+        rows = [f"{years[n % len(years)]},{n % 7},{'ab'[n % 2]}" for n in range(40)]
+        Path(f"{name}.csv").write_text("\n".join(["year,x,y", *rows]))
+    assert "ignored: year" in run("train --data old.csv --epochs 1 --out old").out
+    out, _ = run("train --weights old --data new.csv --validation 0 --epochs 1 --out new")
+    found = cs.load("new/model.safetensors").preprocessing
+    assert (found.mean[0], found.scale[0], "ignored" in out) == (2022, 0.5, False)
+
+
 def test_a_deeper_resnet_from_a_wrapper_with_timms_config(pytorch_weights, photos, run):
     state = load_file(pytorch_weights)
     state |= {k.replace("1.1.", "1.2."): v for k, v in state.items() if k.startswith("layer1.1.")}

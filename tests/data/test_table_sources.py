@@ -37,7 +37,7 @@ def test_a_constant_column_never_counts(save):
 
 
 def test_an_index_is_a_measurement_unless_it_counts_the_rows(save):
-    rows = [f"{n + 1},{n * n},{'ab'[n % 2]}" for n in range(8)]
+    rows = [f"{3 * n},{(n - 3) ** 3 % 17},{'ab'[n % 2]}" for n in range(8)]
     with pytest.warns(data.DataWarning, match="left out the column 'row_index'"):
         assert data.load(save("row_index,UV Index,y", *rows)).preprocessing.names == ("UV Index",)
 
@@ -76,10 +76,18 @@ def test_aligned_numbers_before_a_tab(save):
 
 
 def test_the_target_is_what_the_test_part_lacks(save, tmp_path):
-    save("won,odds,class", "yes,1.5,a", "no,2.5,b", name="train.csv")
-    save("odds,class", "1.5,a", name="test.csv")
+    save("won,odds,kind", "yes,1.5,a", "no,2.5,b", name="train.csv")
+    save("odds,kind", "1.5,a", name="test.csv")
     with pytest.warns(data.DataWarning, match="has no column 'won'"):
         assert data.load(tmp_path).preprocessing.target == "won"
+
+
+@pytest.mark.parametrize("target", ["label", "y"])
+def test_an_id_that_the_test_part_lacks_is_not_the_target(target, save, tmp_path):
+    save(f"id,odds,{target}", "1,1.5,a", "2,2.5,b", "3,2.5,b", name="train.csv")
+    save(f"odds,{target}", "1.5,a", name="test.csv")
+    with pytest.warns(data.DataWarning, match="left out the column 'id'"):
+        assert data.load(tmp_path).preprocessing.target == target
 
 
 def test_files_that_may_be_misread_or_missed(save, tmp_path):

@@ -122,6 +122,19 @@ def test_what_is_left_out_is_reported(content, message, save):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ("a,b\n1,Zürich\n2,Genève\n3,é".encode()[:-1], "UTF-8"),
+        ("a,b\n1,x\n2,y\n3,".encode("utf-8-sig") + b"\xe9", "UTF-8"),
+        ("a,b\n1,x\n2,y\n3,z".encode("utf-16")[:-1], "UTF-16"),
+    ],
+)
+def test_damaged_unicode_is_not_taken_for_a_code_page(content, name, save):
+    with pytest.raises(ValueError, match=f"line 4: .* is not {name}"):
+        data.load_csv(save(content))
+
+
 @pytest.mark.parametrize(("word", "encoding"), [("Zürich", "mac-roman"), ("Берн", "cp1251")])
 def test_another_code_page_is_shown_as_it_is_read(word, encoding, save):
     file = save(f"a,b\n1,x\n2,{word}\n".encode(encoding))

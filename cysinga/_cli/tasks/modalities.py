@@ -19,7 +19,7 @@ from cysinga.data._images import has_image_name, image_files
 from cysinga.data._paths import existing, warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
-from cysinga.data._table import read_column
+from cysinga.data._table import column_statistics, read_column
 from cysinga.data._table_file import read_table
 
 # Each as an argument of `data.Batches`, from the shorter side of an image.
@@ -83,7 +83,7 @@ class Modality:
         """The arguments of `data.Batches` for one or more of `AUGMENTATIONS`."""
         raise ValueError(f"augmentation is for images, and the data are {self.name}")
 
-    def fine_tuning_arguments(self, trained: Preprocessing, new: Any) -> dict[str, Any]:
+    def fine_tuning_arguments(self, trained: Preprocessing, new: Any, x: Rows) -> dict[str, Any]:
         """What a `trained` model's preprocessing takes over from that of the `new` data."""
         return {}
 
@@ -165,8 +165,15 @@ class Table(Modality):
     def cells(self, name: str, saved: Saved, reading: Mapping[str, Any], column: str) -> list[str]:
         return read_column(name, cast(data.Columns, saved.expects), column, **reading)
 
-    def fine_tuning_arguments(self, trained: Preprocessing, new: Any) -> dict[str, Any]:
-        return {"target": new.target}
+    def fine_tuning_arguments(self, trained: Preprocessing, new: Any, x: Rows) -> dict[str, Any]:
+        """A column that was constant counts from now on, if it varies in the new data."""
+        changes = {"target": new.target}
+        if trained.mean is not None and trained.scale is not None and not trained.scale.all():
+            mean, scale, rows = np.array(trained.mean), np.array(trained.scale), np.asarray(x)
+            for place in np.flatnonzero(scale == 0):
+                _, mean[place], scale[place] = column_statistics(rows[:, place])
+            changes |= {"mean": mean, "scale": scale}
+        return changes
 
     def facts(self, saved: Saved) -> Iterator[tuple[str, str]]:
         columns = cast(data.Columns, saved.expects)
@@ -219,7 +226,7 @@ class Images(Modality):
     def augmentation(self, names: Sequence[str], x: Rows) -> dict[str, Any]:
         return dict(AUGMENTATIONS[name](min(x.shape[2:])) for name in names)
 
-    def fine_tuning_arguments(self, trained: Preprocessing, new: Any) -> dict[str, Any]:
+    def fine_tuning_arguments(self, trained: Preprocessing, new: Any, x: Rows) -> dict[str, Any]:
         return {} if trained.crop or trained.resize else {"resize": new.resize, "crop": new.crop}
 
     def example(self, saved: Saved, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
