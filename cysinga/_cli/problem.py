@@ -14,6 +14,7 @@ from cysinga._cli.tasks import Task, task_of
 from cysinga.data import Columns, Dataset
 from cysinga.data._array_files import naming
 from cysinga.data._dataset import Part
+from cysinga.data._load import holds_image_files
 from cysinga.data._preprocessing import Preprocessing
 
 _DEFAULT_FRACTION = 0.2
@@ -96,7 +97,11 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
         # Another target need not be of the kind that the columns were learnt for.
         is_numeric = read_dataset(source, **reading).class_names is None
         reading["task"] = "regression" if is_numeric else "classification"
-    dataset = read_dataset(source, preprocessing=preprocessing or resizing, **reading)
+    how: dict[str, Any] = {"preprocessing": preprocessing or resizing}
+    is_new = preprocessing is None and source not in NAMED_DATA and not reading
+    if size and is_new and holds_image_files(source):
+        how = {"size": size}  # which leaves the reader to learn the rest, such as their bit depth
+    dataset = read_dataset(source, **how, **reading)
     _check_targets(source, dataset)
     with naming(source):
         learnt = dataset.preprocessing

@@ -75,7 +75,7 @@ def load_images(
         size = validate.pair("load_images", "size", size)
     framing = preprocessing or Preprocessing(resize=size, crop=size, channels=channels)
     framing = _completed(framing, [file for name in names for file in parts["train"][name]], path)
-    if framing.bit_depth is None and framing.mean is None and framing.scale is None:
+    if preprocessing is None:
         files = [file for part in parts.values() for some in part.values() for file in some]
         framing = framing.replace(bit_depth=_bit_depth(files))
 

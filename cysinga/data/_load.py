@@ -79,6 +79,10 @@ def load(
     return dataset if class_names is None else _relabelled(path, dataset, list(class_names))
 
 
+def holds_image_files(path: PathLike) -> bool:
+    return _recognise(existing(path), is_table=False)[1] is load_images
+
+
 def _recognise(path: Path, is_table: bool) -> tuple[Path, _Reader, dict[str, Any]]:
     """What to read, with which function, and the arguments that the names imply."""
     if not path.is_dir():

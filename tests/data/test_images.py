@@ -253,6 +253,14 @@ def test_the_bits_that_a_folder_uses_are_kept_with_the_model(put, tmp_path):
     assert new.ravel().tolist() == [100, 255]
 
 
+def test_a_given_preprocessing_reads_a_folder_as_it_reads_new_images(put, tmp_path):
+    file, net = put("scans/a/1.png", np.uint16([[0, 400]])), model_with(channels=1)
+    with pytest.warns(data.DataWarning, match="at most 12 bits"):
+        folder = data.load_images(tmp_path / "scans", preprocessing=net.preprocessing).train[0]
+    with pytest.warns(data.DataWarning, match="at most 12 bits"):
+        assert folder.tolist() == data.read_images(file, net).tolist()
+
+
 def test_what_does_not_show_is_said(put):
     stroke = np.uint8([[[255, 255], [0, 0]]])
     with pytest.warns(data.DataWarning, match="white and transparent"):
