@@ -99,9 +99,12 @@ def csv_rows(rows: Iterable[Sequence[str]], numeric: Collection[int] = ()) -> No
         )
 
 
+def is_formula(cell: str) -> bool:
+    return cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith(_FORMULA_STARTS)
+
+
 def _as_text(cell: str) -> str:
-    is_formula = cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{cell}" if is_formula else cell
+    return f"'{cell}" if is_formula(cell) else cell
 
 
 def _width(text: str) -> int:

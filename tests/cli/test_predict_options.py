@@ -12,8 +12,9 @@ from PIL import Image
 def test_columns_are_carried_through(houses, run, refusal):
     run("train --data houses.csv --target size --ignore price --epochs 1 --out run")
     Path("new.csv").write_text("ref,town,area,debt\n007,Ayr,50,-2\n\n=A1,Ely,150,3\n")
-    lines = run("predict run new.csv --csv --keep REF --keep debt").out.splitlines()
-    assert [line.split(",")[:3] for line in lines] == [
+    out, err = run("predict run new.csv --csv --keep REF --keep debt")
+    assert "a ' is put before '=A1'" in err
+    assert [line.split(",")[:3] for line in out.splitlines()] == [
         ["row", "REF", "debt"], ["1", "007", "-2"], ["2", "'=A1", "3"],
     ]  # fmt: skip
     assert "no column 'id'" in refusal("predict run new.csv --keep id")

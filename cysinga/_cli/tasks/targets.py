@@ -83,7 +83,15 @@ class Target(Protocol):
         for kept in given.keep or ():
             found = (modality.cells(it, saved, options.reading(given), kept) for it in given.inputs)
             cells = [cell for some in found for cell in some]
-            columns.append((kept, cells, all(map(is_number, cells))))
+            columns.append((kept, cells, is_numeric := all(map(is_number, cells))))
+            if (
+                given.csv
+                and not is_numeric
+                and (odd := next(filter(console.is_formula, cells), ""))
+            ):
+                warn(
+                    f"{kept}: a ' is put before {odd!r} and its like, which spreadsheets would run"
+                )
         for parts in zip(*answers, strict=True):
             heading, _, is_numeric = parts[0]
             columns.append((heading, [cell for _, cells, _ in parts for cell in cells], is_numeric))
