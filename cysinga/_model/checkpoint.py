@@ -12,11 +12,13 @@ import numpy as np
 
 from cysinga import tensor
 from cysinga._core import host_device
+from cysinga._io.config import encode
 from cysinga._io.state import add_prefix, checked_state, under_prefix
 from cysinga._model import fileformat, run_record, settings
 from cysinga._model.state import EpochProgress, TrainState
 from cysinga._ops.random import random_state
 from cysinga._utils.files import check_writable
+from cysinga.data._encodings import Columns
 from cysinga.device import Device
 from cysinga.opt import DistOpt
 from cysinga.opt._schedules import Schedule
@@ -125,6 +127,7 @@ class Checkpoint:
         with fileformat.opened(path, shown_as=self.path) as contents:
             record = run_record.read(contents)
             with run_record.as_damage():
+                self._keep_older_scaling(contents)
                 self._require_same_run(record, epochs)
                 self._restore(contents, record)
             extras = {
@@ -156,6 +159,15 @@ class Checkpoint:
         drawn = record.get("generators", {})
         self.set_generators(own | drawn)
         self._undrawn = {name: it for name, it in self._undrawn.items() if name not in drawn}
+
+    def _keep_older_scaling(self, contents: fileformat.Contents) -> None:
+        """Older releases gave a table's constant columns a scale of 1, where it is now 0."""
+        model = self._state.model
+        if isinstance(columns := model.preprocessing, Columns) and columns.scale is not None:
+            older = columns.replace(scale=np.where(columns.scale, columns.scale, 1))
+            if encode(columns) != encode(older) == (contents.description or {})["preprocessing"]:
+                model.preprocessing = older
+                self._at_start = self._settings()
 
     def _require_same_run(self, record: Mapping[str, Any], epochs: int) -> None:
         first, latest, given = record["settings_at_start"], record["settings"], self._at_start

@@ -448,3 +448,14 @@ def test_a_change_that_a_file_cannot_repeat_must_be_made_again(change, message, 
         network().fit(*problem, epochs=3, **options)
     change(net := network())
     assert len(net.fit(*problem, epochs=3, **options)) == 3
+
+
+def test_a_run_that_gave_a_constant_column_a_scale_of_one_goes_on_with_it(tmp_path):
+    (tmp_path / "t.csv").write_text("year,x,y\n" + "2020,1,a\n2020,3,b\n" * 4)
+    table = data.load_csv(tmp_path / "t.csv")
+    options = {"checkpoint": tmp_path / "run", "resume": True, "verbose": False}
+    for epochs, scale in ((1, [1, 1]), (2, table.preprocessing.scale)):
+        net = cs.FeedForwardNet([layer.Linear(2)]).compile(opt.SGD(), loss.SoftmaxCrossEntropy())
+        net.preprocessing = table.preprocessing.replace(scale=scale)
+        history = net.fit(*table.train, epochs=epochs, **options)
+    assert (len(history), net.preprocessing.scale.tolist()) == (2, [1, 1])
