@@ -119,9 +119,10 @@ def gradcheck(
         if place not in held:
             given = [*arguments[:place], moved, *arguments[place + 1 :]]
             return [to_numpy(y) for y in float_outputs(given)]
+        given = [checked[i].clone() if i in checked else it for i, it in enumerate(arguments)]
         try:
             x[...] = moved
-            return [to_numpy(y) for y in float_outputs(arguments)]
+            return [to_numpy(y) for y in float_outputs(given)]
         finally:
             x[...] = original
 
@@ -130,6 +131,8 @@ def gradcheck(
         for direction in random.standard_normal((3, *x.shape)):
             ends = outputs_at(place, eps * direction), outputs_at(place, -eps * direction)
             rises = [(w * (high - low)).sum() for w, high, low in zip(weights, *ends, strict=True)]
+            if place in held and not any(rises):  # it holds only what was once computed from it
+                continue
             numerical = sum(rises) / (2 * eps)
             terms = np.zeros(()) if gradient is None else to_numpy(gradient) * direction
             # The terms may cancel by chance, so the tolerance goes by their size, not their sum's.

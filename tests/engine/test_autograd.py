@@ -505,6 +505,9 @@ def test_gradcheck_moves_an_input_that_the_function_holds():
     with pytest.warns(UserWarning, match="none is checked"):
         autograd.gradcheck(lambda _: weight * 2, tensor.ones(1, tensor.float64, requires_grad=True))
     assert (weight.tolist(), weight.grad) == (before, None)
+    doubled = weight * 2
+    assert autograd.gradcheck(lambda a, _: a * doubled, [leaf(4), weight])
+    assert autograd.gradcheck(lambda a, _: a * weight, [weight, weight])
 
 
 def test_second_derivatives_are_refused():
