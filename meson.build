@@ -109,6 +109,7 @@ foreach folder, modules : {
   'cysinga/_graph': ['guards', 'recording'],
   'cysinga/_distributed': ['exit_hook'],
   'cysinga/_ops': ['elementwise', 'host', 'shapes'],
+  'cysinga/layer': ['_mode'],
 }
   foreach module : modules
     py.extension_module(

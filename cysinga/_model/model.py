@@ -33,7 +33,7 @@ from cysinga.data._samples import Samples, as_batch, one_batch
 from cysinga.data._streams import BatchSource, input_source, labelled_source, with_validation
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
-from cysinga.layer._mode import KeepMode, is_mode_held
+from cysinga.layer._mode import ModeSwitch, is_mode_held
 from cysinga.layer._tree import TreeCache, walk
 from cysinga.opt import DistOpt, Optimizer
 from cysinga.tensor import Tensor
@@ -104,7 +104,7 @@ class Model(Layer):
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if is_mode_held():
             return self._preprocess_and_call(inputs, named)
-        with KeepMode(self, None):
+        with ModeSwitch(self, None, is_call=True):
             return self._preprocess_and_call(inputs, named)
 
     def _preprocess_and_call(self, inputs: Any, named: Any) -> Any:
@@ -320,13 +320,16 @@ class Model(Layer):
         """
         batch_size = validate.integer("predict", "batch_size", batch_size)
         device = self._input_device()
-        with self._mode(training=False), autograd.no_grad():
+        with self._mode(training=False) as mode, autograd.no_grad():
             if (inputs := one_batch(x, batch_size, device)) is not None:
                 return as_arrays(self._run(Model._predict_step, inputs), len(inputs))
             self._check_columns("predict", x)
             source = input_source("predict", x)
             with closing(source.batches(batch_size, device)) as batches:
-                parts = ((n, as_arrays(self._run(Model._predict_step, *x), n)) for n, x in batches)
+                parts = (
+                    (n, as_arrays(self._run(Model._predict_step, *x), n))
+                    for n, x in mode.between(batches)
+                )
                 return concatenated(parts, len(source) if isinstance(source, Samples) else None)
 
     def summary(
@@ -469,8 +472,8 @@ class Model(Layer):
             raise ValueError("evaluate: the model has no loss yet; call compile first")
         totals = Totals(self._objective)
         batches = source.batches(size, self._input_device(), group)
-        with self._mode(training=False), autograd.no_grad(), closing(batches):
-            for total, batch in batches:
+        with self._mode(training=False) as mode, autograd.no_grad(), closing(batches):
+            for total, batch in mode.between(batches):
                 if count := total if group is None else count_of(total, group.rank, group.size):
                     totals.add(self._run(Model._evaluate_step, self._objective, *batch), count)
         return totals.global_means(group)

@@ -1,7 +1,6 @@
 """The state of one call of `fit`, which the trainer advances and a checkpoint keeps."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,6 +10,7 @@ from cysinga._model.objective import Means, Objective
 from cysinga.callback import Callback
 from cysinga.data._streams import BatchSource
 from cysinga.device import Device
+from cysinga.layer._mode import ModeSwitch
 from cysinga.layer._tree import TreeCache
 from cysinga.opt import DistOpt, Optimizer
 from cysinga.tensor import Tensor
@@ -25,7 +25,7 @@ class Trainable(Protocol):
 
     def train(self) -> object: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> object: ...
-    def _mode(self, *, training: bool) -> AbstractContextManager[None]: ...
+    def _mode(self, *, training: bool) -> ModeSwitch: ...
     def _input_device(self) -> Device: ...
     def _cached_tree(self) -> TreeCache: ...
     def _named_members(self) -> list[tuple[str, Any]]: ...

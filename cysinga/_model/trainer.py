@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any, NoReturn
 
 from cysinga import tensor
@@ -178,11 +179,15 @@ class Trainer:
                 totals.add_state(saved, model._input_device())
         length = state.training.batch_count(state.batch_size)
         with (
-            model._mode(training=True),
+            model._mode(training=True) as mode,
             closing(self._batches(progress)) as batches,
             progress_bar(batches, length, title, "batch", progress.steps) as shown,
         ):
-            for step, (total, batch) in enumerate(shown, progress.steps):
+            arriving = mode.between(shown)
+            if self._checkpoint is not None and group is None:
+                save = partial(self._save, self._checkpoint, progress, totals)
+                arriving = self._signals.interruptible(arriving, save)
+            for step, (total, batch) in enumerate(arriving, progress.steps):
                 count = total if group is None else count_of(total, group.rank, group.size)
                 if ddp is not None:
                     ddp.shard.set(count, total)
@@ -211,16 +216,18 @@ class Trainer:
         """Between two steps, when a signal is waiting or the last save was long ago."""
         group, now = self._group, time.perf_counter()
         is_due = self._signals.pending is not None or now > self._saved_at + _SECONDS_BETWEEN_SAVES
-        if not (is_due if group is None else any(group.check("the end of a step", is_due))):
-            return
+        if is_due if group is None else any(group.check("the end of a step", is_due)):
+            self._save(checkpoint, progress, totals)
+            self._signals.deliver()
+
+    def _save(self, checkpoint: Checkpoint, progress: EpochProgress, totals: Totals) -> None:
         # Each rank's residuals are its own, until the end of the epoch evens them out.
-        if self._dist_opt is None or not self._dist_opt._residuals():
-            own = totals.state_dict()
+        if progress.steps and (self._dist_opt is None or not self._dist_opt._residuals()):
+            own, group = totals.state_dict(), self._group
             progress.totals = [own] if group is None else group.all_gather("the totals", own)
-            progress.seconds = now - self._epoch_began
+            progress.seconds = time.perf_counter() - self._epoch_began
             checkpoint.write(self._require_finite)
         self._saved_at = time.perf_counter()
-        self._signals.deliver()
 
     def _global_loss(self, group: ProcessGroup, means: Means, count: int) -> Tensor:
         weight = float(self._state.objective.loss_weight(means, count)) if count else 0.0

@@ -3,9 +3,12 @@
 import os
 import signal
 import threading
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PATIENCE = 5.0  # seconds
+_Item = TypeVar("_Item")
 
 
 class DeferredSignals:
@@ -15,6 +18,7 @@ class DeferredSignals:
         self.pending: int | None = None
         self._handlers: dict[int, Any] = {}
         self._process = os.getpid()
+        self._is_waiting, self._delivered = False, threading.Event()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -26,6 +30,7 @@ class DeferredSignals:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._delivered.set()
         while self._handlers:
             number, handler = self._handlers.popitem()
             if signal.getsignal(number) == self._note:
@@ -40,9 +45,42 @@ class DeferredSignals:
             self.__exit__()
             self.__enter__()
 
+    def interruptible(self, items: Iterable[_Item], save: Callable[[], None]) -> Iterator[_Item]:
+        """The same items. A signal may end the workers that make them, so it cannot wait long."""
+        try:
+            self._is_waiting = True
+            for item in items:
+                self._is_waiting = False
+                yield item
+                self._is_waiting = True
+        except BaseException:
+            was_waiting, self._is_waiting = self._is_waiting, False
+            if was_waiting and self.pending is not None:
+                save()
+                self.deliver()
+            raise
+        self._is_waiting = False
+
     def _note(self, number: int, _: object) -> None:
-        # A forked worker inherits the handler, and has nothing to save.
-        can_wait = self.pending is None and os.getpid() == self._process
-        self.pending = number
-        if not can_wait:
+        is_first, self.pending = self.pending is None, number
+        is_fatal = self._handlers.get(number) in (signal.SIG_DFL, signal.default_int_handler)
+        if os.getpid() != self._process:  # a forked worker inherits this, and has nothing to save
             self.deliver()
+        elif is_first:
+            self._delivered = threading.Event()
+            if is_fatal:
+                threading.Thread(target=self._repeat, args=[number], daemon=True).start()
+        elif self._is_waiting and is_fatal:
+            raise _GaveUp
+        else:
+            self.deliver()
+
+    def _repeat(self, number: int) -> None:
+        delivered = self._delivered
+        while not delivered.wait(_PATIENCE):
+            if self._is_waiting:
+                signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+class _GaveUp(BaseException):
+    """Ends the wait for an item."""

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from processes import run_python
 import cysinga as cs
 from cysinga import callback, data, layer, loss, metric, opt, tensor
 from cysinga._model import trainer
+from cysinga._utils import signals
 
 X = np.random.default_rng(0).normal(size=(22, 1, 4, 4)).astype(np.float32)
 Y = np.arange(22) % 3
@@ -132,3 +134,20 @@ def test_a_request_to_end_is_obeyed_after_the_save_and_at_once_in_a_worker(name,
         (-getattr(signal, name), ["1", "2"]),
         (0, ["3", "4"]),
     ]
+
+
+@pytest.mark.parametrize("workers", ["hang", "fail"])
+def test_a_signal_that_ends_the_workers_still_saves(workers, tmp_path, monkeypatch):
+    def batches():
+        yield from [(X, Y)] * 2
+        signal.raise_signal(signal.SIGINT)
+        if workers == "fail":
+            raise BrokenPipeError
+        threading.Event().wait(60)
+
+    monkeypatch.setattr(signals, "_PATIENCE", 0.05)
+    monkeypatch.setitem(SOURCES, "workers", lambda: (batches(),))
+    with pytest.raises(KeyboardInterrupt):
+        fit(At(), "workers", epochs=1, checkpoint=tmp_path / "run")
+    with pytest.raises(ValueError, match="0 epochs and part of the next"):
+        fit(At(), "workers", epochs=0, checkpoint=tmp_path / "run", resume=True)
