@@ -7,14 +7,17 @@ import reprlib
 import textwrap
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
 from cysinga import autograd, tensor
 from cysinga._core import observer
+from cysinga._engine.hooks import RemovableHandle
 from cysinga._io.config import Configurable, NotSaveableError, decode, encode, is_saveable
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
 from cysinga.device import Device, get_default_device
+from cysinga.layer._hooks import ForwardHook, Hooks, PreHook
 from cysinga.layer._loading import checked_layer_state
 from cysinga.layer._mode import ModeSwitch
 from cysinga.layer._parameter import Parameter
@@ -66,6 +69,7 @@ class Layer(Node, Configurable):
     training: bool = True
     frozen = _Frozen()
     _frozen: bool = False
+    _hooks: Hooks | None = None
     _built: bool = True  # False while an input size is still unknown
     _device: Device | None = None  # where to_device last sent it
 
@@ -92,10 +96,38 @@ class Layer(Node, Configurable):
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         active = observer()
-        if active is None:
+        if active is None and self._hooks is None:
             return self.forward(*inputs, **named)
-        with active.inside(self, lambda: walk(self)):
-            return self.forward(*inputs, **named)
+        with nullcontext() if active is None else active.inside(self, lambda: walk(self)):
+            if self._hooks is None:
+                return self.forward(*inputs, **named)
+            return self._hooks.around(self, inputs, named)
+
+    def register_forward_hook(self, hook: ForwardHook) -> RemovableHandle:
+        """Call ``hook(layer, inputs, output)`` after each `forward`. It may return another output.
+
+        `inputs` has the positional arguments. A step that calls a hook is not replayed.
+
+        Example:
+            >>> dense, seen = layer.Linear(4, 2), []
+            >>> handle = dense.register_forward_hook(lambda _, inputs, y: seen.append(y.shape))
+            >>> _ = dense(tensor.ones((3, 4)))
+            >>> handle.remove()
+            >>> seen
+            [(3, 2)]
+        """
+        return Hooks.of(self).add("register_forward_hook", hook, is_before=False)
+
+    def register_forward_pre_hook(self, hook: PreHook) -> RemovableHandle:
+        """Call ``hook(layer, inputs)`` before each `forward`. It may return other inputs.
+
+        Example:
+            >>> relu = layer.ReLU()
+            >>> with relu.register_forward_pre_hook(lambda _, inputs: -inputs[0]):
+            ...     relu(tensor.from_numpy([-1.0, 2.0])).tolist()
+            [1.0, 0.0]
+        """
+        return Hooks.of(self).add("register_forward_pre_hook", hook, is_before=True)
 
     # Any, so that a subclass is free to choose its own signature.
     def forward(self, *inputs: Any, **named: Any) -> Any:
