@@ -48,6 +48,7 @@ cdef class Tensor:
     cdef Tensor base  # the tensor that this is a view of
     cdef uint64_t writes  # recorded in-place writes; on a view, those of its base that it has seen
     cdef bint no_grad_view  # a view made under no_grad, of a tensor that has a gradient
+    cdef dict hooks  # on the gradient of a leaf
     cdef object __weakref__
 
 

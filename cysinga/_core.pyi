@@ -124,6 +124,7 @@ class Tensor:
     argsort = _sorting.argsort
     as_type = _copies.as_type
     backward = _backward.backward
+    register_hook = _backward.register_hook
     bernoulli = _random.bernoulli
     broadcast_to = _views.broadcast_to
     clip = _pointwise.clip

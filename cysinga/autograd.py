@@ -6,55 +6,26 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cysinga._core import Tensor
-from cysinga._engine.autograd import GradientError, compute_gradients, is_grad_enabled
-from cysinga._engine.function import Function, no_grad
-from cysinga._ops.backward import starting_gradient
+from cysinga._engine.autograd import GradientError, is_grad_enabled
+from cysinga._engine.function import Function, enable_grad, no_grad
+from cysinga._ops.checkpoint import checkpoint
+from cysinga._ops.derivatives import as_tensors, grad, hessian, jacobian, jvp, vjp
 from cysinga._ops.exchange import from_numpy, to_numpy
 
-__all__ = ["Function", "GradientError", "grad", "gradcheck", "is_grad_enabled", "no_grad"]
-
-
-def grad(
-    outputs: Tensor | Sequence[Tensor],
-    inputs: Tensor | Sequence[Tensor],
-    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
-    *,
-    retain_graph: bool = False,
-    create_graph: bool = False,
-    allow_unused: bool = False,
-) -> tuple[Tensor | None, ...]:
-    """The gradient of `outputs` by each of `inputs`, as a tuple. No ``grad`` attribute changes.
-
-    `grad_outputs` weighs each output, and may be left out for outputs of one element. An input
-    that the outputs do not depend on is an error or, with `allow_unused`, gives None. Gradients
-    have no history, so `create_graph` is refused.
-
-    Example:
-        >>> x = tensor.from_numpy(3.0, requires_grad=True)
-        >>> (dx,) = autograd.grad(x**2, x)
-        >>> dx.item(), x.grad
-        (6.0, None)
-    """
-    if create_graph:
-        raise GradientError("grad: create_graph is not supported; there are no second derivatives")
-    outputs, inputs = _tensors("outputs", outputs), _tensors("inputs", inputs)
-    if grad_outputs is None:
-        grad_outputs = [None] * len(outputs)
-    elif not isinstance(grad_outputs, list | tuple):
-        grad_outputs = [grad_outputs]  # type: ignore[list-item]
-    if len(grad_outputs) != len(outputs):
-        raise ValueError(f"grad: {len(grad_outputs)} grad_outputs for {len(outputs)} outputs")
-    for place, tensor in enumerate(inputs):
-        if not tensor.requires_grad:
-            raise GradientError(f"grad: input {place} does not have requires_grad=True")
-    starts = [starting_gradient("grad", y, dy) for y, dy in zip(outputs, grad_outputs, strict=True)]
-    gradients = compute_gradients(outputs, starts, inputs, retain_graph)
-    for place, gradient in enumerate(gradients):
-        if gradient is None and not allow_unused:
-            raise GradientError(
-                f"grad: the outputs do not depend on input {place}; allow_unused=True gives None"
-            )
-    return tuple(gradients)
+__all__ = [
+    "Function",
+    "GradientError",
+    "checkpoint",
+    "enable_grad",
+    "grad",
+    "gradcheck",
+    "hessian",
+    "is_grad_enabled",
+    "jacobian",
+    "jvp",
+    "no_grad",
+    "vjp",
+]
 
 
 def gradcheck(
@@ -87,7 +58,7 @@ def gradcheck(
         arguments[place].requires_grad = True  # type: ignore[attr-defined]
 
     def float_outputs(values: list[object]) -> list[Tensor]:
-        return [y for y in _tensors("results", function(*values)) if y._is_float]
+        return [y for y in as_tensors("gradcheck", "results", function(*values)) if y._is_float]
 
     random = np.random.default_rng(0)
     outputs = float_outputs(arguments)
@@ -143,10 +114,3 @@ def gradcheck(
                     f"{sum(terms.ravel().tolist()):.9g} and differences give {numerical:.9g}"
                 )
     return True
-
-
-def _tensors(role: str, values: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    found = list(values) if isinstance(values, list | tuple) else [values]
-    if not all(isinstance(value, Tensor) for value in found):
-        raise TypeError(f"grad: the {role} must be a Tensor or a sequence of them")
-    return found  # type: ignore[return-value]

@@ -1,7 +1,9 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from cysinga._core import Tensor
+
+_Result = TypeVar("_Result")
 
 class GradientError(ValueError, RuntimeError): ...
 
@@ -12,12 +14,24 @@ def check_writable(name: str, target: Tensor, *, initializing: bool = False) -> 
 def copy_into(target: Tensor, source: Tensor | float) -> Tensor: ...
 def first_uses(outputs: Sequence[Tensor]) -> dict[Tensor, int]: ...
 def set_backward_hook(function: Callable[..., tuple[Any, Sequence[Tensor]]]) -> None: ...
+def gradient_hooks(tensor: Tensor) -> dict[Any, Callable[[Tensor], Tensor | None]]: ...
+def linear_map(
+    function: Callable[..., Tensor], transposed: Callable[..., Tensor], x: Tensor, *constants: Any
+) -> Tensor: ...
 def accumulate_gradients(
-    outputs: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool
+    outputs: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    retain_graph: bool,
+    create_graph: bool = False,
 ) -> None: ...
 def compute_gradients(
     outputs: Sequence[Tensor],
     gradients: Sequence[Tensor],
     inputs: Sequence[Tensor],
     retain_graph: bool,
+    create_graph: bool = False,
 ) -> list[Tensor | None]: ...
+
+class Region:
+    def __init__(self, rerun: Callable[[], object]) -> None: ...
+    def run(self, function: Callable[[], _Result]) -> _Result: ...

@@ -56,7 +56,7 @@ class Observer:
         self._before_backward = self._before_backward or self.scope
         self.scope = Scope(scope.owner if scope else "", backward=True)
 
-    def went_back(self) -> None:
+    def went_back(self, created_graph: bool) -> None:
         self.scope, self._before_backward = self._before_backward or self.scope, None
 
     @contextlib.contextmanager

@@ -5,7 +5,7 @@ cdef class Op:
     cdef readonly str __name__, kind
     cdef readonly object forward, backward, composite, upcast, supports
     cdef readonly tuple activations
-    cdef readonly bint autocasts
+    cdef readonly bint autocasts, backward_is_ops
 
     cdef object dispatch(self, tuple arguments)
     cdef object run(self, tuple arguments, bint decompose)

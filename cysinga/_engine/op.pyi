@@ -29,6 +29,7 @@ class Op(Generic[_P, _R]):
         supports: Callable[..., bool] | None = None,
         activations: tuple[int, ...] = (),
         autocasts: bool = False,
+        backward_is_ops: bool = False,
     ) -> None: ...
     @overload
     def __init__(

@@ -88,19 +88,22 @@ cdef class Op:
         activations: The places among those that can stay in 16 bits, on a device that has such
             kernels. Under autocast, they alone decide the results' dtype.
         autocasts: Whether autocast takes its float32 activations down to 16 bits.
+        backward_is_ops: Whether `backward` can itself be differentiated. If not, gradients of
+            gradients go through `composite`.
         supports: Whether `forward` takes these arguments. If not, `composite` does.
     """
 
     def __init__(
         self, str name, forward=None, backward=None, *,
         composite=None, str kind="result", upcast=None, supports=None,
-        tuple activations=(), bint autocasts=False,
+        tuple activations=(), bint autocasts=False, bint backward_is_ops=False,
     ):
         if OPS.setdefault(name, self) is not self:
             raise ValueError(f"Op: there is already one named {name!r}")
         self.__name__, self.kind, self.upcast, self.supports = name, kind, upcast, supports
         self.forward, self.backward, self.composite = forward, backward, composite
         self.activations, self.autocasts = activations, autocasts
+        self.backward_is_ops = backward_is_ops
 
     def __call__(self, *arguments):
         return self.dispatch(arguments)
@@ -174,7 +177,7 @@ cdef class Op:
             return self.forward(*arguments)
         if self.kind != "view":
             if wants_record(arguments):
-                return call_and_record(self, arguments)
+                return call_and_record(self, arguments, not self.backward_is_ops)
             return self.forward(*((no_context(len(arguments)),) + arguments))
         if len(arguments) == 2:  # which Cython calls without a tuple
             view = self.forward(arguments[0], arguments[1])

@@ -176,7 +176,7 @@ cdef class Guards:
             self.arrays.append((value, content_of(value)))
             self.follow(value, list(value.flat) if value.dtype == object else ())
         elif isinstance(value, Tensor):
-            self.tensors.append((value, (<Tensor>value).memory, is_tracked(<Tensor>value)))
+            self.tensors.append((value, (<Tensor>value).memory, autograd_state(<Tensor>value)))
             self.data += [value] if type(value) is Tensor else []
 
     cdef add_attributes(self, value):
@@ -320,7 +320,7 @@ cdef class Guards:
         for record in self.tensors:
             if (<Tensor>record[0]).memory is not record[1]:
                 return False
-            if is_tracked(<Tensor>record[0]) != (record[2] is True):
+            if autograd_state(<Tensor>record[0]) != <int>record[2]:
                 return False
         for record in self.arrays:
             if content_of(record[0]) != record[1]:
@@ -332,6 +332,10 @@ cdef class Guards:
             if not is_alike(contents_of(record[0]), record[1]):
                 return False
         return True
+
+
+cdef inline int autograd_state(Tensor tensor) noexcept:
+    return is_tracked(tensor) + 2 * (tensor.hooks is not None and len(tensor.hooks) > 0)
 
 
 cdef tuple content_of(array):

@@ -36,6 +36,7 @@ class Recorder(Observer):
         self.gradients: dict[Tensor, tuple[bool, Tensor | None]] = {}
         self.overwritten: set[Tensor] = set()  # those that were there before the step
         self.went_backward = self.has_graph_break = False
+        self.is_history_spent = False  # whether the last backward pass was the end of one
         self.break_reason: str | None = None  # why later calls should not try again
 
     def give(self, tensor: Tensor) -> Buffer:
@@ -106,6 +107,10 @@ class Recorder(Observer):
     def going_back(self, scope: Any) -> None:
         super().going_back(scope)
         self.went_backward = True
+
+    def went_back(self, created_graph: bool) -> None:
+        super().went_back(created_graph)
+        self.is_history_spent = not created_graph
 
     def watch(self, value: object) -> None:
         self.guards.add(value)

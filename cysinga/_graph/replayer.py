@@ -141,7 +141,7 @@ def _break_reason(
     for leaf in tree_leaves(result):
         if not isinstance(leaf, _PLAIN):
             return f"returns a {type(leaf).__name__}"
-        if isinstance(leaf, Tensor) and leaf._has_history and not recorder.went_backward:
+        if isinstance(leaf, Tensor) and leaf._has_history and not recorder.is_history_spent:
             return "returns a result that backward has yet to be called on; use no_grad"
     if placeholders.are_changed():
         return "changes a list or dict that it is given, or the gradient or history of an argument"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cysinga._core import Tensor, empty, empty_like, launch
+from cysinga._engine.autograd import GradientError, is_grad_enabled
 from cysinga._engine.op import ALL, Op, primitive, undo_autocast, upcast
 from cysinga._ops import table
 from cysinga._ops.arguments import (
@@ -20,6 +21,7 @@ from cysinga._ops.arguments import (
 )
 from cysinga._ops.checks import checked_ids
 from cysinga._ops.copies import as_type, contiguous
+from cysinga._ops.creation import count_up
 from cysinga._ops.pointwise import where
 from cysinga._ops.reductions import max, sum
 from cysinga._ops.selection import gather
@@ -57,7 +59,12 @@ def _softmax_composite(x: Tensor, axis: int, logarithm: bool) -> Any:
 
 
 SOFTMAX = Op(
-    "softmax", _softmax_forward, _softmax_backward, composite=_softmax_composite, upcast=ALL
+    "softmax",
+    _softmax_forward,
+    _softmax_backward,
+    composite=_softmax_composite,
+    upcast=ALL,
+    backward_is_ops=True,
 )
 
 
@@ -185,11 +192,20 @@ def _cross_entropy_forward(context: Any, logits: Tensor, labels: Tensor) -> Tens
     fault = bad_label("softmax_cross_entropy", logits.shape[1])
     launch("softmax_cross_entropy", (losses, dlogits), (contiguous(logits), labels), (), (), fault)
     context.save_for_backward(dlogits)
+    context.labels, context.version = labels, labels._memory._version
     return losses
 
 
 def _cross_entropy_backward(context: Any, dy: Tensor) -> Any:
-    return context.saved_tensors[0] * expand_dims(dy, 1)
+    (dlogits,) = context.saved_tensors
+    if is_grad_enabled():
+        if context.labels._memory._version != context.version:
+            raise GradientError("backward: the labels have since been changed in place")
+        # The logits, which may be huge, were not kept. These have the same softmax.
+        is_label = count_up(dlogits.shape[1], dy.device) == expand_dims(context.labels, 1)
+        logits = context._as_input(0, table.log(dlogits + is_label))
+        dlogits = softmax(logits) - is_label
+    return dlogits * expand_dims(dy, 1)
 
 
 def negative_log_likelihood(name: str, logarithms: Tensor, labels: Tensor) -> Tensor:
@@ -206,6 +222,7 @@ CROSS_ENTROPY = Op(
     _cross_entropy_forward,
     _cross_entropy_backward,
     composite=_cross_entropy_composite,
+    backward_is_ops=True,
 )
 
 

@@ -4,10 +4,12 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from cysinga._core import Tensor, compute_dtype, empty, launch
+from cysinga._engine.autograd import is_grad_enabled
+from cysinga._engine.function import Function
 from cysinga._engine.op import ALL, Op
 from cysinga._ops.arguments import Shape, ShapeLike, require_floats
 from cysinga._ops.copies import as_type, channels_last, contiguous
-from cysinga._ops.shapes import reduce
+from cysinga._ops.reductions import SUM
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
 from cysinga._ops.views import reshape
 from cysinga._utils.validate import per_axis, whole_number
@@ -51,7 +53,27 @@ def _save(context: Any, x: Tensor, weight: Tensor, geometry: Geometry) -> None:
 def _bias_gradient(context: Any, dy: Tensor) -> Tensor | None:
     if not context.needs_input_grad[2]:
         return None
-    return reduce("sum", dy, (0, *range(2, dy.ndim)), compute_dtype(dy.dtype), keepdims=False)
+    return SUM(dy, (0, *range(2, dy.ndim)), compute_dtype(dy.dtype), 1, False)
+
+
+class _FilterGradient(Function):
+    """It, the convolution and its transpose are the gradients of one another."""
+
+    backward_is_ops = True
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, dy: Tensor, shape: Shape, geometry: Geometry) -> Tensor:
+        context.save_for_backward(x, dy)
+        context.geometry = geometry
+        return _run("conv2d_filter_gradient", shape, geometry, x, channels_last(dy))
+
+    @staticmethod
+    def backward(context: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        (x, dy), (wants_x, wants_dy, *_) = context.saved_tensors, context.needs_input_grad
+        return (
+            CONV_TRANSPOSE(dy, weight, None, x.shape, context.geometry) if wants_x else None,
+            CONV(x, weight, None, dy.shape, context.geometry) if wants_dy else None,
+        )
 
 
 def _forward(
@@ -63,10 +85,13 @@ def _forward(
 
 def _backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), (x_shape, weight_shape, geometry) = context.saved_tensors, context.settings
-    dy = channels_last(dy)
-    dbias = _bias_gradient(context, dy)
-    dweight = None if x is None else _run("conv2d_filter_gradient", weight_shape, geometry, x, dy)
-    dx = None if weight is None else _run("conv2d_input_gradient", x_shape, geometry, dy, weight)
+    dy, (wants_x, wants_weight, *_) = channels_last(dy), context.needs_input_grad
+    dx, dbias = None, _bias_gradient(context, dy)
+    dweight = _FilterGradient.apply(x, dy, weight_shape, geometry) if wants_weight else None
+    if wants_x and is_grad_enabled():
+        dx = CONV_TRANSPOSE(dy, weight, None, x_shape, geometry)
+    elif wants_x:
+        dx = _run("conv2d_input_gradient", x_shape, geometry, dy, weight)
     return dx, dweight, dbias
 
 
@@ -85,21 +110,16 @@ def _transpose_forward(
 
 def _transpose_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), (x_shape, weight_shape, geometry) = context.saved_tensors, context.settings
-    dbias = _bias_gradient(context, dy)
-    dweight = None if x is None else _run("conv2d_filter_gradient", weight_shape, geometry, dy, x)
-    dx = None if weight is None else _run("conv2d", x_shape, geometry, dy, weight, None)
-    return dx, dweight, dbias
+    (wants_x, wants_weight, *_), dbias = context.needs_input_grad, _bias_gradient(context, dy)
+    if wants_weight and is_grad_enabled():
+        x = context._as_input(0, x)
+    dweight = _FilterGradient.apply(dy, x, weight_shape, geometry) if wants_weight else None
+    return CONV(dy, weight, None, x_shape, geometry) if wants_x else None, dweight, dbias
 
 
-CONV = Op("conv", _forward, _backward, upcast=ALL, activations=(0,), autocasts=True)
-CONV_TRANSPOSE = Op(
-    "conv_transpose",
-    _transpose_forward,
-    _transpose_backward,
-    upcast=ALL,
-    activations=(0,),
-    autocasts=True,
-)
+_OPTIONS: Any = {"upcast": ALL, "activations": (0,), "autocasts": True, "backward_is_ops": True}
+CONV = Op("conv", _forward, _backward, **_OPTIONS)
+CONV_TRANSPOSE = Op("conv_transpose", _transpose_forward, _transpose_backward, **_OPTIONS)
 
 
 def _check_operands(

@@ -26,6 +26,7 @@ from cysinga._core import DTYPES
 from cysinga._dtypes import TABLE
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.row import KINDS, variables_in
+from cysinga._ops.row_gradients import recorded_gradient
 
 cdef tuple dtype_arguments = tuple([(code,) for code in range(len(DTYPES))])
 cdef tuple integer_ranges = tuple([
@@ -110,10 +111,13 @@ cdef Tensor allocate_result(str name, tuple operands, int dtype):
 cdef class Elementwise(Op):
     cdef bint to_float, compares, logical, undoes_autocast
     cdef int dtypes  # a bit for each that it computes in
+    cdef object row
+    cdef tuple origins  # of a, b, c and y
     cdef tuple gradients  # for each operand, its kernel (None to pass g on) and what that reads
 
     def __init__(self, row):
-        Op.__init__(self, row.name, None, self.differentiate)
+        Op.__init__(self, row.name, None, self.differentiate, backward_is_ops=True)
+        self.row, self.origins = row, (0, 1, 2, row.arity)
         self.to_float, self.compares = row.rule == "float", row.rule == "compare"
         self.logical, self.undoes_autocast = row.rule == "logical", row.name in NEED_FLOAT32
         self.dtypes = sum([1 << n for n, it in enumerate(TABLE) if it.kind in KINDS[row.rule]])
@@ -137,6 +141,7 @@ cdef class Elementwise(Op):
         launch(self.__name__, (result,), operands, <tuple>dtype_arguments[dtype])
         if cs_is_float(result_dtype) and self.gradients and wants_record(operands):
             context = open_record(self, operands)
+            context.origins = self.origins
             close_record(context, result, self.to_save(context, operands, result))
         return result
 
@@ -242,18 +247,23 @@ cdef class Elementwise(Op):
 
     def differentiate(self, Context context, Tensor g):
         cdef dict values = dict(zip("abcy", context.saved_tensors), g=g)
-        cdef tuple dtype = dtype_arguments[cs_compute_dtype(g.view.dtype)]
-        cdef tuple operands
         results = []
-        for (kernel, variables), wanted in zip(self.gradients, context.needs_input_grad):
-            result = g if wanted else None
-            if wanted and kernel is not None:
-                operands = tuple([values[variable] for variable in variables])
-                # A saved tensor, rather than g, knows the order that the next node will want.
-                result = allocate_result(kernel, operands[::-1] + (g,), g.view.dtype)
-                launch(kernel, (result,), operands or (g,), dtype)
-            results.append(result)
+        for place, wanted in enumerate(context.needs_input_grad):
+            kernel, variables = <tuple>self.gradients[place]
+            if not wanted or kernel is None:
+                results.append(g if wanted else None)
+            elif context.creates_graph:
+                results.append(recorded_gradient(self.row, place, values, run_gradient))
+            else:
+                results.append(run_gradient(g, kernel, tuple([values[it] for it in variables])))
         return tuple(results)
+
+
+cpdef Tensor run_gradient(Tensor g, str kernel, tuple operands):
+    # A saved tensor, rather than g, knows the order that the next node will want.
+    cdef Tensor result = allocate_result(kernel, operands[::-1] + (g,), g.view.dtype)
+    launch(kernel, (result,), operands or (g,), dtype_arguments[cs_compute_dtype(g.view.dtype)])
+    return result
 
 
 cdef inline bint is_operand(object value) except -1:

@@ -3,12 +3,14 @@
 from typing import Any
 
 from cysinga._core import Tensor, empty, launch
+from cysinga._engine.autograd import linear_map
 from cysinga._engine.op import Op, upcast
 from cysinga._ops.arguments import Operand, int64, require_floats, require_tensor
 from cysinga._ops.checks import checked_ids
 from cysinga._ops.copies import as_type, contiguous
 from cysinga._ops.creation import count_up
 from cysinga._ops.exchange import as_tensor
+from cysinga._ops.pointwise import where
 from cysinga._ops.selection import Selection
 from cysinga._ops.views import expand_dims
 from cysinga._utils.validate import whole_number
@@ -26,14 +28,21 @@ def _embedding_forward(
 
 
 def _embedding_backward(context: Any, dy: Tensor) -> Tensor:
-    values = contiguous(upcast(dy))
-    total = empty(context.shape, values.dtype, dy.device)
-    inputs = values, *context.saved_tensors
-    launch("embedding_gradient", (total,), inputs, (context.left_out,))
-    return as_type(total, dy.dtype)
+    shape, left_out = context.shape, context.left_out
+
+    def spread(rows: Tensor, ids: Tensor) -> Tensor:
+        values = contiguous(upcast(rows))
+        total = empty(shape, values.dtype, rows.device)
+        launch("embedding_gradient", (total,), (values, ids), (left_out,))
+        return as_type(total, rows.dtype)
+
+    def look_up(total: Tensor, ids: Tensor) -> Tensor:
+        return where(expand_dims(ids, -1) == left_out, 0, EMBEDDING(total, ids, None))
+
+    return linear_map(spread, look_up, dy, *context.saved_tensors)
 
 
-EMBEDDING = Op("embedding", _embedding_forward, _embedding_backward)
+EMBEDDING = Op("embedding", _embedding_forward, _embedding_backward, backward_is_ops=True)
 
 
 def _ids_below(name: str, role: str, ids: Tensor, count: int) -> Tensor:

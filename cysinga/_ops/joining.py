@@ -53,7 +53,7 @@ def _concatenate_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]
     return None, *_pieces(dy, context.axis, context.lengths)
 
 
-CONCATENATE = Op("concatenate", _concatenate_forward, _concatenate_backward)
+CONCATENATE = Op("concatenate", _concatenate_forward, _concatenate_backward, backward_is_ops=True)
 
 
 def _pieces(x: Tensor, axis: int, lengths: list[int]) -> list[Tensor]:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from cysinga._core import Tensor, alias, compute_dtype, empty, empty_like, launch
 from cysinga._engine import parallel
-from cysinga._engine.autograd import check_writable
+from cysinga._engine.autograd import GradientError, check_writable
 from cysinga._engine.op import ALL, Op, composite, primitive, upcast
 from cysinga._ops import table
 from cysinga._ops.arguments import ShapeLike, require_floats
+from cysinga._ops.checkpoint import is_recomputing
 from cysinga._ops.copies import assign, channels_last, clone, contiguous
 from cysinga._ops.creation import zeros_like
 from cysinga._ops.joining import pad
@@ -124,7 +125,7 @@ def _normalize_composite(
 ) -> Tensor:
     mean, scale, width, eps, part = statistics
     if part is not None:
-        raise NotImplementedError("batch_norm: statistics across ranks need the kernel")
+        raise GradientError("batch_norm: statistics across ranks have no second derivatives")
 
     def upright(vector: Tensor | None) -> Any:
         return vector if vector is None else reshape(vector, -1, *[1] * (x.ndim - 2))
@@ -188,6 +189,7 @@ def batch_norm(
         raise ValueError(
             f"batch_norm: training needs more than one value per channel, unlike {x.shape}"
         )
+    running = [] if is_recomputing() else running  # the first run has moved them
     for vector in running:
         check_writable("batch_norm", vector)
     return _batch_norm_training(x, weight, bias, running, (momentum, eps), is_shard)

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cysinga._core import Tensor, empty, empty_like, launch
+from cysinga._engine.autograd import linear_map
 from cysinga._engine.op import ALL, Op
 from cysinga._ops.arguments import Shape, ShapeLike, float64, int32, int64, require_floats
 from cysinga._ops.copies import channels_last
 from cysinga._ops.reductions import mean
+from cysinga._ops.selection import gather
 from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
 from cysinga._ops.taps import Taps, resample
+from cysinga._ops.views import flatten, reshape
 from cysinga._utils.validate import per_axis
 
 OutputSize = int | Sequence[int | None]
@@ -40,18 +43,27 @@ def _forward(context: Any, x: Tensor, kind: str, sizes: Shape, window: Window) -
     ints = *as_pair(strides, height), *as_pair(pads, 0), *as_pair(size, height), count_padding
     launch(f"{kind}_pool2d", outputs, (x,), ints)
     context.save_for_backward(*outputs[1:])
-    context.kind, context.shape, context.ints = kind, x.shape, ints
+    context.settings = kind, sizes, window, x.shape, ints
     return from_images(y, len(sizes))
 
 
 def _backward(context: Any, dy: Tensor) -> Tensor:
-    dx = empty(context.shape, dy.dtype, dy.device, channels_last=True)
-    inputs = channels_last(as_images(dy)), *context.saved_tensors
-    launch(f"{context.kind}_pool2d_gradient", (dx,), inputs, context.ints)
-    return from_images(dx, dy.ndim - 2)
+    kind, sizes, window, shape, ints = context.settings
+
+    def spread(values: Tensor, *argmax: Tensor) -> Tensor:
+        dx = empty(shape, values.dtype, values.device, channels_last=True)
+        launch(f"{kind}_pool2d_gradient", (dx,), (channels_last(as_images(values)), *argmax), ints)
+        return from_images(dx, len(sizes))
+
+    def pooled(x: Tensor, argmax: Tensor | None = None) -> Tensor:
+        if argmax is None:
+            return POOL(x, kind, sizes, window)
+        return reshape(gather(flatten(x, 2), flatten(argmax, 2), 2), *shape[:2], *sizes)
+
+    return linear_map(spread, pooled, dy, *context.saved_tensors)
 
 
-POOL = Op("pool", _forward, _backward, upcast=ALL, activations=(0,))
+POOL = Op("pool", _forward, _backward, upcast=ALL, activations=(0,), backward_is_ops=True)
 
 
 def _require_few_pixels(name: str, x: Tensor) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cysinga._core import Tensor, bind, compute_dtype, empty, launch, promote_types
+from cysinga._engine.autograd import is_grad_enabled
 from cysinga._engine.op import ALL, Op, composite
 from cysinga._ops.arguments import (
     DType,
@@ -77,14 +78,17 @@ def _bmm_forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _bmm_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    a, b = context.saved_tensors
+    (a, b), (wants_a, wants_b) = context.saved_tensors, context.needs_input_grad
+    if is_grad_enabled():
+        return BMM(dy, b.mT) if wants_a else None, BMM(a.mT, dy) if wants_b else None
     return (
-        None if b is None else _product_in_order(context.row_major[0], dy, _flipped(b)),
-        None if a is None else _product_in_order(context.row_major[1], _flipped(a), dy),
+        _product_in_order(context.row_major[0], dy, _flipped(b)) if wants_a else None,
+        _product_in_order(context.row_major[1], _flipped(a), dy) if wants_b else None,
     )
 
 
-BMM = Op("matmul", _bmm_forward, _bmm_backward, upcast=ALL, activations=(0, 1), autocasts=True)
+_PRODUCT: Any = {"upcast": ALL, "autocasts": True, "backward_is_ops": True}
+BMM = Op("matmul", _bmm_forward, _bmm_backward, activations=(0, 1), **_PRODUCT)
 
 
 def _pair(name: str, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
@@ -210,17 +214,19 @@ def _linear_forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def _linear_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight), rows = context.saved_tensors, _as_matrix(dy)
+    (x, weight), rows, batch = context.saved_tensors, _as_matrix(dy), dy.shape[:-1]
+    wants_x, wants_weight, _ = context.needs_input_grad
+    if is_grad_enabled():
+        x = _as_matrix(context._as_input(0, _with_batch(x, batch))) if wants_weight else None
+        return LINEAR(dy, weight.T, None) if wants_x else None, x if x is None else rows.T @ x, rows
     return (
-        None if weight is None else _with_batch(product(rows, weight), dy.shape[:-1]),
-        None if x is None else product(_flipped(rows), x, None, compute_dtype(x.dtype)),
-        rows if context.needs_input_grad[2] else None,
+        _with_batch(product(rows, weight), batch) if wants_x else None,
+        product(_flipped(rows), x, None, compute_dtype(x.dtype)) if wants_weight else None,
+        rows,
     )
 
 
-LINEAR = Op(
-    "linear", _linear_forward, _linear_backward, upcast=ALL, activations=(0,), autocasts=True
-)
+LINEAR = Op("linear", _linear_forward, _linear_backward, activations=(0,), **_PRODUCT)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -63,7 +63,7 @@ def _sum_backward(context: Any, dy: Tensor) -> Tensor:
     return broadcast_to(dy if divisor == 1 else dy / divisor, shape)
 
 
-SUM = Op("sum", _sum_forward, _sum_backward)
+SUM = Op("sum", _sum_forward, _sum_backward, backward_is_ops=True)
 
 
 @method
@@ -150,7 +150,7 @@ def _prod_backward(context: Any, dy: Tensor) -> Tensor:
     return product_of_others(context.saved_tensors[0], context.axes) * dy
 
 
-PROD = Op("prod", _prod_forward, _prod_backward)
+PROD = Op("prod", _prod_forward, _prod_backward, backward_is_ops=True)
 
 
 @method
@@ -173,7 +173,7 @@ def _extreme_backward(context: Any, dy: Tensor) -> Tensor:
     return where(chosen, upcast(dy) / reduce("sum", chosen, context.axes, int64), 0)
 
 
-EXTREME = Op("extreme", _extreme_forward, _extreme_backward)
+EXTREME = Op("extreme", _extreme_forward, _extreme_backward, backward_is_ops=True)
 
 
 def _axes_with_elements(name: str, x: Tensor, axis: Axes) -> Shape:
@@ -267,7 +267,7 @@ def _abs_composite(x: Tensor, axes: Shape) -> Tensor:
     return sum(table.abs(x), axes, keepdims=True)
 
 
-SUM_ABS = Op("sum_abs", _abs_forward, _abs_backward, composite=_abs_composite)
+SUM_ABS = Op("sum_abs", _abs_forward, _abs_backward, composite=_abs_composite, backward_is_ops=True)
 
 
 def vector_norm(x: Tensor, order: float, axes: Shape) -> Tensor:

@@ -26,8 +26,8 @@ def product_of_others(x: Tensor, axes: Shape) -> Tensor:
     split = x.ndim - len(axes)
     rows = reshape(moved, math.prod(moved.shape[:split]), math.prod(moved.shape[split:]))
     others = ones_like(rows)
-    others[:, 1:] = _scan(rows[:, :-1], 1, True)
-    others[:, :-1] *= _scan(rows[:, :0:-1], 1, True)[:, ::-1]
+    others[:, 1:] = CUMPROD(rows[:, :-1], 1)
+    others[:, :-1] *= CUMPROD(rows[:, :0:-1], 1)[:, ::-1]
     return moveaxis(reshape(others, moved.shape), ends, axes)
 
 
@@ -37,10 +37,10 @@ def _cumsum_forward(context: Any, x: Tensor, axis: int) -> Tensor:
 
 
 def _cumsum_backward(context: Any, dy: Tensor) -> Tensor:
-    return flip(_scan(flip(dy, context.axis), context.axis, False), context.axis)
+    return flip(CUMSUM(flip(dy, context.axis), context.axis), context.axis)
 
 
-CUMSUM = Op("cumsum", _cumsum_forward, _cumsum_backward)
+CUMSUM = Op("cumsum", _cumsum_forward, _cumsum_backward, backward_is_ops=True)
 
 
 def _cumprod_forward(context: Any, x: Tensor, axis: int) -> Tensor:
@@ -73,7 +73,7 @@ def _cumprod_backward(context: Any, dy: Tensor) -> Tensor:
     return shifted(y, 1, ones_like) * sums
 
 
-CUMPROD = Op("cumprod", _cumprod_forward, _cumprod_backward)
+CUMPROD = Op("cumprod", _cumprod_forward, _cumprod_backward, backward_is_ops=True)
 
 
 @method

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cysinga._core import Tensor, compute_dtype, copy_of, empty, launch
-from cysinga._engine.autograd import check_writable, is_grad_enabled
+from cysinga._engine.autograd import check_writable, is_grad_enabled, linear_map
 from cysinga._engine.op import Op, primitive
 from cysinga._ops.arguments import (
     DType,
@@ -116,11 +116,18 @@ def _take_forward(context: Any, source: Tensor, selection: Selection, *indices: 
 
 
 def _take_backward(context: Any, dy: Tensor) -> Tensor:
-    dx = zeros(context.shape, dy.dtype, device=dy.device)
-    return _add_into(context.selection, dx, dy, context.saved_tensors)
+    selection, shape = context.selection, context.shape
+
+    def spread(values: Tensor, *indices: Tensor) -> Tensor:
+        total = zeros(shape, values.dtype, device=values.device)
+        return _add_into(selection, total, values, indices)
+
+    return linear_map(
+        spread, lambda total, *indices: selection.take(total, indices), dy, *context.saved_tensors
+    )
 
 
-TAKE = Op("take", _take_forward, _take_backward)
+TAKE = Op("take", _take_forward, _take_backward, backward_is_ops=True)
 
 
 def _scatter_add_forward(
@@ -133,10 +140,10 @@ def _scatter_add_forward(
 
 def _scatter_add_backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
     wanted = context.needs_input_grad[1]
-    return dy, context.selection.take(dy, context.saved_tensors) if wanted else None
+    return dy, TAKE(dy, context.selection, *context.saved_tensors) if wanted else None
 
 
-SCATTER_ADD = Op("scatter_add", _scatter_add_forward, _scatter_add_backward)
+SCATTER_ADD = Op("scatter_add", _scatter_add_forward, _scatter_add_backward, backward_is_ops=True)
 
 
 def _put_forward(
@@ -149,16 +156,16 @@ def _put_forward(
 
 def _put_backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
     selection, indices = context.selection, context.saved_tensors
-    dx = selection.put("put", copy_of(dy), zeros((), dy.dtype, device=dy.device), indices)
+    dx = PUT(dy, zeros((), dy.dtype, device=dy.device), selection, *indices)
     if not context.needs_input_grad[1]:
         return dx, None
     # Of the values written to one place, only the last had any effect.
     order = reshape(count_up(math.prod(selection.shape), dy.device), selection.shape)
     last = selection.put("put", empty(dy.shape, int64, dy.device), order, indices)
-    return dx, where(selection.take(last, indices) == order, selection.take(dy, indices), 0)
+    return dx, where(selection.take(last, indices) == order, TAKE(dy, selection, *indices), 0)
 
 
-PUT = Op("put", _put_forward, _put_backward)
+PUT = Op("put", _put_forward, _put_backward, backward_is_ops=True)
 
 
 @primitive("put_", kind="write")
@@ -200,7 +207,7 @@ def _along_axis(name: str, x: Tensor, indices: Operand, axis: int) -> tuple[Sele
 
 
 # It differs from TAKE only in having an ONNX operator of its own.
-GATHER = Op("gather", _take_forward, _take_backward)
+GATHER = Op("gather", _take_forward, _take_backward, backward_is_ops=True)
 
 
 @method

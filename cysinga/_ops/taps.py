@@ -75,7 +75,7 @@ def _forward(context: Any, x: Tensor, taps: Sequence[Taps]) -> Tensor:
 
 
 def _backward(context: Any, dy: Tensor) -> Tensor:
-    return _resampled(dy, [along.transposed for along in context.taps])
+    return resample(dy, [along.transposed for along in context.taps])
 
 
-resample = Op("resample", _forward, _backward, upcast=ALL)
+resample = Op("resample", _forward, _backward, upcast=ALL, backward_is_ops=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cysinga._core import Tensor, bind, empty, launch
+from cysinga._engine.autograd import linear_map
 from cysinga._engine.op import Op
 from cysinga._ops import shapes
 from cysinga._ops.arguments import (
@@ -27,10 +28,13 @@ class _AmongZeros(NamedTuple):
     select: Callable[..., Any]  # with which autograd can add to a gradient that it has already
 
     def __call__(self, dy: Tensor, shape: Shape, *settings: Any) -> Tensor:
-        dx = empty(shape, dy.dtype, dy.device)
-        launch("copy", (dx,), (0,))
-        launch("copy", (self.select(dx, *settings),), (dy,))
-        return dx
+        def spread(part: Tensor) -> Tensor:
+            whole = empty(shape, part.dtype, part.device)
+            launch("copy", (whole,), (0,))
+            launch("copy", (self.select(whole, *settings),), (part,))
+            return whole
+
+        return linear_map(spread, lambda whole: self.select(whole, *settings), dy)
 
 
 def _reshape_backward(dy: Tensor, shape: Shape, _: Shape) -> Tensor:
@@ -38,7 +42,7 @@ def _reshape_backward(dy: Tensor, shape: Shape, _: Shape) -> Tensor:
 
 
 def _permute_backward(dy: Tensor, _: Shape, order: Shape) -> Tensor:
-    return shapes.permuted(dy, tuple(sorted(range(len(order)), key=order.__getitem__)))
+    return PERMUTE(dy, tuple(sorted(range(len(order)), key=order.__getitem__)))
 
 
 def _broadcast(x: Tensor, shape: Shape) -> Tensor:
@@ -71,7 +75,7 @@ SLICE = Op("slice", shapes.sliced, _AmongZeros(shapes.sliced), kind="view")
 SQUEEZE = Op("squeeze", shapes.without_axes, _reshape_backward, kind="view")
 PERMUTE = Op("permute", shapes.permuted, _permute_backward, kind="view")
 BROADCAST = Op("broadcast", _broadcast, lambda dy, *_: dy, kind="view")
-FLIP = Op("flip", _flip, lambda dy, _, axes: _flip(dy, axes), kind="view")
+FLIP: Op = Op("flip", _flip, lambda dy, _, axes: FLIP(dy, axes), kind="view")
 DIAGONAL = Op("diagonal", _diagonal, _AmongZeros(_diagonal), kind="view")
 
 

@@ -15,6 +15,7 @@ from cysinga._engine.observer import unobserved
 from cysinga._engine.op import autocast_dtype
 from cysinga._io.config import is_saveable
 from cysinga._io.state import shape_of
+from cysinga._ops.checkpoint import layers_built
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
@@ -109,6 +110,7 @@ class LazyLayer(Layer):
                 active.before_drawing()
             with unobserved(), parallel.rng(per_rank=False):
                 self._materialize(shape[axis], x.device)
+            layers_built.set(layers_built.get() + 1)
         elif (size := getattr(self, self._size_name)) not in (shape[axis], None):
             raise ValueError(
                 f"{self._title}: {self._size_name} is {size}, but the input of shape {shape} "

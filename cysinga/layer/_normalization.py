@@ -7,6 +7,7 @@ from cysinga import functional, initializer, tensor
 from cysinga._core import MAX_DIMS
 from cysinga._engine import parallel
 from cysinga._io.config import saveable
+from cysinga._ops.checkpoint import is_recomputing
 from cysinga._ops.checks import require_none
 from cysinga._ops.spatial import LAYOUTS
 from cysinga._utils import validate
@@ -92,7 +93,7 @@ class _BatchNorm(_ChannelNorm):
             momentum=self.momentum,
             eps=self.eps,
         )
-        if learning:
+        if learning and not is_recomputing():
             self.num_batches_tracked += 1
         return y
 

@@ -508,9 +508,3 @@ def test_gradcheck_moves_an_input_that_the_function_holds():
     doubled = weight * 2
     assert autograd.gradcheck(lambda a, _: a * doubled, [leaf(4), weight])
     assert autograd.gradcheck(lambda a, _: a * weight, [weight, weight])
-
-
-def test_second_derivatives_are_refused():
-    x = leaf(2)
-    with pytest.raises(autograd.GradientError, match="no second derivatives"):
-        autograd.grad(x * x, x, create_graph=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import CASES
+from derivatives import check_second_derivatives
 from operands import leaves
 
 import cysinga as cs
@@ -30,6 +31,7 @@ TESTED_IN = {
         __len__ __contains__ __hash__""",
     "ops/test_random.py": "rand randn randint permutation uniform gaussian bernoulli",
     "engine/test_autograd.py": "backward grad requires_grad",
+    "engine/test_hooks.py": "register_hook",
     "core/test_memory.py": """Block block shape strides ndim size dtype device is_contiguous
         to_device to_host""",
     "ops/test_bad_input.py": "__delitem__",
@@ -86,7 +88,17 @@ def test_gradients(case):
             raise
 
 
-def check_gradient(case, call):
+@each([case for case in CASES if case.gradient])
+def test_second_derivatives(case):
+    for call in case.examples(8, "smooth"):
+        try:
+            check_gradient(case, call, check_second_derivatives)
+        except Exception as error:
+            error.add_note(f"{case.name}: {call}")
+            raise
+
+
+def check_gradient(case, call, check=autograd.gradcheck):
     def rebuilt(value, replacements):
         if isinstance(value, list | tuple):
             return type(value)(rebuilt(part, replacements) for part in value)
@@ -110,7 +122,7 @@ def check_gradient(case, call):
         outputs = leaves(function(*tensors), tensor.Tensor)
         floats = [tensor.to_numpy(y) for y in outputs if y.dtype.kind == "f"]
         if floats and all(y.dtype == np.float64 and np.isfinite(y).all() for y in floats):
-            autograd.gradcheck(function, tensors)
+            check(function, tensors)
 
 
 def test_every_operation_has_a_case():
