@@ -102,8 +102,8 @@ foreach folder, modules : {
   'cysinga': ['_core'],
   'cysinga/_engine': ['autograd', 'op', 'pytree'],
   'cysinga/_backends/cpu': [
-    'allocator', 'blas_threads', 'device', 'im2col', 'loops', 'matmul', 'program', 'reduce',
-    'runtime', 'select', 'sequences', 'strided',
+    'allocator', 'blas_threads', 'ctc', 'device', 'grid_sample', 'im2col', 'lapack', 'loops',
+    'matmul', 'program', 'reduce', 'runtime', 'select', 'sequences', 'strided',
   ],
   'cysinga/_backends/cuda': ['bridge'],
   'cysinga/_graph': ['guards', 'recording'],

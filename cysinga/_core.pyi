@@ -14,6 +14,7 @@ from cysinga._ops import products as _products
 from cysinga._ops import random as _random
 from cysinga._ops import reductions as _reductions
 from cysinga._ops import scans as _scans
+from cysinga._ops import scatter as _scatter
 from cysinga._ops import selection as _selection
 from cysinga._ops import singa as _singa
 from cysinga._ops import sorting as _sorting
@@ -36,6 +37,7 @@ class Device:
     def name(self) -> str: ...
     def _workspace(self, node: Any) -> int | None: ...
     def _row_length(self, node: Any) -> int | None: ...
+    def _linalg(self, kernel: str, outputs: Any, inputs: Any, ints: Any, fault: Any) -> None: ...
     def _facts(self) -> dict[str, str]: ...
     def _fuse(self, nodes: list[Any]) -> list[Any]: ...
     def _program(self, nodes: Any, addresses: Any, arena_size: int) -> tuple[Any, int]: ...
@@ -161,7 +163,11 @@ class Tensor:
     reset_like = _singa.reset_like
     def reshape(self, *shape: ShapeLike) -> Tensor: ...
     roll = _joining.roll
+    scatter = _scatter.scatter
     scatter_add = _selection.scatter_add
+    index_add = _scatter.index_add
+    multinomial = _random.multinomial
+    quantile = _sorting.quantile
     set_value = _copies.set_value
     softmax = _classification.softmax
     sort = _sorting.sort

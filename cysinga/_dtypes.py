@@ -21,8 +21,9 @@ class DTypeRow(NamedTuple):
 
 # fmt: off
 TABLE = (
-    DTypeRow("bool",     "b", 1, "uint8_t",  "bool",    ("uint8",),              6, "BOOL", 9),
+    DTypeRow("bool",     "b", 1, "uint8_t",  "bool",    ("uint8", "int8"),       6, "BOOL", 9),
     DTypeRow("uint8",    "i", 1, "uint8_t",  "uint8",   ("int32",),              1, "U8",   2),
+    DTypeRow("int8",     "i", 1, "int8_t",   "int8",    ("int32",),              0, "I8",   3),
     DTypeRow("int32",    "i", 4, "int32_t",  "int32",   ("int64",),              0, "I32",  6),
     DTypeRow("int64",    "i", 8, "int64_t",  "int64",   ("float16", "bfloat16"), 0, "I64",  7),
     DTypeRow("float16",  "f", 2, "uint16_t", "float32", ("float32",),            2, "F16",  10),

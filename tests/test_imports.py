@@ -12,8 +12,8 @@ PACKAGE = Path(__file__).parents[1] / "cysinga"
 CORE = ["_dtypes", "_launch", "_layout", "_blas", "_core"]
 ORDER = f"""
     _utils {" ".join(CORE)} _engine _ops _graph _backends tensor _distributed device autograd
-    functional graph distributed _io initializer opt layer loss metric data callback _model zoo
-    onnx _cli __main__
+    functional linalg graph distributed _io initializer opt layer loss metric data callback _model
+    zoo onnx _cli __main__
 """.split()
 
 # Taking in a CUDA array loads the GPU.
@@ -28,7 +28,7 @@ def sources():
             parts = path.relative_to(PACKAGE).with_suffix("").parts
             module = ".".join(parts).removesuffix(".__init__")
             if module != "__init__":
-                yield "_core" if path.suffix == ".pxi" else module, path
+                yield re.sub(r"(_core|autograd)_.*", r"\1", module), path  # a .pxi is a part
 
 
 def imports():

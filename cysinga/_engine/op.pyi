@@ -7,6 +7,7 @@ from cysinga._core import Tensor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Tracer: TypeAlias = Callable[[Op[..., Any], tuple[Any, ...]], Any]
 
 OPS: dict[str, Op[..., Any]]
@@ -16,6 +17,7 @@ class Op(Generic[_P, _R]):
     __name__: str
     kind: Literal["result", "view", "write"]
     forward: Callable[..., Any] | None
+    upcast: Container[int] | None
     composite: Callable[_P, _R] | None
     @overload
     def __init__(
@@ -40,6 +42,7 @@ class Op(Generic[_P, _R]):
     def __call__(self, *arguments: _P.args, **_: _P.kwargs) -> _R: ...
     def redispatch(self, arguments: tuple[Any, ...], *, decompose: bool = False) -> _R: ...
 
+def hinted(function: _Function) -> _Function: ...
 def primitive(name: str, **options: Any) -> Callable[[Callable[_P, _R]], Op[_P, _R]]: ...
 def composite(name: str, **options: Any) -> Callable[[Callable[_P, _R]], Op[_P, _R]]: ...
 def set_tracer(new: _Tracer | None) -> _Tracer | None: ...

@@ -7,7 +7,10 @@ from cysinga._core cimport Tensor, allocate, dtype_code
 from cysinga._engine.autograd cimport call_and_record, copy_into, record_view, wants_record
 from cysinga._launch cimport CS_FLOAT32, cs_compute_dtype, cs_is_float, cs_promote
 
+import functools
+
 from cysinga._core import DTYPES
+from cysinga._utils.hints import explain_keywords
 
 
 cdef extern from *:
@@ -193,6 +196,19 @@ cdef class Op:
             and self.__name__ in (<Tensor?>arguments[0]).memory.device._kernels
             and (self.supports is None or self.supports(*arguments))
         )
+
+
+def hinted(function):
+    """`function`, with an error for a keyword such as ``dim``. In Python, the call would show."""
+
+    def call(*arguments, **named):
+        try:
+            return function(*arguments, **named)
+        except TypeError:
+            explain_keywords(function, named)
+            raise
+
+    return functools.wraps(function)(call)
 
 
 def primitive(name, **options):

@@ -4,12 +4,14 @@ from typing import Any
 
 from cysinga._engine.op import autocast_dtype, undo_autocast
 from cysinga._engine.pytree import tree_map
-from cysinga.opt import DistOpt, Optimizer
+from cysinga.opt import LBFGS, DistOpt, Optimizer
 from cysinga.opt._loss_scale import LossScale
 from cysinga.tensor import Tensor
 
 
 def require_compatible(optimizer: Optimizer | None, name: str | None) -> None:
+    if name == "float16" and isinstance(optimizer, LBFGS):
+        raise ValueError("compile: LBFGS cannot skip a step that overflows; use bfloat16")
     if name == "float16" and isinstance(optimizer, DistOpt) and any(optimizer._compression):
         raise ValueError(
             "compile: DistOpt's compression would carry an overflow of float16 into later steps; "

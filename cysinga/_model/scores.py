@@ -9,7 +9,7 @@ ScoreKind = Literal["logits", "binary_logits", "probabilities"]
 
 
 def kind_trained_by(criterion: object) -> ScoreKind | None:
-    if isinstance(criterion, loss.SoftmaxCrossEntropy):
+    if isinstance(criterion, loss.SoftmaxCrossEntropy | loss.NLL | loss.KLDivergence | loss.CTC):
         return "logits"
     if isinstance(criterion, loss.BinaryCrossEntropyWithLogits):
         return "binary_logits"

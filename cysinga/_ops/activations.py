@@ -3,9 +3,10 @@
 from typing import Literal
 
 from cysinga._core import Tensor
+from cysinga._engine.op import hinted
 from cysinga._ops import table
-from cysinga._ops.arguments import require_floats, require_tensor
-from cysinga._ops.views import reshape
+from cysinga._ops.arguments import one_axis, require_floats, require_tensor
+from cysinga._ops.views import narrow, reshape
 from cysinga._utils.validate import real_number
 
 
@@ -231,3 +232,19 @@ def hardswish(x: Tensor) -> Tensor:
         [-0.333, 0.0, 0.667, 4.0]
     """
     return table.hardswish(_checked("hardswish", x))
+
+
+@hinted
+def glu(x: Tensor, axis: int = -1) -> Tensor:
+    """``a * sigmoid(b)``, where a and b are the halves of `x` along `axis`.
+
+    Example:
+        >>> functional.glu(tensor.from_numpy([4.0, 6.0, 0.0, 0.0])).tolist()
+        [2.0, 3.0]
+    """
+    require_floats("glu", x=x)
+    axis = one_axis("glu", axis, x.ndim)
+    half, odd = divmod(x.shape[axis], 2)
+    if odd:
+        raise ValueError(f"glu: axis {axis} of shape {x.shape} has no two halves")
+    return narrow(x, axis, 0, half) * table.sigmoid(narrow(x, axis, half, half))

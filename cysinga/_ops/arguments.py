@@ -9,7 +9,7 @@ from numpy.exceptions import AxisError
 from numpy.typing import DTypeLike
 
 from cysinga._core import MAX_DIMS, Tensor, as_dtype, bind, is_float
-from cysinga._engine.op import autocast_dtype
+from cysinga._engine.op import autocast_dtype, hinted
 from cysinga._utils.validate import SEQUENCES, whole_number, whole_numbers
 
 Shape: TypeAlias = tuple[int, ...]
@@ -20,7 +20,7 @@ Scalar: TypeAlias = bool | int | float | np.generic
 Operand: TypeAlias = Tensor | Scalar | np.ndarray[Any, Any] | Sequence[Any]
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
-bool_, uint8, int32, int64 = map(as_dtype, ("bool", "uint8", "int32", "int64"))
+bool_, uint8, int8, int32, int64 = map(as_dtype, ("bool", "uint8", "int8", "int32", "int64"))
 float16, bfloat16, float32, float64 = map(as_dtype, ("float16", "bfloat16", "float32", "float64"))
 finfo: Callable[[DTypeLike], Any] = ml_dtypes.finfo  # NumPy's own knows no bfloat16
 
@@ -29,6 +29,8 @@ _ALL_AXES = tuple(tuple(range(ndim)) for ndim in range(MAX_DIMS + 1))
 
 def method(function: AnyFunction) -> AnyFunction:
     """Also make a function a method of Tensor."""
+    if function.__annotations__.keys() & {"axis", "start", "k"}:
+        function = hinted(function)
     bind(function.__name__, function)
     return function
 

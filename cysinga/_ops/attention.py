@@ -138,6 +138,29 @@ def attention_weights(
     return dropout(where(fully_masked, 0, softmax(scores + where(fully_masked, 0, mask))), p)
 
 
+def _in_groups(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """With the heads as (groups, heads of a group), so that the keys broadcast without a copy."""
+    heads, groups, others = (x.shape[-3] if x.ndim > 2 else 0 for x in (query, key, value))
+    if not (heads and groups) or heads % groups or groups != others:
+        raise ValueError(
+            f"{_NAME}: the heads of query {query.shape} do not divide among those of key "
+            f"{key.shape} and value {value.shape}"
+        )
+
+    def grouped(x: Tensor) -> Tensor:
+        if x.shape[-3] != heads:
+            return x[..., None, :, :]
+        return x.reshape(*x.shape[:-3], groups, heads // groups, *x.shape[-2:])
+
+    if isinstance(mask, Tensor) and mask.ndim > 2:
+        if mask.shape[-3] not in (1, heads):
+            raise ValueError(f"{_NAME}: attn_mask {mask.shape} does not suit {heads} heads")
+        mask = grouped(mask)
+    return grouped(query), grouped(key), grouped(value), mask
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -147,6 +170,7 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """``softmax(query @ key.mT * scale + attn_mask) @ value``, as in PyTorch.
 
@@ -154,6 +178,9 @@ def scaled_dot_product_attention(
     `scale` is ``1 / sqrt(E)`` unless given. `attn_mask` broadcasts to (..., L, S); a boolean one is
     True where a query may attend. With `is_causal`, query i also sees no key after i. A query that
     sees no key at all gives zeros. `dropout_p` always applies: pass 0 outside training.
+
+    With `enable_gqa`, axis -3 holds the heads, and `key` and `value` may have fewer than `query`:
+    each then serves that many consecutive heads of it.
 
     Example:
         >>> query, key = tensor.randn((2, 8, 5, 16)), tensor.randn((2, 8, 7, 16))  # 8 heads
@@ -172,6 +199,10 @@ def scaled_dot_product_attention(
             f"{_NAME}: query {query.shape}, key {key.shape} and value {value.shape} are not "
             "(..., L, E), (..., S, E) and (..., S, V)"
         )
+    if enable_gqa and key.shape[-3:-2] != query.shape[-3:-2]:
+        grouped = _in_groups(query, key, value, attn_mask)
+        y = scaled_dot_product_attention(*grouped, dropout_p, is_causal, scale=scale)
+        return y.flatten(-4, -3)
     batch = broadcast_shapes(_NAME, *(x.shape[:-2] for x in operands))
     p = real_number(_NAME, "dropout_p", dropout_p)
     if not 0 <= p <= 1:

@@ -1,4 +1,4 @@
-"""Convolution and its transpose, of signals and images."""
+"""Convolution and its transpose, of signals, images and volumes."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -6,12 +6,13 @@ from typing import Any, Literal, NamedTuple
 from cysinga._core import Tensor, compute_dtype, empty, launch
 from cysinga._engine.autograd import is_grad_enabled
 from cysinga._engine.function import Function
-from cysinga._engine.op import ALL, Op
+from cysinga._engine.op import ALL, Op, composite
 from cysinga._ops.arguments import Shape, ShapeLike, require_floats
 from cysinga._ops.copies import as_type, channels_last, contiguous
 from cysinga._ops.reductions import SUM
-from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
-from cysinga._ops.views import reshape
+from cysinga._ops.spatial import as_images, as_pair, from_images, is_unbatched, require_layout
+from cysinga._ops.views import moveaxis, reshape
+from cysinga._ops.windows import Slide, add_windows, stack_windows
 from cysinga._utils.validate import per_axis, whole_number
 
 Padding = ShapeLike | Literal["same", "valid"]
@@ -117,9 +118,49 @@ def _transpose_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return CONV(dy, weight, None, x_shape, geometry) if wants_x else None, dweight, dbias
 
 
-_OPTIONS: Any = {"upcast": ALL, "activations": (0,), "autocasts": True, "backward_is_ops": True}
-CONV = Op("conv", _forward, _backward, **_OPTIONS)
-CONV_TRANSPOSE = Op("conv_transpose", _transpose_forward, _transpose_backward, **_OPTIONS)
+_AS_PRODUCT: Any = {"upcast": ALL, "activations": (0,), "autocasts": True}
+CONV = Op("conv", _forward, _backward, backward_is_ops=True, **_AS_PRODUCT)
+CONV_TRANSPOSE = Op(
+    "conv_transpose", _transpose_forward, _transpose_backward, backward_is_ops=True, **_AS_PRODUCT
+)
+
+
+def _first_axis(length: int, places: int, weight: Tensor, geometry: Geometry) -> tuple[Any, ...]:
+    """How the window slides along it in channels-last memory, and the other axes' geometry."""
+    strides, pads, dilations, extra, groups = geometry
+    slide = Slide(1, length, weight.shape[2], strides[0], dilations[0], pads[0], places)
+    # Its taps become channels, within each group.
+    filters = reshape(weight.swapaxes(1, 2), len(weight), -1, *weight.shape[3:])
+    return [slide], filters, Geometry(strides[1:], pads[1:], dilations[1:], extra[1:], groups)
+
+
+@composite("conv_nd", **_AS_PRODUCT)
+def conv_nd(
+    x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, geometry: Geometry
+) -> Tensor:
+    """A convolution of one axis less, with the planes as the batch."""
+    slides, filters, rest = _first_axis(x.shape[2], shape[2], weight, geometry)
+    pixels = moveaxis(x, 1, -1)
+    grouped = reshape(pixels, *pixels.shape[:-1], rest.groups, weight.shape[1])
+    count, channels = len(x) * shape[2], filters.shape[1] * rest.groups
+    planes = reshape(stack_windows(grouped, slides, -2), count, *x.shape[3:], channels)
+    convolve = CONV if x.ndim == 5 else conv_nd
+    y = convolve(moveaxis(planes, -1, 1), filters, bias, (count, shape[1], *shape[3:]), rest)
+    return moveaxis(reshape(moveaxis(y, 1, -1), len(x), *shape[2:], shape[1]), -1, 1)
+
+
+@composite("conv_transpose_nd", **_AS_PRODUCT)
+def conv_transpose_nd(
+    x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, geometry: Geometry
+) -> Tensor:
+    slides, filters, rest = _first_axis(shape[2], x.shape[2], weight, geometry)
+    count, channels = len(x) * x.shape[2], filters.shape[1] * rest.groups
+    planes = moveaxis(reshape(moveaxis(x, 1, -1), count, *x.shape[3:], x.shape[1]), -1, 1)
+    spread = CONV_TRANSPOSE if x.ndim == 5 else conv_transpose_nd
+    y = moveaxis(spread(planes, filters, None, (count, channels, *shape[3:]), rest), 1, -1)
+    y = reshape(y, len(x), x.shape[2], *shape[3:], rest.groups, *weight.shape[2:0:-1])
+    y = reshape(add_windows(y, slides, -2), len(x), *shape[2:], shape[1])
+    return moveaxis(y if bias is None else y + as_type(bias, y.dtype), -1, 1)
 
 
 def _check_operands(
@@ -136,7 +177,7 @@ def _check_operands(
     require_layout(name, x, axes)
     if weight.ndim != x.ndim or 0 in weight.shape:
         first = "channels, filters" if transposed else "filters, channels"
-        window = "height, width" if axes == 2 else "length"
+        window = {1: "length", 2: "height, width"}.get(axes, "depth, height, width")
         raise ValueError(f"{name}: weight must be ({first}, {window}), not {weight.shape}")
     whole, split = weight.shape[0], weight.shape[1] * groups
     channels, filters = (whole, split) if transposed else (split, whole)
@@ -177,6 +218,8 @@ def convolve(
     groups: int,
     extra: Shape = (),
 ) -> Tensor:
+    if is_unbatched(x, axes):
+        return convolve(name, axes, x[None], weight, bias, stride, padding, dilation, groups)[0]
     groups = whole_number(name, "groups", groups, least=1)
     filters = _check_operands(name, axes, x, weight, bias, groups, transposed=False)
     strides = per_axis(name, "stride", stride, 1, axes)
@@ -199,7 +242,7 @@ def convolve(
             f"shape {x.shape} with padding {pads}"
         )
     geometry = Geometry(strides, pads, dilations, extra, groups)
-    return CONV(x, weight, bias, (len(x), filters, *sizes), geometry)
+    return (CONV if axes < 3 else conv_nd)(x, weight, bias, (len(x), filters, *sizes), geometry)
 
 
 def conv1d(
@@ -236,7 +279,7 @@ def conv2d(
     becomes ``(n + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1``.
 
     Args:
-        x: (batch, channels, height, width).
+        x: (batch, channels, height, width), or one image with no batch axis.
         weight: (filters, channels / groups, kernel height, kernel width).
         bias: (filters,).
         stride: One number or a (height, width) pair, as `padding` and `dilation` are.
@@ -253,6 +296,25 @@ def conv2d(
     return convolve("conv2d", 2, x, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: ShapeLike = 1,
+    padding: Padding = 0,
+    dilation: ShapeLike = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv2d` for `x` of (batch, channels, depth, height, width), and filters to match.
+
+    Example:
+        >>> x, weight = tensor.randn((2, 3, 8, 16, 16)), tensor.randn((4, 3, 3, 3, 3))
+        >>> functional.conv3d(x, weight, stride=(1, 2, 2), padding=1).shape
+        (2, 4, 8, 8, 8)
+    """
+    return convolve("conv3d", 3, x, weight, bias, stride, padding, dilation, groups)
+
+
 def check_output_padding(name: str, extra: Shape, strides: Shape, dilations: Shape) -> None:
     if any(more >= max(pair) for more, *pair in zip(extra, strides, dilations, strict=True)):
         raise ValueError(
@@ -261,7 +323,7 @@ def check_output_padding(name: str, extra: Shape, strides: Shape, dilations: Sha
         )
 
 
-def _convolve_transposed(
+def convolve_transposed(
     name: str,
     axes: int,
     x: Tensor,
@@ -273,6 +335,9 @@ def _convolve_transposed(
     groups: int,
     dilation: ShapeLike,
 ) -> Tensor:
+    if is_unbatched(x, axes):
+        settings = stride, padding, output_padding, groups, dilation
+        return convolve_transposed(name, axes, x[None], weight, bias, *settings)[0]
     groups = whole_number(name, "groups", groups, least=1)
     filters = _check_operands(name, axes, x, weight, bias, groups, transposed=True)
     strides = per_axis(name, "stride", stride, 1, axes)
@@ -292,7 +357,8 @@ def _convolve_transposed(
         )
     shape = (len(x), filters, *sizes)
     _require_countable(name, shape, weight)
-    return CONV_TRANSPOSE(x, weight, bias, shape, Geometry(strides, pads, dilations, extra, groups))
+    spread = CONV_TRANSPOSE if axes < 3 else conv_transpose_nd
+    return spread(x, weight, bias, shape, Geometry(strides, pads, dilations, extra, groups))
 
 
 def conv_transpose1d(
@@ -313,7 +379,7 @@ def conv_transpose1d(
         [[[1.0, 1.0, 2.0, 2.0]]]
     """
     settings = stride, padding, output_padding, groups, dilation
-    return _convolve_transposed("conv_transpose1d", 1, x, weight, bias, *settings)
+    return convolve_transposed("conv_transpose1d", 1, x, weight, bias, *settings)
 
 
 def conv_transpose2d(
@@ -337,4 +403,25 @@ def conv_transpose2d(
         (8, 3, 14, 14)
     """
     settings = stride, padding, output_padding, groups, dilation
-    return _convolve_transposed("conv_transpose2d", 2, x, weight, bias, *settings)
+    return convolve_transposed("conv_transpose2d", 2, x, weight, bias, *settings)
+
+
+def conv_transpose3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: ShapeLike = 1,
+    padding: ShapeLike = 0,
+    output_padding: ShapeLike = 0,
+    groups: int = 1,
+    dilation: ShapeLike = 1,
+) -> Tensor:
+    """`conv_transpose2d` for `x` of (batch, channels, depth, height, width).
+
+    Example:
+        >>> x, weight = tensor.randn((2, 8, 4, 4, 4)), tensor.randn((8, 3, 2, 2, 2))
+        >>> functional.conv_transpose3d(x, weight, stride=2).shape
+        (2, 3, 8, 8, 8)
+    """
+    settings = stride, padding, output_padding, groups, dilation
+    return convolve_transposed("conv_transpose3d", 3, x, weight, bias, *settings)

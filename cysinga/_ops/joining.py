@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cysinga._core import Tensor, empty, launch, promote_types
-from cysinga._engine.op import Op, composite
+from cysinga._engine.op import Op, composite, hinted
 from cysinga._ops import table
 from cysinga._ops.arguments import (
     Axes,
@@ -70,6 +70,7 @@ def _parts(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
     return parts
 
 
+@hinted
 def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
     """Join tensors along an axis that they have, or flattened for None.
 
@@ -88,6 +89,7 @@ def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
     return CONCATENATE(axis, *parts)
 
 
+@hinted
 def stack(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis.
 
@@ -202,15 +204,15 @@ def padded(x: Tensor, pairs: Sequence[Sequence[int]], mode: str, value: Scalar) 
     result = x
     for axis, (before, after) in enumerate(pairs):
         if before or after:
-            if not (length := x.shape[axis]):
-                raise ValueError(f"pad: axis {axis} is empty, so only a constant can extend it")
-            positions = count_up(before + length + after, x.device) - before
-            result = take(result, _folded(positions, length, mode), axis)
+            result = take(result, padded_positions(x, axis, (before, after), mode), axis)
     return clone(x) if result is x else result
 
 
-def _folded(positions: Tensor, length: int, mode: str) -> Tensor:
-    """The index inside an axis that stands for each position beyond it."""
+def padded_positions(x: Tensor, axis: int, widths: tuple[int, int], mode: str) -> Tensor:
+    """The index inside an axis that stands for each position of the extended one."""
+    if not (length := x.shape[axis]):
+        raise ValueError(f"pad: axis {axis} is empty, so only a constant can extend it")
+    positions = count_up(length + sum(widths), x.device) - widths[0]
     if mode == "edge" or length == 1:
         return clip(positions, 0, length - 1)
     if mode == "wrap":

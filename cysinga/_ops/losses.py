@@ -21,12 +21,12 @@ from cysinga._ops.pointwise import where
 from cysinga._ops.reductions import mean, sum
 from cysinga._ops.selection import take
 from cysinga._ops.views import reshape
-from cysinga._utils.validate import real_number
+from cysinga._utils.validate import real, real_number
 
 Reduction = Literal["mean", "sum", "none"]
 
 
-def _reduced(name: str, losses: Tensor, reduction: Reduction, like: Tensor) -> Tensor:
+def reduced(name: str, losses: Tensor, reduction: Reduction, like: Tensor) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     total = losses if reduction == "none" else mean(losses) if reduction == "mean" else sum(losses)
@@ -109,18 +109,53 @@ def softmax_cross_entropy(
         2.303
     """
     name = "softmax_cross_entropy"
-    require_tensor(name, logits, "scores")
     if not 0 <= (smoothing := real_number(name, "label_smoothing", label_smoothing)) <= 1:
         raise ValueError(f"{name}: label_smoothing must be from 0 to 1, not {label_smoothing}")
-    labels = as_tensor(name, labels, logits.device, logits.dtype)
-    rows = as_rows(name, logits, labels, axis, ignore_index)
-    factors = None if weight is None else as_tensor(name, weight, logits.device, rows.scores.dtype)
-    losses, divisor = cross_entropies(name, rows, factors, smoothing)
+    return _by_class(name, logits, labels, weight, ignore_index, smoothing, axis, reduction)
+
+
+def nll_loss(
+    log_probs: Tensor,
+    labels: Operand,
+    *,
+    weight: Operand | None = None,
+    ignore_index: int | None = None,
+    axis: int | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """``-log_probs`` at each sample's class. The arguments are those of `softmax_cross_entropy`.
+
+    Example:
+        >>> functional.nll_loss(tensor.from_numpy([[-0.5, -1.0], [-3.0, -0.1]]), [1, 0]).item()
+        2.0
+    """
+    return _by_class("nll_loss", log_probs, labels, weight, ignore_index, 0, axis, reduction)
+
+
+def _by_class(
+    name: str,
+    scores: Tensor,
+    labels: Operand,
+    weight: Operand | None,
+    ignore_index: int | None,
+    smoothing: float,
+    axis: int | None,
+    reduction: Reduction,
+) -> Tensor:
+    require_tensor(name, scores, "scores")
+    labels = as_tensor(name, labels, scores.device, scores.dtype)
+    is_unbatched = scores.ndim == 1 and labels.ndim == 0
+    if is_unbatched:
+        scores, labels = scores[None], labels[None]
+    rows = as_rows(name, scores, labels, axis, ignore_index)
+    factors = None if weight is None else as_tensor(name, weight, scores.device, rows.scores.dtype)
+    logarithms = rows.scores if name == "nll_loss" else None
+    losses, divisor = cross_entropies(name, rows, factors, smoothing, logarithms)
     if reduction == "mean" and divisor is not None:
-        return as_type(weighted_mean(sum(losses), divisor), logits.dtype)
-    return _reduced(
-        name, losses if logits.ndim == 2 else reshape(losses, rows.shape), reduction, logits
-    )
+        return as_type(weighted_mean(sum(losses), divisor), scores.dtype)
+    if is_unbatched or scores.ndim > 2:
+        losses = reshape(losses, () if is_unbatched else rows.shape)
+    return reduced(name, losses, reduction, scores)
 
 
 def paired(name: str, outputs: Tensor, targets: Operand) -> tuple[Tensor, Tensor]:
@@ -140,11 +175,11 @@ def differences(name: str, outputs: Tensor, targets: Operand) -> Tensor:
     return table.subtract(*paired(name, outputs, targets))
 
 
-def require_binary(name: str, targets: Tensor, slack: float = 0.0) -> None:
+def require_binary(name: str, targets: Tensor, slack: float = 0.0, role: str = "targets") -> None:
     """Labels of -1 and 1, or masks of 0 and 255, would give a loss that falls without end."""
     require_none(
         table.abs(targets.detach() - 0.5) > 0.5 + slack,
-        lambda count: ValueError(f"{name}: targets must be from 0 to 1, unlike {count} of these"),
+        lambda count: ValueError(f"{name}: {role} must be from 0 to 1, unlike {count} of these"),
     )
 
 
@@ -184,7 +219,60 @@ def binary_cross_entropy_with_logits(
         0.347
     """
     name = "binary_cross_entropy_with_logits"
-    return _reduced(name, logistic_losses(name, logits, targets, pos_weight), reduction, logits)
+    return reduced(name, logistic_losses(name, logits, targets, pos_weight), reduction, logits)
+
+
+def binary_cross_entropies(name: str, probabilities: Tensor, targets: Operand) -> Tensor:
+    probabilities, targets = paired(name, probabilities, targets)
+    require_binary(name, probabilities, role="probabilities")
+    require_binary(name, targets)
+    return table.log_loss(probabilities, targets)
+
+
+def binary_cross_entropy(
+    probabilities: Tensor, targets: Operand, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """``-t * log(p) - (1 - t) * log(1 - p)``, for two tensors of one shape, from 0 to 1.
+
+    A logarithm is at least -100, as in PyTorch. The form with logits is more exact.
+
+    Example:
+        >>> round(functional.binary_cross_entropy(tensor.from_numpy([0.5, 1.0]), [0, 1]).item(), 3)
+        0.347
+    """
+    name = "binary_cross_entropy"
+    losses = binary_cross_entropies(name, probabilities, targets)
+    return reduced(name, losses, reduction, probabilities)
+
+
+def divergences(name: str, log_probs: Tensor, targets: Operand, log_target: bool) -> Tensor:
+    log_probs, targets = paired(name, log_probs, targets)
+    return (table.log_divergence if log_target else table.divergence)(log_probs, targets)
+
+
+def kl_div(
+    log_probs: Tensor,
+    targets: Operand,
+    *,
+    reduction: Reduction | Literal["batchmean"] = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    """``t * (log(t) - log_probs)``, or 0 where t is, for probabilities t of the same shape.
+
+    Args:
+        reduction: The Kullback-Leibler divergence of an average sample is "batchmean": the sum,
+            divided by the length of axis 0. As in PyTorch, "mean" divides by all the elements.
+        log_target: Whether `targets` holds logarithms too.
+
+    Example:
+        >>> even = tensor.zeros((1, 2)).log_softmax()
+        >>> round(functional.kl_div(even, [[1.0, 0.0]], reduction="batchmean").item(), 3)
+        0.693
+    """
+    terms = divergences("kl_div", log_probs, targets, log_target)
+    if reduction == "batchmean":
+        return as_type(sum(terms) / (len(terms) if terms.ndim else 1), log_probs.dtype)
+    return reduced("kl_div", terms, reduction, log_probs)
 
 
 def mse_loss(outputs: Tensor, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
@@ -198,7 +286,7 @@ def mse_loss(outputs: Tensor, targets: Operand, *, reduction: Reduction = "mean"
         5.0
     """
     squares = table.square(differences("mse_loss", outputs, targets))
-    return _reduced("mse_loss", squares, reduction, outputs)
+    return reduced("mse_loss", squares, reduction, outputs)
 
 
 def l1_loss(outputs: Tensor, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
@@ -212,7 +300,7 @@ def l1_loss(outputs: Tensor, targets: Operand, *, reduction: Reduction = "mean")
         [1.0, 3.0]
     """
     distances = table.abs(differences("l1_loss", outputs, targets))
-    return _reduced("l1_loss", distances, reduction, outputs)
+    return reduced("l1_loss", distances, reduction, outputs)
 
 
 def huber_delta(name: str, delta: float) -> float:
@@ -235,4 +323,25 @@ def huber_loss(
     """
     name = "huber_loss"
     losses = table.huber(differences(name, outputs, targets), huber_delta(name, delta))
-    return _reduced(name, losses, reduction, outputs)
+    return reduced(name, losses, reduction, outputs)
+
+
+def smooth_distances(name: str, outputs: Tensor, targets: Operand, beta: float) -> Tensor:
+    gaps = differences(name, outputs, targets)
+    return table.huber(gaps, beta) / beta if real(name, "beta", beta) else table.abs(gaps)
+
+
+def smooth_l1_loss(
+    outputs: Tensor, targets: Operand, *, beta: float = 1.0, reduction: Reduction = "mean"
+) -> Tensor:
+    """``d * d / (2 * beta)`` for a difference d within `beta`; beyond, ``|d| - beta / 2``.
+
+    `targets` has the shape of `outputs`. `reduction` is as for `mse_loss`.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([1.0, 5.0]), [2.0, 2.0]
+        >>> functional.smooth_l1_loss(outputs, targets, beta=2, reduction="none").tolist()
+        [0.25, 2.0]
+    """
+    losses = smooth_distances("smooth_l1_loss", outputs, targets, beta)
+    return reduced("smooth_l1_loss", losses, reduction, outputs)

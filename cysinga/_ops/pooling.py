@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,14 @@ from cysinga._ops.arguments import Shape, ShapeLike, float64, int32, int64, requ
 from cysinga._ops.copies import channels_last
 from cysinga._ops.reductions import mean
 from cysinga._ops.selection import gather
-from cysinga._ops.spatial import as_images, as_pair, from_images, require_layout
+from cysinga._ops.spatial import (
+    as_images,
+    as_pair,
+    from_images,
+    is_unbatched,
+    require_layout,
+    separably,
+)
 from cysinga._ops.taps import Taps, resample
 from cysinga._ops.views import flatten, reshape
 from cysinga._utils.validate import per_axis
@@ -71,7 +78,7 @@ def _require_few_pixels(name: str, x: Tensor) -> None:
         raise ValueError(f"{name}: x of shape {x.shape} has over 2**31 - 1 pixels")
 
 
-def _pool(
+def pool(
     kind: str,
     axes: int,
     x: Tensor,
@@ -81,7 +88,9 @@ def _pool(
     ceil_mode: bool,
     count_padding: bool,
 ) -> Tensor:
-    name = f"{kind}_pool{axes}d"
+    name, options = f"{kind}_pool{axes}d", (ceil_mode, count_padding)
+    if is_unbatched(x, axes):
+        return pool(kind, axes, x[None], kernel_size, stride, padding, *options)[0]
     require_floats(name, x=x)
     window = per_axis(name, "kernel_size", kernel_size, 1, axes)
     strides = window if stride is None else per_axis(name, "stride", stride, 1, axes)
@@ -98,7 +107,14 @@ def _pool(
         raise ValueError(
             f"{name}: the window {window} does not fit in shape {x.shape} with padding {pads}"
         )
-    return POOL(x, kind, tuple(sizes), Window(window, strides, pads, bool(count_padding)))
+
+    def along(part: slice) -> Callable[[Tensor], Tensor]:
+        settings = Window(window[part], strides[part], pads[part], bool(count_padding))
+        return lambda x: POOL(x, kind, tuple(sizes[part]), settings)
+
+    if axes == 3:
+        return separably(x, along(slice(1, 3)), along(slice(1)))
+    return along(slice(None))(x)
 
 
 def max_pool2d(
@@ -124,7 +140,7 @@ def max_pool2d(
         >>> functional.max_pool2d(x, 2).tolist()
         [[[[5.0, 7.0]]]]
     """
-    return _pool("max", 2, x, kernel_size, stride, padding, ceil_mode, False)
+    return pool("max", 2, x, kernel_size, stride, padding, ceil_mode, False)
 
 
 def avg_pool2d(
@@ -152,7 +168,7 @@ def avg_pool2d(
         >>> functional.avg_pool2d(x, 2).tolist()
         [[[[2.5, 4.5]]]]
     """
-    return _pool("avg", 2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    return pool("avg", 2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
 def max_pool1d(
@@ -169,7 +185,7 @@ def max_pool1d(
         >>> functional.max_pool1d(x, 2, ceil_mode=True).tolist()
         [[[5.0, 4.0, 3.0]]]
     """
-    return _pool("max", 1, x, kernel_size, stride, padding, ceil_mode, False)
+    return pool("max", 1, x, kernel_size, stride, padding, ceil_mode, False)
 
 
 def avg_pool1d(
@@ -187,7 +203,40 @@ def avg_pool1d(
         >>> functional.avg_pool1d(x, 2, ceil_mode=True).tolist()
         [[[3.0, 3.0, 3.0]]]
     """
-    return _pool("avg", 1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    return pool("avg", 1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+def max_pool3d(
+    x: Tensor,
+    kernel_size: ShapeLike,
+    stride: ShapeLike | None = None,
+    padding: ShapeLike = 0,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`max_pool2d` for `x` of (batch, channels, depth, height, width).
+
+    Example:
+        >>> functional.max_pool3d(tensor.arange(8.0).reshape(1, 1, 2, 2, 2), 2).item()
+        7.0
+    """
+    return pool("max", 3, x, kernel_size, stride, padding, ceil_mode, False)
+
+
+def avg_pool3d(
+    x: Tensor,
+    kernel_size: ShapeLike,
+    stride: ShapeLike | None = None,
+    padding: ShapeLike = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+) -> Tensor:
+    """`avg_pool2d` for `x` of (batch, channels, depth, height, width).
+
+    Example:
+        >>> functional.avg_pool3d(tensor.arange(8.0).reshape(1, 1, 2, 2, 2), 2).item()
+        3.5
+    """
+    return pool("avg", 3, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
 class AdaptiveWindows(NamedTuple):
@@ -222,17 +271,25 @@ def output_sizes(name: str, output_size: OutputSize, axes: int) -> tuple[int | N
     return tuple([None if given[i % len(given)] is None else n for i, n in enumerate(sizes)])
 
 
-def _adaptive_pool(kind: str, axes: int, x: Tensor, output_size: OutputSize) -> Tensor:
+def adaptive_pool(kind: str, axes: int, x: Tensor, output_size: OutputSize) -> Tensor:
     name = f"adaptive_{kind}_pool{axes}d"
+    if is_unbatched(x, axes):
+        return adaptive_pool(kind, axes, x[None], output_size)[0]
     require_floats(name, x=x)
     require_layout(name, x, axes)
     totals = output_sizes(name, output_size, axes)
     if kind == "avg" and totals == (1,) * axes:
         return mean(x, range(2, x.ndim), keepdims=True)
+    if axes == 3:
+        return separably(
+            x,
+            lambda images: adaptive_pool(kind, 2, images, totals[1:]),
+            lambda signals: adaptive_pool(kind, 1, signals, totals[:1]),
+        )
 
     windows = [AdaptiveWindows(n, total or n) for n, total in zip(x.shape[2:], totals, strict=True)]
     if all(strides := [along.stride() for along in windows]):
-        return _pool(kind, axes, x, [along.widest() for along in windows], strides, 0, False, False)
+        return pool(kind, axes, x, [along.widest() for along in windows], strides, 0, False, False)
     if kind == "avg":
         return resample(x, list(map(_averaging, windows)))
     _require_few_pixels(name, x)
@@ -258,7 +315,7 @@ def adaptive_avg_pool2d(x: Tensor, output_size: OutputSize) -> Tensor:
         >>> functional.adaptive_avg_pool2d(tensor.randn((8, 64, 7, 9)), 1).shape
         (8, 64, 1, 1)
     """
-    return _adaptive_pool("avg", 2, x, output_size)
+    return adaptive_pool("avg", 2, x, output_size)
 
 
 def adaptive_max_pool2d(x: Tensor, output_size: OutputSize) -> Tensor:
@@ -268,7 +325,7 @@ def adaptive_max_pool2d(x: Tensor, output_size: OutputSize) -> Tensor:
         >>> functional.adaptive_max_pool2d(tensor.randn((8, 64, 7, 9)), (3, None)).shape
         (8, 64, 3, 9)
     """
-    return _adaptive_pool("max", 2, x, output_size)
+    return adaptive_pool("max", 2, x, output_size)
 
 
 def adaptive_avg_pool1d(x: Tensor, output_size: OutputSize) -> Tensor:
@@ -279,7 +336,7 @@ def adaptive_avg_pool1d(x: Tensor, output_size: OutputSize) -> Tensor:
         >>> functional.adaptive_avg_pool1d(x, 2).tolist()
         [[[3.0, 3.0]]]
     """
-    return _adaptive_pool("avg", 1, x, output_size)
+    return adaptive_pool("avg", 1, x, output_size)
 
 
 def adaptive_max_pool1d(x: Tensor, output_size: OutputSize) -> Tensor:
@@ -290,4 +347,24 @@ def adaptive_max_pool1d(x: Tensor, output_size: OutputSize) -> Tensor:
         >>> functional.adaptive_max_pool1d(x, 2).tolist()
         [[[5.0, 4.0]]]
     """
-    return _adaptive_pool("max", 1, x, output_size)
+    return adaptive_pool("max", 1, x, output_size)
+
+
+def adaptive_avg_pool3d(x: Tensor, output_size: OutputSize) -> Tensor:
+    """`adaptive_avg_pool2d` for `x` of (batch, channels, depth, height, width).
+
+    Example:
+        >>> functional.adaptive_avg_pool3d(tensor.randn((2, 8, 5, 7, 9)), (None, 2, 2)).shape
+        (2, 8, 5, 2, 2)
+    """
+    return adaptive_pool("avg", 3, x, output_size)
+
+
+def adaptive_max_pool3d(x: Tensor, output_size: OutputSize) -> Tensor:
+    """`adaptive_max_pool2d` for `x` of (batch, channels, depth, height, width).
+
+    Example:
+        >>> functional.adaptive_max_pool3d(tensor.randn((2, 8, 5, 7, 9)), (None, 2, 2)).shape
+        (2, 8, 5, 2, 2)
+    """
+    return adaptive_pool("max", 3, x, output_size)

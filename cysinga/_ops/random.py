@@ -32,10 +32,12 @@ from cysinga._ops.arguments import (
     require_floats,
     require_tensor,
 )
+from cysinga._ops.checks import require_none
 from cysinga._ops.copies import as_type, assign
 from cysinga._ops.elementwise import fit_number
 from cysinga._ops.pointwise import where
-from cysinga._ops.sorting import argsort
+from cysinga._ops.scans import cumsum
+from cysinga._ops.sorting import argsort, bisect, first_indices
 from cysinga._ops.spatial import require_layout
 from cysinga._utils.validate import real_number, whole_number
 
@@ -203,6 +205,38 @@ def permutation(count: int, *, device: Device | None = None) -> Tensor:
     return argsort(randint(0, 2**63, count, device=device))
 
 
+@method
+def multinomial(weights: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+    """int64 indices along the last axis, each drawn with a chance in proportion to its weight.
+
+    (..., n) gives (..., num_samples). Without `replacement`, no index comes twice in a row of them.
+
+    Example:
+        >>> sorted(tensor.from_numpy([0.5, 0.0, 7.0]).multinomial(2).tolist())
+        [0, 2]
+    """
+    require_floats("multinomial", weights=weights)
+    count = whole_number("multinomial", "num_samples", num_samples, least=1)
+    if not weights.ndim or weights.shape[-1] < (1 if replacement else count):
+        raise ValueError(f"multinomial: weights of shape {weights.shape} have too few to draw from")
+    weights, shape = weights.detach(), (*weights.shape[:-1], count)
+    with_repeats = replacement or count == 1
+    totals = cumsum(as_type(weights, float64), -1) if with_repeats else None
+    total = weights.max(-1, keepdims=True) if totals is None else totals[..., -1:]
+    is_short = total == 0 if with_repeats else (weights > 0).sum(-1, keepdims=True) < count
+    problem = (
+        "multinomial: weights must be finite and not negative, with at least "
+        f"{1 if with_repeats else count} above 0 in each row"
+    )
+    is_wrong = ~(weights.min(-1, keepdims=True) >= 0) | ~table.isfinite(total) | is_short
+    require_none(is_wrong, lambda _: ValueError(problem))
+    if totals is not None:
+        return bisect(totals, rand(shape, float64, device=weights.device) * total, "right")
+    # Each index waits an exponential time at the rate of its weight, and the first ones win.
+    times = -table.log1p(-rand(weights.shape, float64, device=weights.device)) / weights
+    return first_indices(times, weights.ndim - 1, count, False)
+
+
 def dropout_noise(result: Tensor) -> Tensor:
     return _draw("uniform", result, (), (0, 1), True)
 
@@ -225,6 +259,8 @@ def noise_from(generator: Tensor, result: Tensor) -> Tensor:
 def _dropout(name: str, x: Tensor, p: float, training: bool, axes: int = 0) -> Tensor:
     """With `axes`, the number of spatial ones, whole channels are dropped."""
     require_floats(name, x=x)
+    if axes and x.ndim == 1 + axes and name != "dropout2d":  # PyTorch's takes that for signals
+        return _dropout(name, x[None], p, training, axes)[0]
     if axes:
         require_layout(name, x, axes)
     if not 0 <= real_number(name, "p", p) <= 1:
@@ -268,3 +304,14 @@ def dropout2d(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
         True
     """
     return _dropout("dropout2d", x, p, training, axes=2)
+
+
+def dropout3d(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels of (batch, channels, depth, height, width).
+
+    Example:
+        >>> y = functional.dropout3d(tensor.ones((4, 8, 2, 5, 5)))
+        >>> (y.min((2, 3, 4)) == y.max((2, 3, 4))).all().item()
+        True
+    """
+    return _dropout("dropout3d", x, p, training, axes=3)

@@ -48,7 +48,7 @@ class Cell(NamedTuple):
 
 
 RNNS = {"tanh": Cell("rnn", 0, 1), "relu": Cell("rnn", 1, 1)}
-_GRU, _LSTM = Cell("gru", 2, 3), Cell("lstm", 3, 4)
+GRU, LSTM = Cell("gru", 2, 3), Cell("lstm", 3, 4)
 # The GRU of Cho and others (2014). Only imported models have it, so it has no kernel.
 RESET_FIRST = Cell("gru", -1, 3)
 
@@ -85,7 +85,7 @@ def _forward(
     y = empty((steps, batch, hidden), x.dtype, x.device)
     states = empty((steps + 1, batch, hidden), x.dtype, x.device)
     cells = empty(states.shape, x.dtype, x.device) if cell.gates > 1 else None
-    carried = [(states, h0), (cells, c0)] if cell is _LSTM else [(states, h0)]
+    carried = [(states, h0), (cells, c0)] if cell is LSTM else [(states, h0)]
     first, last = (steps, 0) if reverse else (0, steps)
     for slots, initial in carried:
         launch("copy", (slots[first],), (0 if initial is None else initial,))  # type: ignore[index]
@@ -108,7 +108,7 @@ def _backward(context: Any, dy: Tensor, *dstates: Tensor) -> tuple[Tensor | None
     gates, states, *_ = saved
     wants_x, wants_ih, wants_hh, wants_bias_ih, wants_bias_hh, *_ = context.needs_input_grad
     dprojected = empty(gates.shape, x.dtype, x.device)
-    drecurrent = empty(gates.shape, x.dtype, x.device) if context.cell is _GRU else None
+    drecurrent = empty(gates.shape, x.dtype, x.device) if context.cell is GRU else None
     dh, dc, *_ = *(copy_of(contiguous(gradient)) for gradient in dstates), None
     launch(
         "recurrence_gradient",
@@ -131,6 +131,30 @@ def _backward(context: Any, dy: Tensor, *dstates: Tensor) -> tuple[Tensor | None
     )
 
 
+def cell_step(
+    cell: Cell,
+    inputs: Tensor,
+    recurrent: Tensor,
+    states: list[Tensor],
+    new_weight: Tensor | None = None,
+) -> list[Tensor]:
+    """The next states, from the products with the input and with h. `RESET_FIRST` has a weight."""
+    h, hidden = states[0], states[0].shape[-1]
+    if cell is LSTM:
+        admit, forget, new, emit = split(inputs + recurrent, 4, -1)
+        c = table.sigmoid(forget) * states[1] + table.sigmoid(admit) * table.tanh(new)
+        return [table.sigmoid(emit) * table.tanh(c), c]
+    if cell.name != "gru":
+        return [(table.relu if cell is RNNS["relu"] else table.tanh)(inputs + recurrent)]
+    gates, new = split(inputs, [2 * hidden], -1)
+    reset, update = split(table.sigmoid(gates + recurrent[..., : 2 * hidden]), 2, -1)
+    if new_weight is None:
+        new = table.tanh(new + reset * recurrent[..., 2 * hidden :])
+    else:
+        new = table.tanh(new + linear(reset * h, new_weight))
+    return [new + update * (h - new)]
+
+
 def _composite(
     x: Tensor,
     weight_ih: Tensor,
@@ -146,32 +170,19 @@ def _composite(
     (steps, batch, _), hidden = x.shape, weight_hh.shape[1]
     states = [
         zeros((batch, hidden), x.dtype, device=x.device) if initial is None else initial
-        for initial in ((h0, c0) if cell is _LSTM else (h0,))
+        for initial in ((h0, c0) if cell is LSTM else (h0,))
     ]
     if lengths is not None:
         lengths = checked_ids(lengths, steps + 1, _bad_length(cell, steps))
     projected = linear(_without_padding(x, lengths), weight_ih, bias_ih)
+    new_weight = None
     if cell is RESET_FIRST:
         projected = projected if bias_hh is None else projected + bias_hh
         (weight_hh, new_weight), bias_hh = split(weight_hh, [2 * hidden]), None
     outputs = []
     for step, inputs in list(enumerate(projected))[:: -1 if reverse else 1]:
-        h = states[0]
-        recurrent = linear(h, weight_hh, bias_hh)
-        if cell is _LSTM:
-            admit, forget, new, emit = split(inputs + recurrent, 4, 1)
-            c = table.sigmoid(forget) * states[1] + table.sigmoid(admit) * table.tanh(new)
-            updated = [table.sigmoid(emit) * table.tanh(c), c]
-        elif cell.name == "gru":
-            gates, new = split(inputs, [2 * hidden], 1)
-            reset, update = split(table.sigmoid(gates + recurrent[:, : 2 * hidden]), 2, 1)
-            if cell is RESET_FIRST:
-                new = table.tanh(new + linear(reset * h, new_weight))
-            else:
-                new = table.tanh(new + reset * recurrent[:, 2 * hidden :])
-            updated = [new + update * (h - new)]
-        else:
-            updated = [(table.relu if cell is RNNS["relu"] else table.tanh)(inputs + recurrent)]
+        recurrent = linear(states[0], weight_hh, bias_hh)
+        updated = cell_step(cell, inputs, recurrent, states, new_weight)
         if lengths is None:
             outputs.append(updated[0])
             states = updated
@@ -261,7 +272,7 @@ def gru(
 ) -> tuple[Tensor, Tensor]:
     """The gates are reset, update and new. `linear_before_reset` is ONNX's; PyTorch's is True."""
     operands = weight_ih, weight_hh, bias_ih, bias_hh, h0, None
-    y, h = _run(_GRU if linear_before_reset else RESET_FIRST, x, operands, lengths, reverse)
+    y, h = _run(GRU if linear_before_reset else RESET_FIRST, x, operands, lengths, reverse)
     return y, h
 
 
@@ -278,5 +289,5 @@ def lstm(
     reverse: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gates are input, forget, cell and output."""
-    y, h, c = _run(_LSTM, x, (weight_ih, weight_hh, bias_ih, bias_hh, h0, c0), lengths, reverse)
+    y, h, c = _run(LSTM, x, (weight_ih, weight_hh, bias_ih, bias_hh, h0, c0), lengths, reverse)
     return y, h, c

@@ -1,9 +1,9 @@
-"""Changing the size of signals and images, by PyTorch's rules."""
+"""Changing the size of signals, images and volumes, by PyTorch's rules."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,14 +11,24 @@ from cysinga._core import Tensor
 from cysinga._engine.op import composite
 from cysinga._ops.arguments import Shape, ShapeLike, float32, require_floats, require_tensor
 from cysinga._ops.copies import clone
-from cysinga._ops.spatial import LAYOUTS, take_pixels
+from cysinga._ops.pooling import adaptive_pool
+from cysinga._ops.spatial import LAYOUTS, separably, take_pixels
 from cysinga._ops.taps import Taps, resample, unchanged
 from cysinga._utils.validate import per_axis, real_number
 
-Mode = Literal["nearest", "nearest-exact", "linear", "bilinear"]
+Mode = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "area"]
 Factors = float | Sequence[float]
 
-_AXES_OF_MODE = {"nearest": (1, 2), "nearest-exact": (1, 2), "linear": (1,), "bilinear": (2,)}
+_ANY_AXES = 1, 2, 3
+_AXES_OF_MODE = {
+    "nearest": _ANY_AXES,
+    "nearest-exact": _ANY_AXES,
+    "linear": (1,),
+    "bilinear": (2,),
+    "trilinear": (3,),
+    "bicubic": (2,),
+    "area": _ANY_AXES,
+}
 
 
 def check_settings(
@@ -28,8 +38,8 @@ def check_settings(
         raise ValueError(f"{name}: give either size or scale_factor")
     if not isinstance(mode, str) or mode not in _AXES_OF_MODE:
         raise ValueError(f"{name}: mode must be one of {', '.join(_AXES_OF_MODE)}, not {mode!r}")
-    if align_corners and mode.startswith("nearest"):
-        raise ValueError(f"{name}: align_corners is for the linear modes, not for {mode!r}")
+    if align_corners and mode.startswith(("nearest", "area")):
+        raise ValueError(f"{name}: align_corners is for the linear and cubic modes, not {mode!r}")
 
 
 def scale_factors(name: str, scale_factor: Factors) -> tuple[float, ...]:
@@ -47,13 +57,14 @@ def interpolate(
     mode: Mode = "nearest",
     align_corners: bool = False,
 ) -> Tensor:
-    """Resize (batch, channels, length) or (batch, channels, height, width), without antialiasing.
+    """Resize (batch, channels, ...) with one, two or three spatial axes, without antialiasing.
 
     Args:
         size: The new length of each spatial axis, or one for all.
         scale_factor: In place of `size`, what multiplies each length. The product is rounded down.
         mode: "nearest" takes the pixel under a new pixel's first corner, and "nearest-exact" that
-            under its centre; both keep any dtype. "linear" is for signals, "bilinear" for images.
+            under its centre; both keep any dtype. "linear" is for signals, "bilinear" and
+            "bicubic" for images, and "trilinear" for volumes. "area" is an adaptive average pool.
         align_corners: Whether the centres of the first and last pixels stay in place, rather than
             their outer edges.
 
@@ -74,8 +85,10 @@ def interpolate(
     sizes, steps = _sizes_and_steps(name, lengths, size, scale_factor)
     if sizes == lengths:
         return clone(x)
-    if mode.endswith("linear"):
+    if not mode.startswith("nearest"):
         require_floats(name, x=x)
+    if mode == "area":
+        return adaptive_pool("avg", len(sizes), x, sizes)
     return resize(x, sizes, steps, mode, bool(align_corners))
 
 
@@ -84,6 +97,8 @@ def resize(x: Tensor, sizes: Shape, steps: list[float], mode: Mode, align_corner
     taps = [
         _taps(*along, mode, align_corners) for along in zip(x.shape[2:], sizes, steps, strict=True)
     ]
+    if x._is_float and len(taps) == 3:
+        return separably(x, lambda x: resample(x, taps[1:]), lambda x: resample(x, taps[:1]))
     if x._is_float:
         return resample(x, taps)
     for axis, along in enumerate(taps, 2):
@@ -112,13 +127,29 @@ def _taps(old: int, new: int, step: float, mode: Mode, align_corners: bool) -> T
     if new == old:
         return unchanged(old)
     numbers = np.arange(new)
+    centres = (
+        numbers * (old - 1) / max(new - 1, 1) if align_corners else (numbers + 0.5) * step - 0.5
+    )
+    if mode == "bicubic":
+        sources = np.floor(centres) + np.arange(-1, 3)[:, None]
+        return Taps(new, old, numbers, sources, cubic_weights(centres % 1))
     if mode.endswith("linear"):
-        centres = np.clip((numbers + 0.5) * step - 0.5, 0, old - 1)
-        places = numbers * (old - 1) / max(new - 1, 1) if align_corners else centres
-        shares, before = np.modf(places)
+        shares, before = np.modf(np.clip(centres, 0, old - 1))
         return Taps(new, old, numbers, [before, before + 1], [1 - shares, shares])
     if new >= old and step == 1 / (new // old):
         return Taps(new, old, numbers, numbers // (new // old), 1)
     # In float32, as in PyTorch: the rounding decides which side of a border a pixel takes.
     places = numbers.astype(float32) + np.float32(0.5 if mode == "nearest-exact" else 0)
     return Taps(new, old, numbers, places * np.float32(step), 1)
+
+
+def cubic_weights(share: Any) -> list[Any]:
+    """Of the four pixels around a place that is `share` past the second. Keys's a is -0.75."""
+
+    def near(distance: Any) -> Any:
+        return (1.25 * distance - 2.25) * distance * distance + 1
+
+    def far(distance: Any) -> Any:
+        return ((3.75 - 0.75 * distance) * distance - 6) * distance + 3
+
+    return [far(share + 1), near(share), near(1 - share), far(2 - share)]

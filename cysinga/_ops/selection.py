@@ -173,7 +173,7 @@ def put_in_place(x: Tensor, values: Tensor, selection: Selection, *indices: Tens
     return selection.put("put", x, clone(values) if values._overlaps(x) else values, indices)
 
 
-def _values_for(selection: Selection, target: Tensor, values: Operand) -> Tensor:
+def values_for(selection: Selection, target: Tensor, values: Operand) -> Tensor:
     value = as_value(selection.name, values, target.dtype, target.device)
     if not isinstance(value, Tensor):
         return full((), value, target.dtype, device=target.device)
@@ -182,7 +182,7 @@ def _values_for(selection: Selection, target: Tensor, values: Operand) -> Tensor
 
 def put(target: Tensor, values: Operand, selection: Selection, indices: tuple[Tensor, ...]) -> None:
     check_writable(selection.name, target)
-    source = _values_for(selection, target, values)
+    source = values_for(selection, target, values)
     if is_grad_enabled() and (target.requires_grad or source.requires_grad):
         assign(selection.name, target, PUT(target, source, selection, *indices))
     else:
@@ -196,7 +196,7 @@ def as_indices(name: str, indices: Operand, x: Tensor) -> Tensor:
     return index
 
 
-def _along_axis(name: str, x: Tensor, indices: Operand, axis: int) -> tuple[Selection, Tensor]:
+def along_axis(name: str, x: Tensor, indices: Operand, axis: int) -> tuple[Selection, Tensor]:
     require_tensor(name, x)
     axis, index = one_axis(name, axis, x.ndim), as_indices(name, indices, x)
     if index.ndim != x.ndim:
@@ -221,16 +221,20 @@ def gather(x: Tensor, indices: Operand, axis: int) -> Tensor:
         >>> x.gather([[2], [0]], 1).tolist()
         [[2], [3]]
     """
-    return GATHER(x, *_along_axis("gather", x, indices, axis))
+    return GATHER(x, *along_axis("gather", x, indices, axis))
+
+
+def addends_for(selection: Selection, x: Tensor, values: Operand) -> Tensor:
+    if not x._is_float and as_tensor(selection.name, values)._is_float:
+        raise TypeError(f"{selection.name}: floats cannot go into a {x.dtype} tensor")
+    return values_for(selection, x, values)
 
 
 @method
 def scatter_add(x: Tensor, indices: Operand, values: Operand, axis: int) -> Tensor:
     """A copy of `x` with `values` added at the places that `gather` would read. Repeats add up."""
-    selection, index = _along_axis("scatter_add", x, indices, axis)
-    if not x._is_float and as_tensor("scatter_add", values)._is_float:
-        raise TypeError(f"scatter_add: floats cannot be added into a {x.dtype} tensor")
-    return SCATTER_ADD(x, _values_for(selection, x, values), selection, index)
+    selection, index = along_axis("scatter_add", x, indices, axis)
+    return SCATTER_ADD(x, addends_for(selection, x, values), selection, index)
 
 
 @method
@@ -240,10 +244,14 @@ def take(x: Tensor, indices: Operand, axis: int | None = None) -> Tensor:
     return take_along("take", x, as_indices("take", indices, x), axis)
 
 
-def take_along(name: str, x: Tensor, index: Tensor, axis: int) -> Tensor:
+def whole_slices(name: str, x: Tensor, index: Tensor, axis: int) -> tuple[Selection, Tensor]:
     carried = (*range(axis), *[None] * index.ndim, *range(axis + 1, x.ndim))
     selection = Selection(name, replaced(x.shape, axis, *index.shape), carried, ((axis,),), (axis,))
-    return TAKE(x, selection, reshape(index, index.shape + (1,) * (x.ndim - axis - 1)))
+    return selection, reshape(index, index.shape + (1,) * (x.ndim - axis - 1))
+
+
+def take_along(name: str, x: Tensor, index: Tensor, axis: int) -> Tensor:
+    return TAKE(x, *whole_slices(name, x, index, axis))
 
 
 @primitive("nonzero")

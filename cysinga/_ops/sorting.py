@@ -2,17 +2,29 @@
 
 from typing import Literal
 
+import numpy as np
+
 from cysinga._core import Tensor, empty, launch
-from cysinga._engine.op import primitive
+from cysinga._engine.op import hinted, primitive
 from cysinga._ops import table
-from cysinga._ops.arguments import Operand, bool_, float64, float_for, int64, method, require_tensor
+from cysinga._ops.arguments import (
+    Operand,
+    bool_,
+    float64,
+    float_for,
+    int64,
+    method,
+    replaced,
+    require_tensor,
+)
+from cysinga._ops.checks import require_none
 from cysinga._ops.copies import as_type, contiguous
-from cysinga._ops.creation import ones_like, zeros
+from cysinga._ops.creation import full, ones_like, zeros
 from cysinga._ops.exchange import as_tensor
 from cysinga._ops.pointwise import where
 from cysinga._ops.selection import gather, take
-from cysinga._ops.views import along_one_axis, flatten, narrow, reshape, squeeze, swapaxes
-from cysinga._utils.validate import whole_number
+from cysinga._ops.views import along_one_axis, flatten, moveaxis, narrow, reshape, squeeze, swapaxes
+from cysinga._utils.validate import real_number, whole_number
 
 
 @primitive("argsort")
@@ -57,6 +69,7 @@ def topk(
     return gather(x, indices.clone(), axis), indices
 
 
+@hinted
 def median(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The middle value, or the mean of the middle two, or NaN if any is. Integers give float32."""
     lines, along = along_one_axis("median", x, axis)
@@ -70,6 +83,63 @@ def median(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Ten
     if not keepdims:
         return squeeze(result, along)
     return reshape(result, (1,) * x.ndim) if axis is None else result
+
+
+@method
+def quantile(
+    x: Tensor,
+    q: Operand,
+    axis: int | None = None,
+    *,
+    method: Literal["linear", "lower", "higher", "nearest", "midpoint"] = "linear",
+    keepdims: bool = False,
+) -> Tensor:
+    """The value that a fraction `q` of the others lie below, or NaN if any is, as in NumPy.
+
+    Several fractions give a new first axis. Integers give float32.
+
+    Args:
+        method: What is taken between two values.
+
+    Example:
+        >>> tensor.arange(5.0).quantile([0.5, 0.625]).tolist()
+        [2.0, 2.5]
+    """
+    lines, along = along_one_axis("quantile", x, axis)
+    if not (length := lines.shape[along]):
+        raise ValueError(f"quantile: shape {x.shape} has no elements along axis {axis}")
+    if method not in ("linear", "lower", "higher", "nearest", "midpoint"):
+        raise ValueError(f"quantile: there is no method {method!r}")
+    fractions = _fractions(q, x)
+    places = fractions * (length - 1)
+    places = table.round(places) if method == "nearest" else places
+    low = table.ceil(places) if method == "higher" else table.floor(places)
+    high = low if method == "lower" else table.ceil(places)
+    lines = moveaxis(lines, along, -1)
+    order = first_indices(lines, lines.ndim - 1, length, False)
+
+    def at(ranks: Tensor) -> Tensor:
+        chosen = gather(lines, take(order, as_type(flatten(ranks), int64), -1), -1)
+        return as_type(chosen, float64)
+
+    below, above, last = at(low), at(high), at(full((), length - 1, device=x.device))
+    share = 0.5 if method == "midpoint" else flatten(places - low)
+    result = where(flatten(low == high), below, below + (above - below) * share)
+    result = moveaxis(as_type(where(table.isnan(last), last, result), float_for(x.dtype)), -1, 0)
+    kept = (1,) * x.ndim if axis is None else replaced(x.shape, along, 1)
+    return reshape(result, fractions.shape + (kept if keepdims else result.shape[1:]))
+
+
+def _fractions(q: Operand, x: Tensor) -> Tensor:
+    if not isinstance(q, Tensor):  # as fills, which a recording can hold
+        numbers = [real_number("quantile", "q", each) for each in np.ravel(np.asarray(q)).tolist()]
+        filled = zeros(len(numbers), float64, device=x.device)
+        for place, number in enumerate(numbers):
+            filled[place] = number
+        q = reshape(filled, np.shape(np.asarray(q)))
+    outside = ~((q >= 0) & (q <= 1))
+    require_none(outside, lambda _: ValueError("quantile: q must be from 0 to 1"))
+    return where(outside, 0, as_type(q, float64))
 
 
 def unique(x: Tensor) -> Tensor:
@@ -92,10 +162,15 @@ def searchsorted(
         raise ValueError(f"searchsorted: side must be 'left' or 'right', not {side!r}")
     floats = ordered.dtype if ordered._is_float else float64
     wanted = as_tensor("searchsorted", values, ordered.device, floats)
-    places, length = zeros(wanted.shape, int64, device=ordered.device), len(ordered)
+    return reshape(bisect(ordered.detach(), flatten(wanted), side), wanted.shape)
+
+
+def bisect(ordered: Tensor, wanted: Tensor, side: str) -> Tensor:
+    """`searchsorted` along the last axis of both."""
+    places, length = zeros(wanted.shape, int64, device=ordered.device), ordered.shape[-1]
     for bit in reversed(range(length.bit_length())):
         further = table.minimum(places + 2**bit, length)
-        passed = take(ordered.detach(), further - 1)
+        passed = gather(ordered, further - 1, -1)
         goes_on = _before(passed, wanted) if side == "left" else ~_before(wanted, passed)
         places = where(goes_on, further, places)
     return places

@@ -139,6 +139,16 @@ logistic_loss = ternary("logistic_loss",
                         "g * ((1 - b) * sigmoid(a) - b * c * sigmoid(-a))",
                         "g * ((c - 1) * log1p(exp(-fabs(a))) - a * (a > 0 ? 1 : c))",
                         "g * b * (log1p(exp(-fabs(a))) - (a > 0 ? 0 : a))")
+# Of the probability a and the target b. As in PyTorch, it and its gradient stay finite at 0 and 1.
+log_loss = binary("log_loss",
+                  "(b - 1) * (a == 1 ? -100 : log1p(-a)) - b * (log(a) < -100 ? -100 : log(a))",
+                  "g * (a - b) / (a * (1 - a) < (T)1e-12 ? (T)1e-12 : a * (1 - a))",
+                  "g * ((a == 1 ? -100 : log1p(-a)) - (log(a) < -100 ? -100 : log(a)))")
+# A term of the Kullback-Leibler divergence, of the logarithm a from b, or from exp(b).
+divergence = binary("divergence", "b == 0 ? 0 : b * (log(b) - a)", "-g * b",
+                    "b == 0 ? 0 : g * (log(b) + 1 - a)")
+log_divergence = binary("log_divergence", "exp(b) == 0 ? 0 : exp(b) * (b - a)", "-g * exp(b)",
+                        "exp(b) == 0 ? 0 : g * exp(b) * (b + 1 - a)")
 
 # Comparisons and tests.
 equal = binary("equal", "a == b", rule="compare", operator="eq", doc="``a == b``.")

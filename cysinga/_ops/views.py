@@ -75,7 +75,9 @@ SLICE = Op("slice", shapes.sliced, _AmongZeros(shapes.sliced), kind="view")
 SQUEEZE = Op("squeeze", shapes.without_axes, _reshape_backward, kind="view")
 PERMUTE = Op("permute", shapes.permuted, _permute_backward, kind="view")
 BROADCAST = Op("broadcast", _broadcast, lambda dy, *_: dy, kind="view")
-FLIP: Op = Op("flip", _flip, lambda dy, _, axes: FLIP(dy, axes), kind="view")
+FLIP: "Op[[Tensor, Shape], Tensor]" = Op(
+    "flip", _flip, lambda dy, _, axes: FLIP(dy, axes), kind="view"
+)
 DIAGONAL = Op("diagonal", _diagonal, _AmongZeros(_diagonal), kind="view")
 
 

@@ -11,7 +11,18 @@ _Class = TypeVar("_Class", bound=type)
 
 # The first of these that the function takes is the one that was meant.
 _RENAMED = {
-    "dim": ("axis",),
+    **dict.fromkeys(("dim", "dims"), ("axis", "axes")),
+    "keepdim": ("keepdims",),
+    **dict.fromkeys(("unbiased", "correction"), ("ddof",)),
+    "start_dim": ("start",),
+    "end_dim": ("end",),
+    "index": ("indices",),
+    **dict.fromkeys(("src", "source"), ("values",)),
+    "interpolation": ("method",),
+    "p": ("ord",),
+    "diagonal": ("k",),
+    "shifts": ("shift",),
+    "size": ("shape",),
     "learning_rate": ("lr",),
     "params": ("parameters",),
     "rate": ("p",),
@@ -65,9 +76,18 @@ def init_with_hints(cls: _Class) -> _Class:
     return cls
 
 
-def _explanation(method: Callable[..., Any], count: int, named: Iterable[str], problem: str) -> str:
+def explain_keywords(function: Callable[..., Any], named: Iterable[str]) -> None:
+    """Raise if a plain function has not got one of these arguments."""
+    if set(named) - inspect.signature(function).parameters.keys():
+        explanation = _explanation(function, 0, named, "", skipped=0)
+        raise TypeError(f"{function.__name__}: {explanation}") from None
+
+
+def _explanation(
+    method: Callable[..., Any], count: int, named: Iterable[str], problem: str, skipped: int = 1
+) -> str:
     """For a call with `count` positional arguments, with self. `problem` is Python's message."""
-    _, *taken = inspect.signature(method).parameters.values()
+    taken = list(inspect.signature(method).parameters.values())[skipped:]
     names, spec = [parameter.name for parameter in taken], inspect.getfullargspec(method)
     if not spec.varkw and (given := next((name for name in named if name not in names), None)):
         meant = next((name for name in _RENAMED.get(given, ()) if name in names), None)
@@ -91,3 +111,28 @@ def module_getattr(module: str, instead: Mapping[str, str]) -> Callable[[str], N
         raise AttributeError(message)
 
     return missing
+
+
+class Instead:
+    """In a class, an attribute that it does not have, and says so with what to use."""
+
+    def __init__(self, name: str, ours: str) -> None:
+        self._name, self._ours = name, ours
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        message = f"{owner.__name__} has no attribute {self._name!r}; use {self._ours}"
+        raise AttributeError(message, name="")
+
+
+def attribute_hints(instead: Mapping[str, str]) -> dict[str, Any]:
+    """Members for a class. A ``__getattr__`` would slow every other attribute."""
+    hints = {name: Instead(name, ours) for names, ours in instead.items() for name in names.split()}
+
+    def listed(instance: object) -> list[str]:
+        return [
+            name
+            for name in object.__dir__(instance)
+            if hasattr(type(instance), name) or name not in hints
+        ]
+
+    return hints | {"__dir__": listed}

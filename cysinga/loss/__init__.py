@@ -10,7 +10,9 @@ from cysinga._engine.observer import unobserved
 from cysinga._io.config import saveable
 from cysinga._ops import losses, table
 from cysinga._ops.arguments import finfo
+from cysinga._ops.checks import require_none
 from cysinga._ops.classification import as_rows
+from cysinga._ops.ctc import ctc_loss
 from cysinga._utils import validate
 from cysinga._utils.hints import module_getattr
 from cysinga.device import Device
@@ -18,16 +20,22 @@ from cysinga.loss._base import BuiltInCriterion, Sums, class_settings, count_of
 from cysinga.tensor import Tensor
 
 __all__ = [
+    "CTC",
     "L1",
     "MSE",
+    "NLL",
+    "BinaryCrossEntropy",
     "BinaryCrossEntropyWithLogits",
     "CrossEntropy",
     "Huber",
+    "KLDivergence",
+    "SmoothL1",
     "SoftmaxCrossEntropy",
     "SquaredError",
 ]
 
 _Reduction = Literal["mean", "none"]
+_NOT_LOGARITHMS = "{}: outputs above 0 are not log-probabilities; end the model in a LogSoftmax"
 
 
 class _Loss(BuiltInCriterion):
@@ -171,6 +179,110 @@ class CrossEntropy(_CrossEntropy):
 
 
 @saveable
+class NLL(_CrossEntropy):
+    """``-sum(t * x)`` per sample, for log-probabilities `x` of shape (batch, classes).
+
+    Targets and arguments are as for SoftmaxCrossEntropy, which is a LogSoftmax layer and this.
+
+    Example:
+        >>> loss.NLL()(tensor.from_numpy([[-0.5, -1.0]]), tensor.from_numpy([1])).item()
+        1.0
+    """
+
+    name = "nll"
+
+    def _logarithms(self, scores: Tensor) -> Tensor:
+        require_none(scores.detach() > 0, lambda _: ValueError(_NOT_LOGARITHMS.format("NLL")))
+        return scores
+
+
+@saveable
+class KLDivergence(_Loss):
+    """``sum(t * (log(t) - x))`` per sample, for log-probabilities `x` and probabilities `t`.
+
+    The shapes must be equal. Its mean is PyTorch's "batchmean".
+
+    Args:
+        log_target: Whether the targets are logarithms too.
+        reduction: "mean" for the mean over the batch, or "none" for a value per sample.
+
+    Example:
+        >>> even, targets = tensor.zeros((1, 2)).log_softmax(), tensor.from_numpy([[1.0, 0.0]])
+        >>> round(loss.KLDivergence()(even, targets).item(), 3)
+        0.693
+    """
+
+    name = "kl_divergence"
+
+    def __init__(self, *, log_target: bool = False, reduction: _Reduction = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self.log_target = validate.flag(self._title, "log_target", log_target)
+
+    def _compute(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:
+        terms = losses.divergences(self._title, outputs, targets, self.log_target)
+        problem = _NOT_LOGARITHMS.format(self._title)
+        require_none(outputs.detach() > 0, lambda _: ValueError(problem))
+        return self._mean_of(tensor.sum(terms, _sample(terms)))
+
+
+@saveable
+class CTC(_Loss):
+    """`functional.ctc_loss` per label, for scores (batch, steps, classes), raw or after LogSoftmax.
+
+    Targets are (batch, longest) labels, padded at the end with the blank or with a negative number.
+    Every step counts.
+
+    Args:
+        blank: The class that stands for no label.
+        zero_infinity: Whether a target that is too long for the steps costs 0, and not infinity.
+        reduction: "mean" for the mean over the batch, or "none" for a value per sample.
+
+    Example:
+        >>> round(loss.CTC()(tensor.zeros((1, 2, 2)), tensor.from_numpy([[1, 0]])).item(), 3)
+        0.288
+    """
+
+    name = "ctc"
+
+    def __init__(
+        self, blank: int = 0, *, zero_infinity: bool = False, reduction: _Reduction = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.blank = validate.integer(self._title, "blank", blank, minimum=0)
+        self.zero_infinity = validate.flag(self._title, "zero_infinity", zero_infinity)
+
+    def _compute(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:
+        if outputs.ndim != 3 or targets.ndim != 2 or len(outputs) != len(targets):
+            raise ValueError(
+                f"{self._title}: scores of shape {outputs.shape} and targets of shape "
+                f"{targets.shape} are not (batch, steps, classes) and (batch, longest)"
+            )
+        lengths = ((targets >= 0) & (targets != self.blank)).sum(1)
+        steps = tensor.full_like(lengths, outputs.shape[1])
+        log_probs = outputs.log_softmax().swapaxes(0, 1)
+        each = ctc_loss(log_probs, targets, steps, lengths, self.blank, "none", self.zero_infinity)
+        return self._mean_of(each / lengths.clip(1))
+
+
+@saveable
+class BinaryCrossEntropy(_Loss):
+    """``mean(-t * log(x) - (1 - t) * log(1 - x))`` per sample, for probabilities `x`.
+
+    BinaryCrossEntropyWithLogits is quicker and more exact than a Sigmoid layer followed by this.
+
+    Example:
+        >>> probabilities, targets = tensor.full((2, 1), 0.5), tensor.from_numpy([[0.0], [1.0]])
+        >>> round(loss.BinaryCrossEntropy()(probabilities, targets).item(), 3)
+        0.693
+    """
+
+    name = "binary_cross_entropy"
+
+    def _compute(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:
+        return self._mean_of(losses.binary_cross_entropies(self._title, outputs, targets))
+
+
+@saveable
 class BinaryCrossEntropyWithLogits(_WeightedLoss):
     """``mean(-pos_weight * t * log(sigmoid(x)) - (1 - t) * log(1 - sigmoid(x)))`` per sample.
 
@@ -283,15 +395,39 @@ class Huber(_Loss):
         return self._mean_of(table.huber(differences, self.delta))
 
 
+@saveable
+class SmoothL1(_Loss):
+    """`Huber` with a `delta` of `beta`, divided by `beta`: its slope is 1 for large differences.
+
+    Example:
+        >>> outputs, targets = tensor.from_numpy([[1.0], [10.0]]), tensor.zeros((2, 1))
+        >>> loss.SmoothL1(2, reduction="none")(outputs, targets).tolist()
+        [0.25, 9.0]
+    """
+
+    name = "smooth_l1"
+
+    def __init__(self, beta: float = 1.0, *, reduction: _Reduction = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self.beta = validate.real(self._title, "beta", beta)
+
+    def _compute(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:
+        return self._mean_of(losses.smooth_distances(self._title, outputs, targets, self.beta))
+
+
 if not TYPE_CHECKING:  # a type checker would take this to mean that any name exists
     __getattr__ = module_getattr(
         __name__,
         {
-            "CrossEntropyLoss NLLLoss": "SoftmaxCrossEntropy",
+            "CrossEntropyLoss": "SoftmaxCrossEntropy",
+            "NLLLoss": "NLL",
+            "KLDivLoss": "KLDivergence",
+            "CTCLoss": "CTC",
             "BCEWithLogitsLoss": "BinaryCrossEntropyWithLogits",
-            "BCELoss BinaryCrossEntropy": "BinaryCrossEntropyWithLogits, without the last sigmoid",
+            "BCELoss": "BinaryCrossEntropy",
             "MSELoss MeanSquaredError": "MSE",
             "L1Loss MeanAbsoluteError": "L1",
-            "HuberLoss SmoothL1Loss": "Huber",
+            "HuberLoss": "Huber",
+            "SmoothL1Loss": "SmoothL1",
         },
     )

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from cysinga import autograd, functional, graph, metric, opt, tensor
+from cysinga import autograd, functional, graph, linalg, metric, opt, tensor
 from cysinga._backends.cpu import runtime
 from cysinga._backends.cuda import kernels  # noqa: F401
 from cysinga._backends.cuda.launcher import PLANNERS, Launch, Options, Plan
@@ -62,6 +62,15 @@ def use_every_kernel(dtype):
         recurrence.lstm(leaf(2, 3, 4), leaf(8, 4), leaf(8, 2), leaf(8), leaf(8), lengths=[2] * 3)[
             0
         ],
+        functional.dropout(rows),
+        functional.grid_sample(images, leaf(2, 3, 3, 2)),
+        functional.ctc_loss(leaf(4, 1, 3), [[1]], [4], [1]),
+        *(rows.scatter(ids[:, None], rows, 0, reduce=how) for how in ("prod", "amax", "amin")),
+        *(
+            factorize(leaf(3, 3))[0]
+            for factorize in (linalg.inv, linalg.qr, linalg.svd, linalg.eigh)
+        ),
+        linalg.det(linalg.cholesky(rows @ rows.T)),
         rows[ids],
         rows[rows > 0],
     ]

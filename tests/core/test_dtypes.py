@@ -27,10 +27,11 @@ def test_a_row_agrees_with_numpy_safetensors_and_onnx(row):
 
 
 def test_python_and_the_operations_promote_alike():
-    chain = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+    chain = ["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
     for a, b in itertools.product(DTYPES, repeat=2):
         expected = max(a.name, b.name, key=chain.index)
         expected = "float32" if {a.name, b.name} == {"float16", "bfloat16"} else expected
+        expected = "int32" if {a.name, b.name} == {"uint8", "int8"} else expected
         assert promote_types(a, b) == (tensor.ones(1, a) + tensor.ones(1, b)).dtype == expected
 
 

@@ -94,7 +94,7 @@ def test_a_case_replays_as_it_runs(case):
 
 
 IMAGES, VECTOR = (3, 6, 7, 8), (6,)
-SIGNALS = (2, 6, 9)
+SIGNALS, VOLUMES = (2, 6, 9), (2, 6, 4, 5, 3)
 # Those that take more than one batch of images.
 FUNCTIONS = {
     "avg_pool2d": (lambda x: functional.avg_pool2d(x, 3, 2, 1, True), IMAGES),
@@ -159,8 +159,38 @@ FUNCTIONS = {
         SIGNALS,
     ),
     **{
-        n: (getattr(functional, n), SIGNALS, SIGNALS) for n in ("huber_loss", "l1_loss", "mse_loss")
+        n: (getattr(functional, n), SIGNALS, SIGNALS)
+        for n in ("huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss", "cosine_similarity")
     },
+    **{
+        n: (lambda x, n=n: getattr(functional, n)(x, 2), VOLUMES)
+        for n in ("adaptive_avg_pool3d", "adaptive_max_pool3d", "avg_pool3d", "max_pool3d")
+    },
+    **{
+        n: (getattr(functional, n), VOLUMES, (6, 6, 2, 3, 2), VECTOR)
+        for n in ("conv3d", "conv_transpose3d")
+    },
+    "affine_grid": (lambda theta: functional.affine_grid(theta, (2, 1, 4, 5)), (2, 2, 3)),
+    "binary_cross_entropy": (
+        lambda x, t: functional.binary_cross_entropy(x.sigmoid(), t.sigmoid()),
+        SIGNALS,
+        SIGNALS,
+    ),
+    "ctc_loss": (
+        lambda x, t: functional.ctc_loss(
+            x.log_softmax(), t.argmax(2) + 1, 7 - t[:, 0].argmax(1) // 2, t[:, 1].argmax(1)
+        ),
+        (7, 2, 5),
+        (2, 3, 4),
+    ),
+    "dropout3d": (functional.dropout3d, VOLUMES),
+    "fold": (lambda x: functional.fold(x, (4, 5), (2, 3)), SIGNALS),
+    "grid_sample": (functional.grid_sample, IMAGES, (3, 4, 5, 2)),
+    "kl_div": (lambda x, t: functional.kl_div(x, t.softmax()), SIGNALS, SIGNALS),
+    "nll_loss": (lambda x, t: functional.nll_loss(x, t.argmax(1)), (5, 4), (5, 4)),
+    "pixel_shuffle": (lambda x: functional.pixel_shuffle(x, 2), (2, 8, 3, 4)),
+    "pixel_unshuffle": (lambda x: functional.pixel_unshuffle(x, 2), (2, 3, 6, 4)),
+    "unfold": (lambda x: functional.unfold(x, 3, 1, 1, 2), IMAGES),
 }
 
 

@@ -4,7 +4,9 @@ import numpy as np
 
 from cysinga import tensor
 
-DTYPES = tuple(map(np.dtype, ["bool", "uint8", "int32", "int64", "float16", "float32", "float64"]))
+DTYPES = tuple(
+    map(np.dtype, ["bool", "uint8", "int8", "int32", "int64", "float16", "float32", "float64"])
+)
 
 # These cross the edges of the CPU's tiles (1,024 elements), tasks (32,768) and parts (65,536).
 LARGE_SHAPES = (

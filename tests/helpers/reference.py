@@ -10,6 +10,8 @@ def result_type(*operands, floats=False):
     arrays = [x for x in operands if isinstance(x, np.ndarray)]
     numbers = [np.asarray(x).dtype.kind for x in operands if np.isscalar(x)]
     dtype = max((x.dtype for x in arrays), key=DTYPES.index, default=DTYPES[0])
+    if dtype == np.int8 and any(x.dtype == np.uint8 for x in arrays):
+        dtype = np.dtype("int32")
     if dtype.kind != "f" and (floats or "f" in numbers):
         return np.dtype("float32")
     return np.dtype("int64") if dtype.kind == "b" and "i" in numbers else dtype

@@ -313,7 +313,13 @@ def test_new_class_weights_reach_a_replayed_step(rng):
 @pytest.mark.parametrize("name", loss.__all__)
 def test_a_loss_keeps_nothing_when_evaluating(name):
     def cost():
-        return getattr(loss, name)()(functional.sigmoid(x), tensor.eye(3))
+        labels = tensor.from_numpy([1, 2, 1])
+        operands = {
+            "NLL": (x.log_softmax(), labels),
+            "KLDivergence": (x.log_softmax(), tensor.eye(3)),
+            "CTC": (x[:, None], labels[:, None]),
+        }
+        return getattr(loss, name)()(*operands.get(name, (x.sigmoid(), tensor.eye(3))))
 
     x = tensor.randn((3, 3), requires_grad=True)
     assert cost().requires_grad

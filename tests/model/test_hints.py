@@ -3,7 +3,7 @@
 import pytest
 
 import cysinga as cs
-from cysinga import callback, functional, layer, loss, opt
+from cysinga import callback, functional, layer, loss, opt, tensor
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,17 @@ from cysinga import callback, functional, layer, loss, opt
         (lambda: layer.ReLU().load_state_dict({}, strict=False), "to load a part"),
         (lambda: opt.AdamW(learning_rate=1), "^AdamW: .* write lr"),
         (lambda: opt.Step(1, step_size=3), "^Step: .* write steps"),
-        (lambda: opt.SGD([{"params": []}]), "lr_mult"),
+        (lambda: tensor.ones(2).sum(dim=0), r"^sum: .*'dim'; write axis. It takes \(x, axis"),
+        (lambda: tensor.ones(2).max(0, keepdim=True), "write keepdims"),
+        (lambda: tensor.ones(2).flatten(start_dim=0), "write start"),
+        (lambda: tensor.concatenate([], dim=1), "write axis"),
+        (lambda: functional.softmax(tensor.ones(2), dim=0), "write axis"),
+        (lambda: tensor.ones(2).sum("0"), "^sum: axis must be an integer"),
+        (lambda: tensor.ones(2).view(1, 2), r"use x.reshape"),
+        (lambda: layer.Linear(1, 1).weight.unsqueeze(0), r"^Parameter .* use x.expand_dims"),
+        (lambda: tensor.ones(2).float(), r"use x.as_type\(tensor.float32\)"),
+        (lambda: tensor.ones(2).numpy(), r"use tensor.to_numpy"),
+        (lambda: tensor.cat, "use concatenate$"),
         (lambda: opt.SGD(cs.FeedForwardNet([layer.Linear(2, 2)])), "Tensors, not Linear"),
         (lambda: callback.EarlyStopping(restore_best_weights=True), "KeepBest"),
         (lambda: cs.Model().fit(1, 2, validation_split=0.1), "^fit: .* write validation"),
@@ -72,3 +82,8 @@ def test_a_layer_of_your_own_may_use_those_names(fit, tmp_path):
         fit(net, epochs=epochs, checkpoint=tmp_path / "run", resume=True)
     assert net.frozen.frozen
     assert not net.unfreeze().frozen.frozen
+
+
+def test_hints_are_not_attributes():
+    assert not hasattr(tensor.ones(1), "view")
+    assert {"view", "reshape"} & set(dir(tensor.ones(1))) == {"reshape"}

@@ -1,12 +1,15 @@
 """Values and gradients of the functions, on drawn settings, where PyTorch is installed."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from network_calls import CALLS
 from numpy.testing import assert_allclose
 
-from cysinga import functional, tensor
+from cysinga import autograd, functional, tensor
 
 torch = pytest.importorskip("torch")
 
@@ -198,3 +201,40 @@ def test_losses_of_elements(reduction):
     name = "binary_cross_entropy_with_logits"
     compare(name, *operands, reduction=reduction)
     compare(name, *operands, reduction=reduction, pos_weight=np.array([0.5, 1, 4]))
+
+
+def derivatives(function, operands, grad, weights_for):
+    """The results, the gradients of a curved sum of them, and the gradients of one of those."""
+    found = function(*operands)
+    found = [list(found if isinstance(found, tuple) else [found])]
+    for _ in range(2):
+        total = sum((y / 4 + weights_for(y)).sin().sum() for y in found[-1] if y.requires_grad)
+        try:
+            gradients = grad(total, operands, create_graph=True, allow_unused=True)
+        except RuntimeError as error:
+            if len(found) == 2 and "not implemented" in str(error):  # PyTorch lacks a few
+                break
+            raise
+        found.append(
+            [x * 0 if dx is None else dx for x, dx in zip(operands, gradients, strict=True)]
+        )
+    return [np.asarray(y.detach()) for order in found for y in order]
+
+
+@pytest.mark.parametrize("call", [it for it in CALLS if it.peer], ids=lambda call: call.name)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_values_and_two_derivatives(call):
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal(shape) for shape in call.shapes]
+
+    def phases(y):
+        return np.arange(np.prod(y.shape, dtype=int), dtype=float).reshape(y.shape)
+
+    ours = [tensor.from_numpy(x, requires_grad=True) for x in arrays]
+    ours = derivatives(call.function, ours, autograd.grad, phases)
+    theirs = [torch.tensor(x, requires_grad=True) for x in arrays]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        peer = partial(call.peer, torch)
+        theirs = derivatives(peer, theirs, torch.autograd.grad, lambda y: torch.tensor(phases(y)))
+    for found, expected in zip(ours[: len(theirs)], theirs, strict=True):
+        assert_allclose(found, expected, 0, 1e-9 * np.abs(expected).max(initial=1), strict=True)

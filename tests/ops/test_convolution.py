@@ -106,7 +106,7 @@ def test_denormals_are_flushed_only_inside_the_kernel():
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "options", "message"),
     [
-        ((3, 8, 8), (4, 3, 3, 3), {}, r"x must be .* not \(3, 8, 8\)"),
+        ((8, 8), (4, 3, 3, 3), {}, r"x must be .* not \(8, 8\)"),
         ((1, 3, 8, 8), (4, 3, 3), {}, "weight must be"),
         ((1, 3, 8, 8), (4, 2, 3, 3), {}, r"\(1, 3, 8, 8\) does not match .* \(4, 2, 3, 3\)"),
         ((1, 4, 8, 8), (3, 2, 3, 3), {"groups": 2}, "groups=2"),

@@ -36,7 +36,7 @@ def test_from_numpy_and_to_numpy_copy_any_strides_and_byte_order():
         assert not np.shares_memory(tensor.to_numpy(x), np.asarray(x))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int16", "uint32", "complex64", "object", "U1", "M8[s]"])
+@pytest.mark.parametrize("dtype", ["int16", "uint32", "complex64", "object", "U1", "M8[s]"])
 def test_from_numpy_refuses_other_dtypes(dtype):
     with pytest.raises(TypeError, match="from_numpy"):
         tensor.from_numpy(np.zeros(2, dtype))
@@ -199,12 +199,8 @@ def test_python_numbers():
     x = tensor.full((1, 1), 2.5)
     assert (x.item(), x.__float__(), x.__int__(), x.__bool__()) == (2.5, 2.5, 2, True)
     assert tensor.full((), 2**53 + 1).__index__() == 2**53 + 1
-    assert [type(tensor.ones((), dtype).item()) for dtype in DTYPES[::2]] == [
-        bool,
-        int,
-        float,
-        float,
-    ]
+    kinds = [type(tensor.ones((), dtype).item()) for dtype in DTYPES]
+    assert kinds == [bool, *[int] * 4, *[float] * 3]
     for convert in (bool, int, float, tensor.Tensor.item):
         for size in (0, 2):
             with pytest.raises(ValueError, match="shape"):

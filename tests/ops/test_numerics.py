@@ -101,7 +101,7 @@ def test_conversions_to_and_from_float16_round_as_numpy_does(variant):
             assert_matches(tensor.from_numpy(values).as_type("float16"), values.astype("float16"))
 
 
-@pytest.mark.parametrize("dtype", DTYPES[5:], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[-2:], ids=str)
 def test_exponentials_do_not_overflow(dtype, variant):
     x, expected = of([10000, 10001, 10002, 10003], dtype), [0.0321, 0.0871, 0.2369, 0.6439]
     for found in (x.softmax(), (-x).flip().softmax(), tensor.stack([x, x], 1).softmax(0)[:, 1]):
@@ -152,7 +152,7 @@ def test_mult_ignores_the_old_values_when_beta_is_zero():
     assert tensor.mult(of([[2]]), of([[3]]), alpha=2).tolist() == [[12]]
 
 
-@pytest.mark.parametrize("dtype", DTYPES[4:], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[-3:], ids=str)
 def test_odd_functions_keep_the_sign_of_zero(dtype, variant):
     zeros = of([0.0, -0.0] * 20, dtype)
     names = "sqrt expm1 log1p sin tan tanh erf sinh arcsin arctan round trunc ceil"
@@ -200,7 +200,7 @@ def largest_error(name, values):
 
 
 @pytest.mark.parametrize("name", ERRORS)
-@pytest.mark.parametrize("dtype", DTYPES[5:], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[-2:], ids=str)
 def test_the_error_of_the_math_functions(name, dtype, variant):
     if dtype == np.float64 and np.finfo(np.longdouble).nmant < 60:
         pytest.skip("no wider float to compare with")

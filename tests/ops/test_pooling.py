@@ -34,7 +34,7 @@ def test_max_pooling_keeps_nan_and_copes_with_minus_infinity(variant):
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
-        ((3, 8, 8), (2,), "x must be"),
+        ((8, 8), (2,), "x must be"),
         ((1, 3, 2, 8), (3,), "does not fit"),
         ((1, 3, 8, 8), (0,), "kernel_size"),
         ((1, 3, 8, 8), (2, 0), "stride"),

@@ -220,7 +220,7 @@ X, SIGNAL = from_numpy(IMAGES), from_numpy(IMAGES[..., 0])
         ("interpolate", (X, None, 0.1), ValueError, "the scaled size"),
         ("interpolate", (X, None, math.nan), ValueError, "positive and finite"),
         ("interpolate", (X, 4, None, "linear"), ValueError, "channels, length"),
-        ("interpolate", (X, 4, None, "nearest", True), ValueError, "linear modes"),
+        ("interpolate", (X, 4, None, "nearest", True), ValueError, "linear and cubic modes"),
         ("group_norm", (X, 2, SIGNAL[0, 0]), ValueError, r"weight of shape \(7,\)"),
         ("instance_norm", (X[..., :1, :1],), ValueError, "more than one value"),
         ("prelu", (X, X[0, 0, 0]), ValueError, "does not match the channels"),

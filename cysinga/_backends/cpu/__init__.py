@@ -11,7 +11,18 @@ from cysinga._backends.cpu.cores import allowed_cpus, usable_cores
 from cysinga._backends.cpu.device import CpuDevice
 from cysinga._utils.launchers import is_the_command, launch_of
 
-_KERNEL_MODULES = ("im2col", "loops", "matmul", "reduce", "select", "sequences", "strided")
+_KERNEL_MODULES = (
+    "ctc",
+    "grid_sample",
+    "im2col",
+    "lapack",
+    "loops",
+    "matmul",
+    "reduce",
+    "select",
+    "sequences",
+    "strided",
+)
 
 
 def _refuse(setting: str) -> NoReturn:

@@ -8,6 +8,8 @@ from cysinga._backends.cpu.strided cimport TASK, Tile, Tiling, cut_tiles, find_t
 from cysinga._launch cimport (
     CS_FLOAT32,
     CS_FLOAT64,
+    CS_INT32,
+    CS_INT64,
     cs_itemsize,
     cs_launch,
     cs_min,
@@ -26,7 +28,7 @@ ctypedef fused item:
     double
 
 cdef enum:
-    TAKE, PUT, PUT_ADD
+    TAKE, PUT, PUT_ADD, PUT_PROD, PUT_MAX, PUT_MIN
 cdef enum:
     DENSE, OFFSETS, PICKED
 
@@ -66,6 +68,15 @@ cdef void run_nonzero(cs_launch* launch) noexcept nogil:
         positions[place] = 0
 
 
+cdef inline item combined(item old, item new, int action) noexcept nogil:
+    if action == PUT_PROD:
+        return old * new
+    cdef bint wins = new > old if action == PUT_MAX else new < old
+    if item is float or item is double:
+        wins |= new != new
+    return new if wins else old
+
+
 cdef void move_row(
     item* dense, const int64_t* offsets, item* picked, const int64_t* strides, int64_t count,
     int action
@@ -79,9 +90,12 @@ cdef void move_row(
             memcpy(dense, picked, count * size)
         elif action == PUT:
             memcpy(picked, dense, count * size)
-        else:
+        elif action == PUT_ADD:
             for column in range(count):
                 picked[column] += dense[column]
+        else:
+            for column in range(count):
+                picked[column] = combined(picked[column], dense[column], action)
         return
     if action == TAKE and offset_stride == 1 and dense_stride == 1 and picked_stride == 0:
         for column in range(count):
@@ -93,8 +107,10 @@ cdef void move_row(
             dense[column * dense_stride] = picked[place]
         elif action == PUT:
             picked[place] = dense[column * dense_stride]
-        else:
+        elif action == PUT_ADD:
             picked[place] += dense[column * dense_stride]
+        else:
+            picked[place] = combined(picked[place], dense[column * dense_stride], action)
 
 
 cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
@@ -115,7 +131,7 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
         for _ in range(tile.rows):
             dense, picked, count = tile.data[DENSE], tile.data[PICKED], tile.columns
             offsets = <const int64_t*>tile.data[OFFSETS]
-            # Only a sum of floats needs more than the size: moves copy bits, and integers wrap.
+            # Only floats need more than the size: moves copy bits, and integers wrap.
             if dtype == CS_FLOAT32:
                 move_row(<float*>dense, offsets, <float*>picked, strides, count, action)
             elif dtype == CS_FLOAT64:
@@ -135,7 +151,7 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
 cdef void run_selection(cs_launch* launch) noexcept nogil:
     """Pair dense[p] with the element offsets[p] beyond picked[p].
 
-    take: dense <- picked, offsets. put and put_add: picked <- dense, offsets.
+    take: dense <- picked, offsets. put, put_add and the like: picked <- dense, offsets.
     ints: picked's strides, one for each axis of dense, and 0 along the indexed ones.
     """
     cdef Job job
@@ -162,3 +178,6 @@ register(b"nonzero", run_nonzero, b"lb")
 register(b"take", run_selection, b"TTl", None, NULL, 0, TAKE)
 register(b"put", run_selection, b"TTl", None, NULL, 0, PUT)
 register(b"put_add", run_selection, b"TTl", summable, NULL, 0, PUT_ADD)
+ordered = CS_INT32, CS_INT64, CS_FLOAT32, CS_FLOAT64
+for name, action in (b"put_prod", PUT_PROD), (b"put_max", PUT_MAX), (b"put_min", PUT_MIN):
+    register(name, run_selection, b"TTl", ordered, NULL, 0, action)

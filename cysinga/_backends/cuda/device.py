@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cysinga._backends.cuda import collectives, cublas, fusion, kernels  # noqa: F401
+from cysinga._backends.cuda import collectives, cublas, fusion, kernels, linalg  # noqa: F401
 from cysinga._backends.cuda.bridge import DeviceBridge
 from cysinga._backends.cuda.driver import Driver
 from cysinga._backends.cuda.launcher import (
@@ -86,6 +86,10 @@ class CudaDevice(DeviceBridge):
 
     def _fuse(self, nodes: list[Any]) -> list[Any]:
         return fusion.fuse(nodes, self)
+
+    def _linalg(self, kernel: str, outputs: Any, inputs: Any, ints: Any, fault: Any) -> None:
+        with self._driver:
+            linalg.run(kernel, outputs, inputs, ints, fault)
 
     def _communicator(self, group: Any) -> collectives.Communicator | None:
         return collectives.connect(self, group)

@@ -217,12 +217,12 @@ def test_the_quick_division_is_exact():
 def test_a_seed_gives_the_same_numbers_as_on_the_cpu(gpu, size):
     def draws(place):
         cs.seed(2**63 + 5)
-        exact = [tensor.rand(size, dtype, device=place) for dtype in DTYPES[4:]]
+        exact = [tensor.rand(size, dtype, device=place) for dtype in DTYPES[-3:]]
         exact += [tensor.randint(-3, 2**40, size, device=place)]
         exact += [tensor.randint(-(2**63), 2**63, size, device=place)]
         exact += [tensor.permutation(size, device=place)]
         exact += [functional.dropout(tensor.ones(size, device=place), 0.3)]
-        close = [tensor.Tensor(size, place, dtype).gaussian(1, 2) for dtype in DTYPES[5:]]
+        close = [tensor.Tensor(size, place, dtype).gaussian(1, 2) for dtype in DTYPES[-2:]]
         close += [tensor.Tensor(size, place).uniform(-3, 0.7)]
         return [x.tolist() for x in exact], list(map(tensor.to_numpy, close))
 

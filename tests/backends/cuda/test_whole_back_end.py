@@ -14,7 +14,7 @@ from cysinga._engine.op import OPS
 from cysinga._ops.row import KINDS, variables_in
 
 PACKAGE = Path(__file__).parents[3] / "cysinga"
-DTYPES = {"b": ["bool"], "i": ["uint8", "int32", "int64"], "f": ["float32", "float64"]}
+DTYPES = {"b": ["bool"], "i": ["uint8", "int8", "int32", "int64"], "f": ["float32", "float64"]}
 
 
 def test_every_kernel_of_the_cpu_has_one_on_the_gpu_or_a_composite():
@@ -22,6 +22,7 @@ def test_every_kernel_of_the_cpu_has_one_on_the_gpu_or_a_composite():
     assert {"conv2d", "add", "take"} <= names
     optional = {name for name, op in OPS.items() if op.composite} - PLANNERS.keys()
     missing = {n for n in names - PLANNERS.keys() if n.removesuffix("_gradient") not in optional}
+    missing -= {"solve", "determinant", "cholesky", "qr", "svd", "eigh"}  # CuPy has its own
     # Graph mode does without packed weights and sparse gradients.
     assert {name for name in missing if not re.search("_prepare$|^sparse_", name)} == set()
 

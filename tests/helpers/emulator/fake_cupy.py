@@ -224,7 +224,27 @@ class RawKernel:
         get_current_stream().enqueue(run)
 
 
+def _ndarray(shape, dtype, memptr):
+    """NumPy stands in for CuPy's own kernels, once the stream has got that far."""
+    get_current_stream().synchronize()
+    return GPU.array(memptr, int(np.prod(shape)), dtype).reshape(shape)
+
+
+def _without_errors(function):
+    def call(*arrays):
+        try:
+            return function(*arrays)
+        except np.linalg.LinAlgError:
+            return np.full_like(arrays[-1], np.nan)
+
+    return call
+
+
 _pool = MemoryPool()
+linalg = SimpleNamespace(
+    **{name: getattr(np.linalg, name) for name in ("det", "slogdet", "qr", "svd", "eigh")},
+    **{name: _without_errors(getattr(np.linalg, name)) for name in ("solve", "cholesky")},
+)
 
 nvrtc = SimpleNamespace(
     NVRTCError=CUDARuntimeError,
@@ -254,10 +274,17 @@ runtime = SimpleNamespace(
 MODULE = SimpleNamespace(
     __version__=compiling.cupy.__version__,
     RawModule=RawModule,
+    ndarray=_ndarray,
+    linalg=linalg,
+    isfinite=np.isfinite,
+    tril=np.tril,
+    triu=np.triu,
     get_default_memory_pool=lambda: _pool,
     cuda=SimpleNamespace(
         Device=Device,
         Event=Event,
+        UnownedMemory=lambda address, size, owner: address,
+        MemoryPointer=lambda memory, offset: memory + offset,
         Stream=Stream,
         alloc_pinned_memory=PinnedMemory,
         get_current_stream=get_current_stream,

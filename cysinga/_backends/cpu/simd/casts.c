@@ -48,6 +48,7 @@ INLINE int64_t float_to_int64(double value) {
 /* Each dtype of the table has these two: from its storage to a C number, and back from any. */
 #define READ_BOOL(x) (uint8_t)((x) != 0)
 #define READ_UINT8(x) (x)
+#define READ_INT8(x) (x)
 #define READ_INT32(x) (x)
 #define READ_INT64(x) (x)
 #define READ_FLOAT16(x) half_to_float(x)
@@ -57,6 +58,7 @@ INLINE int64_t float_to_int64(double value) {
 
 #define WRITE_BOOL(x) ((x) != 0)
 #define WRITE_UINT8(x) (uint8_t)WRITE_INT32(x)
+#define WRITE_INT8(x) (int8_t)WRITE_INT32(x)
 #define WRITE_INT32(x) (IS_FLOAT(x) ? float_to_int32(x) : (int32_t)(x))
 #define WRITE_INT64(x) (IS_FLOAT(x) ? float_to_int64(x) : (int64_t)(x))
 #define WRITE_FLOAT16(x) float_to_half(SINGLE(x))

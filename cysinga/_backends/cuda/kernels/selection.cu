@@ -36,19 +36,28 @@ find_places(const StridedIndex choices, i64 *places, const i64 *offsets) {
     }
 }
 
+enum { PUT, ADD, PROD, MAX, MIN };
+
+DEVICE T combined(T old, T value, int action) {
+    if (action == ADD) return (T)(old + value);
+    if (action == PROD) return (T)(old * value);
+    bool wins = action == PUT || value != value || (action == MAX ? value > old : value < old);
+    return wins ? value : old;
+}
+
 /* Offsets may repeat. With the choices sorted by place, one thread makes all the writes to an
  * element, in index order: no atomics, and the same bits as on the CPU. */
 KERNEL(256)
-put(const StridedIndex choices, const StridedIndex riding, bool adds, T *target, const T *values,
+put(const StridedIndex choices, const StridedIndex riding, int action, T *target, const T *values,
     const i64 *places, const i64 *order) {
     FOR_EACH (i, choices.size * riding.size) {
         i64 next = i / riding.size, place = places[order[next]], at[3];
         if (!is_somewhere(place) || (next && places[order[next - 1]] == place)) continue;
         locate(riding, i % riding.size, at);
-        T result = adds ? target[place + at[2]] : 0;
+        T result = action == PUT ? 0 : target[place + at[2]];
         for (; next < choices.size && places[order[next]] == place; next++) {
             T value = values[at[0] + offset_of(choices, order[next], 0)];
-            result = adds ? (T)(result + value) : value;
+            result = combined(result, value, action);
         }
         target[place + at[2]] = result;
     }

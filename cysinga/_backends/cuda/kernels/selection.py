@@ -10,6 +10,8 @@ from cysinga._backends.cuda.strided_index import broadcast_strides, memory_order
 from cysinga._core import DTYPES, compute_dtype
 
 SUMMABLE = [dtype for dtype in DTYPES if compute_dtype(dtype) == dtype != "bool"]
+ORDERED = [dtype for dtype in SUMMABLE if dtype.itemsize > 1]
+ACTIONS = "put", "put_add", "put_prod", "put_max", "put_min"
 
 
 def _code(dtype: DType) -> Source:
@@ -36,11 +38,13 @@ def _take(plan: Plan, values: View, picked: View, offsets: View) -> None:
 
 @planner("put", signature="TTl", dtypes=DTYPES)
 @planner("put_add", signature="TTl", dtypes=SUMMABLE)
+@planner("put_prod", signature="TTl", dtypes=ORDERED)
+@planner("put_max", signature="TTl", dtypes=ORDERED)
+@planner("put_min", signature="TTl", dtypes=ORDERED)
 def _put(plan: Plan, picked: View, values: View, offsets: View) -> None:
     if not values.size:
         return
-    adds = plan.name == "put_add"
-    if not adds:
+    if not (action := ACTIONS.index(plan.name)):
         values, picked = _as_bits(values), _as_bits(picked)
     shape, strides = values.shape, (values, broadcast_strides(offsets, values.shape), plan.ints)
     # Along an axis that the offsets do not vary on, no two writes can meet.
@@ -52,4 +56,6 @@ def _put(plan: Plan, picked: View, values: View, offsets: View) -> None:
     code, places = _code(values.dtype), plan.scratch((1, choices["size"]), "int64")
     plan.launch_each(code["find_places"], places.size, choices, places, offsets)
     order = sorted_order(plan, places)
-    plan.launch_each(code["put"], values.size, choices, riding, adds, picked, values, places, order)
+    plan.launch_each(
+        code["put"], values.size, choices, riding, action, picked, values, places, order
+    )

@@ -1,0 +1,55 @@
+"""Rotary position embeddings."""
+
+import math
+
+from cysinga._core import Tensor, compute_dtype
+from cysinga._ops import table
+from cysinga._ops.arguments import Operand, broadcasts_to, float64, require_floats
+from cysinga._ops.copies import as_type
+from cysinga._ops.creation import count_up
+from cysinga._ops.exchange import as_tensor
+from cysinga._ops.joining import stack
+from cysinga._ops.views import flip, reshape
+from cysinga._utils.validate import real_number
+
+
+def rotary_embedding(
+    x: Tensor, positions: Operand | None = None, *, base: float = 10000.0, interleaved: bool = False
+) -> Tensor:
+    """Turn the i-th pair of features of (..., L, E) by ``position * base ** (-2 * i / E)``.
+
+    Given to queries and keys, it makes their products depend on how far apart they are.
+
+    Args:
+        positions: They broadcast to (..., L). By default they count from 0 along that last axis.
+        interleaved: Whether the pairs are neighbours, as in GPT-J, and not the same places of the
+            two halves, as in Llama.
+
+    Example:
+        >>> y = functional.rotary_embedding(tensor.from_numpy([[1.0, 0.0], [1.0, 0.0]]))
+        >>> tensor.to_numpy(y).round(3).tolist()  # by 0 and by 1 radian
+        [[1.0, 0.0], [0.54, 0.841]]
+    """
+    name = "rotary_embedding"
+    require_floats(name, x=x)
+    if x.ndim < 2 or not x.shape[-1] or x.shape[-1] % 2:
+        raise ValueError(f"{name}: x must be (..., L, E) with an even E, not {x.shape}")
+    if not real_number(name, "base", base) > 0:
+        raise ValueError(f"{name}: base must be above 0, not {base}")
+    half = x.shape[-1] // 2
+    places = count_up(x.shape[-2], x.device) if positions is None else positions
+    places = as_tensor(name, places, x.device, float64)
+    if not broadcasts_to(places.shape, x.shape[:-1]):
+        raise ValueError(f"{name}: positions of shape {places.shape} do not fit x of {x.shape}")
+    # In float32, a late position's angle would be wrong in the third digit.
+    rates = table.exp(as_type(count_up(half, x.device), float64) * (-math.log(base) / half))
+    angles = as_type((places[..., None] * rates) % math.tau, compute_dtype(x.dtype))
+    return as_type(rotated(x, table.cos(angles), table.sin(angles), interleaved), x.dtype)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`cos` and `sin` have half of the features of `x`."""
+    axis, half = -1 if interleaved else -2, x.shape[-1] // 2
+    pairs = reshape(x, *x.shape[:-1], *((half, 2) if interleaved else (2, half)))
+    turned = flip(pairs, axis) * stack([-sin, sin], axis)
+    return reshape(table.multiply_add(pairs, stack([cos, cos], axis), turned), x.shape)
