@@ -1,4 +1,4 @@
-"""Activations and dropout. Each keeps the shape of its input."""
+"""Activations and dropout. All but GLU keep the shape of their input."""
 
 import math
 from typing import Any, Literal
@@ -364,6 +364,23 @@ class LogSoftmax(_AlongAxis):
         return functional.log_softmax(self._floats(x), self.axis)
 
 
+@saveable
+class GLU(Layer):
+    """``y = a * sigmoid(b)``, where a and b are the halves of the input along `axis`.
+
+    Example:
+        >>> layer.GLU()(tensor.from_numpy([4.0, 6.0, 0.0, 0.0])).tolist()
+        [2.0, 3.0]
+    """
+
+    def __init__(self, axis: int = -1, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.axis = validate.integer(self._title, "axis", axis, minimum=None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.glu(self._floats(x), self.axis)
+
+
 class _Dropout(Layer):
     def __init__(self, p: float = 0.5, *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -414,3 +431,17 @@ class Dropout2d(_Dropout):
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.dropout2d(self._floats(x), self.p, self.training)
+
+
+@saveable
+class Dropout3d(_Dropout):
+    """Dropout of whole channels of (N, C, D, H, W): each sample loses each with probability `p`.
+
+    Example:
+        >>> y = layer.Dropout3d(0.5)(tensor.ones((1, 100, 2, 2, 2)))
+        >>> sorted(set(y[0].sum((1, 2, 3)).tolist()))  # a channel is dropped or doubled
+        [0.0, 16.0]
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.dropout3d(self._floats(x), self.p, self.training)

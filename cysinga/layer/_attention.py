@@ -1,7 +1,8 @@
-"""Multi-head attention, and the transformer block that is built on it."""
+"""Multi-head attention."""
 
 import math
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 from cysinga import functional, initializer, tensor
@@ -11,8 +12,6 @@ from cysinga._io.config import saveable
 from cysinga._ops.attention import as_addend, attention_weights
 from cysinga._utils import validate
 from cysinga.device import Device
-from cysinga.layer._activation import Dropout
-from cysinga.layer._layer_norm import LayerNorm
 from cysinga.layer._lazy import LazyLayer, bind_sizes
 from cysinga.layer._linear import Linear
 from cysinga.layer._parameter import Parameter, Spec
@@ -240,119 +239,8 @@ class MultiheadAttention(LazyLayer, SequenceLayer):
         return size if size and size % self.num_heads == 0 else self.num_heads
 
 
-@saveable
-class TransformerEncoderLayer(SequenceLayer):
-    """Self-attention and then a two-layer perceptron, each with a residual sum and a LayerNorm.
-
-    It keeps the shape of its input. Dropout aside, it computes::
-
-        x = norm1(x + self_attn(x, x, x))
-        y = norm2(x + linear2(activation(linear1(x))))
-
-    The parts have those names, which are PyTorch's.
-
-    Args:
-        d_model: The features of each step.
-        nhead: The number of attention heads, which must divide `d_model`.
-        dim_feedforward: The width of the perceptron's hidden layer.
-        dropout: Of the attention weights, the hidden activations, and both branches' outputs.
-        activation: "relu", "gelu", or a function or layer.
-        batch_first: As for `LSTM`.
-        norm_first: Normalize each branch's input, instead of the sum after it.
-
-    Example:
-        >>> block = layer.TransformerEncoderLayer(16, 4, dim_feedforward=32, batch_first=True)
-        >>> lengths = tensor.from_numpy([5, 3])
-        >>> padding = tensor.arange(5) >= lengths[:, None]  # True where attention is not allowed
-        >>> block(tensor.randn((2, 5, 16)), src_key_padding_mask=padding).shape
-        (2, 5, 16)
-    """
-
-    def __init__(
-        self,
-        d_model: int,
-        nhead: int,
-        dim_feedforward: int = 2048,
-        dropout: float = 0.1,
-        activation: str | Callable[[Tensor], Tensor] = "relu",
-        layer_norm_eps: float = 1e-5,
-        batch_first: bool | None = None,
-        norm_first: bool = False,
-        bias: bool = True,
-        *,
-        dtype: Any = tensor.float32,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        title = self._title
-        size = validate.integer(title, "d_model", d_model)
-        hidden = validate.integer(title, "dim_feedforward", dim_feedforward)
-        if not callable(activation) and activation not in ("relu", "gelu"):
-            raise ValueError(
-                f"{title}: activation must be 'relu', 'gelu' or callable, not {activation!r}"
-            )
-        self._set_batch_first(batch_first)
-        self.norm_first = validate.flag(title, "norm_first", norm_first)
-        shared: dict[str, Any] = {"bias": bias, "dtype": dtype}
-        self.self_attn = MultiheadAttention(
-            size, nhead, dropout=dropout, batch_first=batch_first, **shared
-        )
-        self.linear1 = Linear(size, hidden, **shared)
-        self.dropout = Dropout(dropout)
-        self.linear2 = Linear(hidden, size, **shared)
-        self.norm1 = LayerNorm(size, eps=layer_norm_eps, **shared)
-        self.norm2 = LayerNorm(size, eps=layer_norm_eps, **shared)
-        self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
-        known = (word for word in ("relu", "gelu") if getattr(functional, word) is activation)
-        self.activation = next(known, activation)
-
-    def forward(
-        self,
-        src: Tensor,
-        src_mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        is_causal: bool = False,
-    ) -> Tensor:
-        """A result of the shape of `src`. The masks are those of `MultiheadAttention`."""
-
-        def attend(x: Tensor) -> Tensor:
-            y, _ = self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, False, is_causal)
-            attended: Tensor = self.dropout1(y)
-            return attended
-
-        x = self._floats(src).as_type(self.linear1.dtype)
-        if self.norm_first:
-            x = x + attend(self.norm1(x))
-            return x + self._feed_forward(self.norm2(x))
-        x = self.norm1(x + attend(x))
-        y: Tensor = self.norm2(x + self._feed_forward(x))
-        return y
-
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        chosen = self.activation
-        activate = getattr(functional, chosen) if isinstance(chosen, str) else chosen
-        y: Tensor = self.dropout2(self.linear2(self.dropout(activate(self.linear1(x)))))
-        return y
-
-    def _is_as_made(self) -> bool:
-        attention, linears = self.self_attn, (self.linear1, self.linear2)
-        norms, dropouts = (self.norm1, self.norm2), (self.dropout, self.dropout1, self.dropout2)
-        kinds = [MultiheadAttention, *[Linear] * 2, *[LayerNorm] * 2, *[Dropout] * 3]
-        return (
-            list(map(type, (attention, *linears, *norms, *dropouts))) == kinds
-            and attention.batch_first == self.batch_first
-            and not (attention.add_bias_kv or attention.add_zero_attn)
-            and self.norm1.eps == self.norm2.eps
-            and all(dropout.p == attention.dropout for dropout in dropouts)
-        )
-
-    def _arguments(self) -> dict[str, Any]:
-        return super()._arguments() | {
-            "d_model": self.self_attn.embed_dim,
-            "nhead": self.self_attn.num_heads,
-            "dim_feedforward": self.linear1.out_features,
-            "dropout": self.dropout.p,
-            "layer_norm_eps": self.norm1.eps,
-            "bias": self.self_attn.bias,
-            "dtype": self.linear1.dtype.name,
-        }
+def __getattr__(name: str) -> Any:
+    """Older pickles look for this here."""
+    if name != "TransformerEncoderLayer":
+        raise AttributeError(name)
+    return getattr(sys.modules[__package__], name)

@@ -8,7 +8,7 @@ import textwrap
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, cast
 
 from cysinga import autograd, tensor
 from cysinga._core import observer
@@ -29,6 +29,18 @@ _SWITCHES = {
     **dict.fromkeys(("frozen", "trainable", "requires_grad"), "call freeze() or unfreeze()"),
     "stop_training": "return True from a callback's on_epoch_end",
 }
+
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R", covariant=True)
+
+
+class HasForward(Protocol[_P, _R]):
+    """Through this, a type checker gives a call of a layer the signature of its `forward`."""
+
+    _hooks: Hooks | None
+
+    def forward(self, *inputs: _P.args, **named: _P.kwargs) -> _R: ...
 
 
 class _Frozen:
@@ -94,14 +106,15 @@ class Layer(Node, Configurable):
             raise AttributeError(f"{self._title}: setting {name} does nothing; {_SWITCHES[name]}")
         super().__setattr__(name, value)
 
-    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        active = observer()
-        if active is None and self._hooks is None:
+    def __call__(self: HasForward[_P, _R], /, *inputs: _P.args, **named: _P.kwargs) -> _R:
+        active, hooks = observer(), self._hooks
+        if active is None and hooks is None:
             return self.forward(*inputs, **named)
-        with nullcontext() if active is None else active.inside(self, lambda: walk(self)):
-            if self._hooks is None:
+        layer: Any = self
+        with nullcontext() if active is None else active.inside(self, lambda: walk(layer)):
+            if hooks is None:
                 return self.forward(*inputs, **named)
-            return self._hooks.around(self, inputs, named)
+            return cast(_R, hooks.around(self, inputs, named))
 
     def register_forward_hook(self, hook: ForwardHook) -> RemovableHandle:
         """Call ``hook(layer, inputs, output)`` after each `forward`. It may return another output.

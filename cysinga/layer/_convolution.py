@@ -3,10 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from cysinga import functional, tensor
+from cysinga import tensor
 from cysinga._io.config import saveable
-from cysinga._ops.convolution import Padding, check_named_padding, check_output_padding
-from cysinga._ops.spatial import LAYOUTS
+from cysinga._ops.convolution import (
+    Padding,
+    check_named_padding,
+    check_output_padding,
+    convolve,
+    convolve_transposed,
+)
+from cysinga._ops.joining import padded_positions
+from cysinga._ops.spatial import LAYOUTS, is_unbatched, take_pixels
 from cysinga._utils import validate
 from cysinga._utils.validate import per_axis
 from cysinga.device import Device
@@ -16,12 +23,15 @@ from cysinga.tensor import Tensor
 
 Lengths = int | Sequence[int]
 
+_AS_IN_NUMPY = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
 
 class _Convolution(AffineLayer):
     _axes: ClassVar[int]  # the spatial ones
     _size_name = "in_channels"
     in_channels: int | None
     padding: Padding
+    padding_mode = "zeros"
 
     def __init__(
         self,
@@ -34,6 +44,7 @@ class _Convolution(AffineLayer):
         dilation: Lengths = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
         weight_spec: Spec | None = None,
         bias_spec: Spec | None = None,
         dtype: Any = tensor.float32,
@@ -56,6 +67,12 @@ class _Convolution(AffineLayer):
             self.padding = padding
         else:
             self.padding = per_axis(title, "padding", padding, 0, self._axes)
+        if padding_mode not in ("zeros", *_AS_IN_NUMPY):
+            raise ValueError(
+                f"{title}: padding_mode must be zeros, reflect, replicate or circular, not "
+                f"{padding_mode!r}"
+            )
+        self.padding_mode = padding_mode
         self.dilation = per_axis(title, "dilation", dilation, 1, self._axes)
         self.groups = validate.integer(title, "groups", groups)
         self._wants_bias = validate.flag(title, "bias", bias)
@@ -63,11 +80,35 @@ class _Convolution(AffineLayer):
         self._materialize(in_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._input(x, 1, LAYOUTS[self._axes], ndim=2 + self._axes)
-        convolve = functional.conv2d if self._axes == 2 else functional.conv1d
-        return convolve(
-            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
-        )
+        # Until its size is known, a batch that lacks its channels would be taken for one sample.
+        if self._built and is_unbatched(x, self._axes) and len(x) == self.in_channels:
+            return self.forward(x[None])[0]
+        return self._convolve(self._input(x, 1, LAYOUTS[self._axes], ndim=2 + self._axes))
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros" and padding != "valid":
+            x, padding = self._padded(x), 0
+        settings = self.stride, padding, self.dilation, self.groups
+        return convolve(f"conv{self._axes}d", self._axes, x, self.weight, self.bias, *settings)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        spans = [
+            gap * (taps - 1) for gap, taps in zip(self.dilation, self.kernel_size, strict=True)
+        ]
+        pads: Any = self.padding
+        totals = spans if pads == "same" else [2 * pad for pad in pads]
+        for axis, total in enumerate(totals, 2):
+            if total:
+                widths, mode = (total // 2, total - total // 2), _AS_IN_NUMPY[self.padding_mode]
+                x = take_pixels(self._title, x, padded_positions(x, axis, widths, mode), axis)
+        return x
+
+    def _arguments(self) -> dict[str, Any]:
+        """Without a default that older releases would refuse in a file."""
+        return {
+            k: v for k, v in super()._arguments().items() if (k, v) != ("padding_mode", "zeros")
+        }
 
     def _check_groups(self, name: str, channels: int) -> None:
         if channels % self.groups:
@@ -105,6 +146,8 @@ class Conv2d(_Convolution):
         dilation: The distance between two elements of a window.
         groups: The channels are split into this many groups, each convolved by itself.
         bias: Whether there is a bias.
+        padding_mode: What pads: "zeros", or the input's own pixels, which "reflect" mirrors,
+            "replicate" repeats from the edge, and "circular" takes from the other side.
         weight_spec: A dict of `Parameter`'s arguments. So is `bias_spec`.
 
     Example:
@@ -130,6 +173,18 @@ class Conv1d(_Convolution):
     """
 
     _axes = 1
+
+
+@saveable
+class Conv3d(_Convolution):
+    """Conv2d for volumes, from (N, in_channels, D, H, W) to (N, out_channels, D', H', W').
+
+    Example:
+        >>> layer.Conv3d(3, 8, 3, padding=(0, 1, 1))(tensor.randn((2, 3, 5, 16, 16))).shape
+        (2, 8, 3, 16, 16)
+    """
+
+    _axes = 3
 
 
 class _TransposedConvolution(_Convolution):
@@ -170,11 +225,10 @@ class _TransposedConvolution(_Convolution):
         self.output_padding = per_axis(self._title, "output_padding", output_padding, 0, self._axes)
         check_output_padding(self._title, self.output_padding, self.stride, self.dilation)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self._input(x, 1, LAYOUTS[self._axes], ndim=2 + self._axes)
-        convolve = functional.conv_transpose2d if self._axes == 2 else functional.conv_transpose1d
+    def _convolve(self, x: Tensor) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return convolve(x, self.weight, self.bias, *settings)
+        name = f"conv_transpose{self._axes}d"
+        return convolve_transposed(name, self._axes, x, self.weight, self.bias, *settings)
 
     def _weight_channels(self, in_channels: int) -> tuple[int, int]:
         return in_channels, self.out_channels // self.groups
@@ -218,3 +272,15 @@ class ConvTranspose1d(_TransposedConvolution):
     """
 
     _axes = 1
+
+
+@saveable
+class ConvTranspose3d(_TransposedConvolution):
+    """ConvTranspose2d for volumes, from (N, in_channels, D, H, W) to (N, out_channels, D', H', W').
+
+    Example:
+        >>> layer.ConvTranspose3d(8, 4, 2, stride=2)(tensor.randn((2, 8, 3, 4, 4))).shape
+        (2, 4, 6, 8, 8)
+    """
+
+    _axes = 3

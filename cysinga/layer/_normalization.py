@@ -9,7 +9,7 @@ from cysinga._engine import parallel
 from cysinga._io.config import saveable
 from cysinga._ops.checkpoint import is_recomputing
 from cysinga._ops.checks import require_none
-from cysinga._ops.spatial import LAYOUTS
+from cysinga._ops.spatial import LAYOUTS, is_unbatched
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.layer._base import Layer
@@ -154,6 +154,18 @@ class BatchNorm1d(_BatchNorm):
 
 
 @saveable
+class BatchNorm3d(_BatchNorm):
+    """BatchNorm2d for (N, C, D, H, W).
+
+    Example:
+        >>> layer.BatchNorm3d(3)(tensor.randn((2, 3, 4, 8, 8))).shape
+        (2, 3, 4, 8, 8)
+    """
+
+    _layout, _ndims = LAYOUTS[3], (5,)
+
+
+@saveable
 class GroupNorm(_ChannelNorm):
     """``y = (x - mean) / sqrt(var + eps) * weight + bias`` for (N, C, ...), with the statistics of
     each group of channels in each sample. It is the same in training and evaluation.
@@ -225,6 +237,8 @@ class _InstanceNorm(_ChannelNorm):
         self._materialize_if_affine(num_features)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._built and is_unbatched(x, self._ndims[0] - 2):
+            return self.forward(x[None])[0]
         x = self._channels(x)
         return functional.instance_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)
 
@@ -253,6 +267,18 @@ class InstanceNorm1d(_InstanceNorm):
     """
 
     _layout, _ndims = LAYOUTS[1], (3,)
+
+
+@saveable
+class InstanceNorm3d(_InstanceNorm):
+    """InstanceNorm2d for (N, C, D, H, W).
+
+    Example:
+        >>> layer.InstanceNorm3d()(tensor.randn((2, 3, 4, 8, 8))).shape
+        (2, 3, 4, 8, 8)
+    """
+
+    _layout, _ndims = LAYOUTS[3], (5,)
 
 
 @saveable

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from cysinga import functional, tensor
 from cysinga._io.config import saveable
-from cysinga._ops.pooling import OutputSize, output_sizes
+from cysinga._ops.pooling import OutputSize, adaptive_pool, output_sizes, pool
 from cysinga._ops.resampling import Factors, Mode, check_settings, scale_factors
 from cysinga._ops.spatial import LAYOUTS
 from cysinga._utils import validate
@@ -48,8 +48,8 @@ class _WindowPool(_Pool):
 
 class _MaxPool(_WindowPool):
     def forward(self, x: Tensor) -> Tensor:
-        pool = functional.max_pool2d if self._axes == 2 else functional.max_pool1d
-        return pool(self._floats(x), self.kernel_size, self.stride, self.padding, self.ceil_mode)
+        window = self.kernel_size, self.stride, self.padding
+        return pool("max", self._axes, self._floats(x), *window, self.ceil_mode, False)
 
 
 class _AvgPool(_WindowPool):
@@ -67,15 +67,21 @@ class _AvgPool(_WindowPool):
         self.count_include_pad = validate.flag(self._title, "count_include_pad", count_include_pad)
 
     def forward(self, x: Tensor) -> Tensor:
-        pool = functional.avg_pool2d if self._axes == 2 else functional.avg_pool1d
         window = self.kernel_size, self.stride, self.padding
-        return pool(self._floats(x), *window, self.ceil_mode, self.count_include_pad)
+        return pool(
+            "avg", self._axes, self._floats(x), *window, self.ceil_mode, self.count_include_pad
+        )
 
 
 class _AdaptivePool(_Pool):
+    _kind: ClassVar[str]
+
     def __init__(self, output_size: OutputSize, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.output_size = output_sizes(self._title, output_size, self._axes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return adaptive_pool(self._kind, self._axes, self._floats(x), self.output_size)
 
 
 @saveable
@@ -158,10 +164,7 @@ class AdaptiveAvgPool2d(_AdaptivePool):
         ((1, 3, 4, 4), (1, 3, 4, 4))
     """
 
-    _axes = 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.adaptive_avg_pool2d(self._spatial(x), self.output_size)
+    _kind, _axes = "avg", 2
 
 
 @saveable
@@ -174,10 +177,7 @@ class AdaptiveMaxPool2d(_AdaptivePool):
         [[[[2.0], [5.0]]]]
     """
 
-    _axes = 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.adaptive_max_pool2d(self._spatial(x), self.output_size)
+    _kind, _axes = "max", 2
 
 
 @saveable
@@ -190,10 +190,7 @@ class AdaptiveAvgPool1d(_AdaptivePool):
         [[[2.0, 5.0]]]
     """
 
-    _axes = 1
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.adaptive_avg_pool1d(self._spatial(x), self.output_size)
+    _kind, _axes = "avg", 1
 
 
 @saveable
@@ -205,10 +202,55 @@ class AdaptiveMaxPool1d(_AdaptivePool):
         [[[4.0, 3.0]]]
     """
 
-    _axes = 1
+    _kind, _axes = "max", 1
 
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.adaptive_max_pool1d(self._spatial(x), self.output_size)
+
+@saveable
+class MaxPool3d(_MaxPool):
+    """MaxPool2d for volumes, from (N, C, D, H, W) to (N, C, D', H', W').
+
+    Example:
+        >>> layer.MaxPool3d(2)(tensor.ones((2, 3, 4, 8, 8))).shape
+        (2, 3, 2, 4, 4)
+    """
+
+    _axes = 3
+
+
+@saveable
+class AvgPool3d(_AvgPool):
+    """AvgPool2d for volumes, from (N, C, D, H, W) to (N, C, D', H', W').
+
+    Example:
+        >>> layer.AvgPool3d((1, 2, 2))(tensor.ones((2, 3, 4, 8, 8))).shape
+        (2, 3, 4, 4, 4)
+    """
+
+    _axes = 3
+
+
+@saveable
+class AdaptiveAvgPool3d(_AdaptivePool):
+    """AdaptiveAvgPool2d for volumes, from (N, C, D, H, W) to (N, C, D', H', W').
+
+    Example:
+        >>> layer.AdaptiveAvgPool3d(1)(tensor.ones((2, 3, 4, 8, 8))).shape
+        (2, 3, 1, 1, 1)
+    """
+
+    _kind, _axes = "avg", 3
+
+
+@saveable
+class AdaptiveMaxPool3d(_AdaptivePool):
+    """AdaptiveMaxPool2d for volumes, from (N, C, D, H, W) to (N, C, D', H', W').
+
+    Example:
+        >>> layer.AdaptiveMaxPool3d((None, 3, 3))(tensor.ones((2, 3, 4, 8, 8))).shape
+        (2, 3, 4, 3, 3)
+    """
+
+    _kind, _axes = "max", 3
 
 
 @saveable
@@ -275,7 +317,7 @@ class GlobalMaxPool1d(_Pool):
 
 @saveable
 class Upsample(Layer):
-    """Resizes (N, C, L) or (N, C, H, W), with the arguments of `functional.interpolate`.
+    """Resizes signals, images or volumes, with the arguments of `functional.interpolate`.
 
     Example:
         >>> signal = tensor.from_numpy([[[0.0, 4.0]]])

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cysinga import tensor
+from cysinga import functional, tensor
 from cysinga._io.config import saveable
-from cysinga._utils.validate import whole_numbers
+from cysinga._utils.validate import integer, whole_numbers
 from cysinga.layer._base import Layer
 from cysinga.tensor import Tensor
 
@@ -91,3 +91,37 @@ class Transpose(Layer):
     def forward(self, x: Tensor) -> Tensor:
         self._require_tensors(x)
         return tensor.transpose(x, self.axes)
+
+
+@saveable
+class PixelShuffle(Layer):
+    """From (..., C * r * r, H, W) to (..., C, H * r, W * r), for an `upscale_factor` r.
+
+    Example:
+        >>> layer.PixelShuffle(2)(tensor.ones((8, 12, 5, 5))).shape
+        (8, 3, 10, 10)
+    """
+
+    def __init__(self, upscale_factor: int, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.upscale_factor = integer(self._title, "upscale_factor", upscale_factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.pixel_shuffle(x, self.upscale_factor)
+
+
+@saveable
+class PixelUnshuffle(Layer):
+    """The inverse of PixelShuffle, from (..., C, H * r, W * r) to (..., C * r * r, H, W).
+
+    Example:
+        >>> layer.PixelUnshuffle(2)(tensor.ones((8, 3, 10, 10))).shape
+        (8, 12, 5, 5)
+    """
+
+    def __init__(self, downscale_factor: int, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.downscale_factor = integer(self._title, "downscale_factor", downscale_factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.pixel_unshuffle(x, self.downscale_factor)

@@ -72,7 +72,7 @@ def walk(
     for name, member in members(node, containers):
         if not isinstance(member, Node):
             yield prefix + name, member
-        elif member not in above:  # a layer may refer back to its owner
+        elif not any(member is owner for owner in above):  # a layer may refer back to its owner
             yield prefix + name, member
             yield from walk(member, containers, f"{prefix}{name}.", above)
 
