@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from cysinga._dtypes import TABLE
 from cysinga.onnx._operators.table import Array
 
-DTYPES = {row.onnx: row.name for row in TABLE if row.name != "bfloat16"}
+DTYPES = {row.onnx: row.name for row in TABLE}
 
 
 def dtype_name(code: int) -> str:

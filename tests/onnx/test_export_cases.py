@@ -38,7 +38,7 @@ def exported_and_expected(case, call, folder, narrow):
     expected = leaves(function(*as_tensors(inputs)), tensor.Tensor)
     if not expected:
         return [], []
-    exported = Exported(Calling(function), inputs, folder, fixed_batch=True)
+    exported = Exported(Calling(function), as_tensors(inputs), folder, fixed_batch=True)
     return exported(*inputs), [tensor.to_numpy(x) for x in expected]
 
 

@@ -11,7 +11,7 @@ import cysinga as cs
 from cysinga import functional, layer, tensor, zoo
 from cysinga.layer._sequence import SequenceLayer
 
-IMAGES, SIGNALS, ROWS = (4, 9, 10), (4, 11), (6,)
+VOLUMES, IMAGES, SIGNALS, ROWS = (4, 5, 6, 7), (4, 9, 10), (4, 11), (6,)
 
 
 def noise(*shape, dtype="float32"):
@@ -132,6 +132,11 @@ LAYERS = {
     **{name: (IMAGES, (4,)) for name in ("AdaptiveAvgPool2d", "AdaptiveMaxPool2d", "Upsample")},
     **{name: (SIGNALS, (4,)) for name in ("AdaptiveAvgPool1d", "AdaptiveMaxPool1d", "Linear")},
     **{name: (SIGNALS, (3,)) for name in ("RNN", "GRU", "LSTM", "LRN")},
+    **{name: (VOLUMES, (3, 2)) for name in ("Conv3d", "ConvTranspose3d", "MaxPool3d", "AvgPool3d")},
+    **{name: (VOLUMES, (4,)) for name in ("AdaptiveAvgPool3d", "AdaptiveMaxPool3d")},
+    **{name: (ROWS, (3,)) for name in ("GRUCell", "LSTMCell")},
+    **{name: ((4, 6, 8), (2,)) for name in ("PixelShuffle", "PixelUnshuffle")},
+    "TransformerDecoderLayer": ((5, 6), (6, 2, 8)),
     "GroupNorm": (ROWS, (2,)),
     "Embedding": (ROWS, (9, 4)),
     "Reshape": (IMAGES, ((2, -1),)),
@@ -143,21 +148,24 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*layer.__all__} - {"Buffer", "Layer", "Parameter", "from_config"})
-)
+NOT_CALLED = {"Buffer", "Layer", "ModuleDict", "ModuleList", "Parameter", "from_config"}
+
+
+@pytest.mark.parametrize("name", sorted({*layer.__all__} - NOT_CALLED))
 def test_every_layer_is_exported_and_loads_again(name, tmp_path):
     kind = getattr(layer, name)
-    sample, arguments = LAYERS.get(name, (SIGNALS if name.endswith("1d") else IMAGES, ()))
+    sample, arguments = LAYERS.get(
+        name, ({"1d": SIGNALS, "3d": VOLUMES}.get(name[-2:], IMAGES), ())
+    )
     model = kind(*arguments, **({"batch_first": True} if issubclass(kind, SequenceLayer) else {}))
 
     def inputs(batch):
         x = noise(batch, *sample)
-        return (
-            (x, x * 2, -x)
-            if name == "MultiheadAttention"
-            else (abs(x * 2).astype(int) if name == "Embedding" else x,)
-        )
+        return {
+            "MultiheadAttention": (x, x * 2, -x),
+            "TransformerDecoderLayer": (x, x[:, :3] * 2),
+            "Embedding": (abs(x * 2).astype(int),),
+        }.get(name, (x,))
 
     exported = Exported(model, inputs(1), tmp_path)
     exported.check(inputs(7), 1e-4)

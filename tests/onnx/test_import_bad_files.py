@@ -19,8 +19,8 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     body = """
         a = Det (x)
         b = local.Mystery (x)
-        c = ScatterND <reduction="max"> (b, i, b)
-        d = Cast <to=3> (x)
+        c = ScatterND <reduction="median"> (b, i, b)
+        d = Cast <to=4> (x)
         e = LSTM <hidden_size=1, clip=2.0, activations=["Relu", "Tanh", "Tanh"]>
             (b, b, b, , , , , b)
         f = SplitToSequence (x)
@@ -31,8 +31,8 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     for part in [
         "operator Det",
         "operator local.Mystery",
-        "reduction='max' of ScatterND",
-        "dtype int8",
+        "reduction='median' of ScatterND",
+        "dtype uint16",
         "clip=2.0 of LSTM",
         "activations=['Relu', 'Tanh', 'Tanh'] of LSTM",
         "input P of LSTM",

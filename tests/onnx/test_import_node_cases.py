@@ -38,6 +38,9 @@ def outcome(case):
             if case.name in RANDOM:
                 continue
             rtol, atol = (case.rtol, case.atol) if ours.dtype.kind == "f" else (0, 0)
+            if ours.dtype.name == "bfloat16":  # as ONNX's own runner compares it
+                ours, theirs = ours.astype("float32"), theirs.astype("float32")
+                rtol, atol = max(case.rtol, 2**-6), case.atol
             if not np.allclose(ours, theirs, rtol, atol, equal_nan=True):
                 return "wrong values"
     return "random" if case.name in RANDOM else "right"

@@ -27,13 +27,13 @@ def _settings(weight: Value, geometry: convolution.Geometry) -> dict[str, Any]:
     return dict(kernel_shape=weight.shape[2:], strides=strides, dilations=dilations, group=groups)
 
 
-@rule(convolution.CONV)
+@rule(convolution.CONV, convolution.conv_nd)
 def _conv(y: Tensor, x: Value, weight: Value, bias: Any, _: Shape, geometry: Any) -> Value:
     pads = (*geometry.pads, *np.add(geometry.pads, geometry.extra).tolist())
     return apply("Conv", x, weight, bias, pads=pads, **_settings(weight, geometry))
 
 
-@rule(convolution.CONV_TRANSPOSE)
+@rule(convolution.CONV_TRANSPOSE, convolution.conv_transpose_nd)
 def _transposed(y: Tensor, x: Value, weight: Value, bias: Any, _: Shape, geometry: Any) -> Value:
     strides, pads, _, extra, _ = geometry
     spread = functools.partial(apply, "ConvTranspose", **_settings(weight, geometry))
@@ -118,7 +118,7 @@ def _interpolate(
     if not (align_corners or np.allclose(ratios * steps, 1, rtol=1e-12)):
         return None
     are_whole = not (ratios % 1).any()
-    if mode.startswith("nearest") and not are_whole:
+    if mode == "bicubic" or (mode.startswith("nearest") and not are_whole):
         return None
     options: dict[str, Any] = {"mode": "nearest", "nearest_mode": "floor"}
     transformation = "asymmetric"

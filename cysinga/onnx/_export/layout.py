@@ -8,7 +8,16 @@ import numpy as np
 from cysinga._core import Tensor
 from cysinga._ops import backward, indexing, joining, views
 from cysinga._ops.arguments import Shape, bool_, int64
-from cysinga._ops.selection import GATHER, SCATTER_ADD, TAKE, Selection, adding_dtype, put_in_place
+from cysinga._ops.scatter import SCATTER_REDUCE
+from cysinga._ops.selection import (
+    GATHER,
+    PUT,
+    SCATTER_ADD,
+    TAKE,
+    Selection,
+    adding_dtype,
+    put_in_place,
+)
 from cysinga.onnx._export.rules import Launch, ViewRule, kernel, rule
 from cysinga.onnx._export.values import (
     Value,
@@ -192,7 +201,7 @@ def _gather(y: Tensor, x: Value, selection: Selection, index: Value) -> Value:
     return apply("GatherElements", x, expand(cast(index, int64), y.shape), axis=axis)
 
 
-@rule(put_in_place)
+@rule(put_in_place, PUT)
 def _put(
     _: object, x: Value, values: Value, selection: Selection, *indices: Value, **options: str
 ) -> Value:
@@ -207,6 +216,14 @@ def _scatter_add(y: Tensor, x: Value, values: Value, selection: Selection, index
     """The dtype in which it adds goes by the number of terms, so it is not traced."""
     dtype = adding_dtype(x.dtype)
     return _put(y, cast(x, dtype), cast(values, dtype), selection, index, reduction="add")
+
+
+@rule(SCATTER_REDUCE)
+def _scatter_reduce(
+    y: Tensor, x: Value, values: Value, selection: Selection, index: Value, reduce: str
+) -> Value:
+    reduction = {"prod": "mul", "amax": "max", "amin": "min"}[reduce]
+    return _put(y, x, values, selection, index, reduction=reduction)
 
 
 @rule(indexing.set_item)

@@ -17,10 +17,11 @@ from cysinga._core import Block, Tensor, launch, observer
 from cysinga._engine.observer import Observer, observed_by, unobserved
 from cysinga._engine.op import Op, set_tracer
 from cysinga._engine.pytree import tree_leaves, tree_map
+from cysinga._ops.arguments import bfloat16
 from cysinga._ops.exchange import from_host, read_on_host, to_numpy
 from cysinga.onnx._export.memory import Alias, Memory
 from cysinga.onnx._export.rules import KERNELS, RULES, Launch
-from cysinga.onnx._export.values import ExportError, Value, cast, literal, refused
+from cysinga.onnx._export.values import ExportError, Value, cast, literal, refused, upcast
 
 _LARGEST_FOLDED = 2**20  # elements; a larger constant is left for the runtime to compute
 
@@ -205,6 +206,8 @@ class Tracer(Observer):
         given = {x._memory for x in tree_leaves(arguments) if isinstance(x, Tensor)}
         if any(tensor._memory in given for tensor in tensors):  # a view, which has been traced
             return result
+        if op.upcast is not None:  # few of the opset's operators take bfloat16
+            values = tree_map(_without_bfloat16, values)
         translation = RULES[op](result, *values)
         if translation is None:
             return result if op.forward is None else op.redispatch(arguments, decompose=True)
@@ -234,6 +237,10 @@ class Tracer(Observer):
             self._alias(target).root.value = before
             self._write(target, translation)
         return result
+
+
+def _without_bfloat16(x: Any) -> Any:
+    return upcast(x) if isinstance(x, Value) and x.dtype is bfloat16 else x
 
 
 def is_tracing() -> bool:

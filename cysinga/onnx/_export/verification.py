@@ -51,6 +51,8 @@ def _onnx_runtime(content: bytes) -> Runtime | None:
         return None
     except Exception as error:
         raise ExportError(f"ONNX Runtime does not take the graph: {error}") from error
+    if any("bfloat16" in end.type for end in session.get_inputs() + session.get_outputs()):
+        return None  # it has no arrays of those
     return lambda inputs: list(session.run(None, dict(inputs)))
 
 

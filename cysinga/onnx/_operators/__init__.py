@@ -8,6 +8,7 @@ from cysinga.onnx._operators import (  # noqa: F401
     normalization,
     pooling,
     products,
+    quantization,
     recurrent,
     reductions,
     resizing,

@@ -1,8 +1,7 @@
-"""Convolutions over any number of axes. The kernels have two; more are sums of those."""
+"""Convolutions over any number of axes."""
 
-from functools import reduce
+from functools import partial
 
-from cysinga import functional, tensor
 from cysinga._ops import convolution
 from cysinga.onnx._operators.shapes import padded
 from cysinga.onnx._operators.table import Weight, operator
@@ -16,15 +15,6 @@ def _kernel(weight: Tensor, declared: list[int] | None) -> tuple[int, ...]:
     return weight.shape[2:]
 
 
-def _planes(x: Tensor) -> Tensor:
-    """The first spatial axis merged into the batch."""
-    return x.swapaxes(1, 2).flatten(0, 1)
-
-
-def _volumes(planes: Tensor, batch: int, depth: int) -> Tensor:
-    return planes.reshape(batch, depth, *planes.shape[1:]).swapaxes(1, 2)
-
-
 def _plus_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.reshape(y.shape[1], *[1] * (y.ndim - 2))
 
@@ -34,20 +24,10 @@ def _conv(
 ) -> Tensor:
     if len(windows) == 1:
         return _conv(x[:, :, None], weight[:, :, None], bias, as_2d(windows), groups).squeeze(2)
-    if len(windows) == 2:
-        _, strides, dilations, pads, _ = zip(*windows, strict=True)
-        extra = tuple([window.after - window.before for window in windows])
-        return convolution.convolve(
-            "conv2d", 2, x, weight, bias, strides, pads, dilations, groups, extra
-        )
-    first, *rest = windows
-    depth = first.count(x.shape[2])
-    x = padded(x, [(first.before, first.after)] + [(0, 0)] * len(rest))
-    terms = (
-        _conv(_planes(view), weight[:, :, offset], None if offset else bias, rest, groups)
-        for offset, view in enumerate(first.views(x, 2, depth))
-    )
-    return _volumes(reduce(tensor.add, terms), len(x), depth)
+    _, strides, dilations, pads, _ = zip(*windows, strict=True)
+    extra, axes = tuple([window.after - window.before for window in windows]), len(windows)
+    settings = strides, pads, dilations, groups, extra
+    return convolution.convolve(f"conv{axes}d", axes, x, weight, bias, *settings)
 
 
 @operator("Conv")
@@ -73,26 +53,14 @@ def _deconv(
     """The transposed convolution, less each window's padding. Negative padding extends it."""
     if len(windows) == 1:
         return _deconv(x[:, :, None], weight[:, :, None], bias, as_2d(windows), groups).squeeze(2)
-    if len(windows) == 2:
-        _, strides, dilations, before, _ = zip(*windows, strict=True)
-        if all(w.before >= 0 and 0 <= w.before - w.after < w.stride for w in windows):
-            extra = [window.before - window.after for window in windows]
-            return functional.conv_transpose2d(
-                x, weight, bias, strides, before, extra, groups, dilations
-            )
-        whole = functional.conv_transpose2d(x, weight, None, strides, 0, 0, groups, dilations)
-        return _plus_bias(padded(whole, [(-w.before, -w.after) for w in windows]), bias)
-    (first, *rest), depth, planes = windows, x.shape[2], _planes(x)
-    terms = [
-        _volumes(_deconv(planes, weight[:, :, offset], None, rest, groups), len(x), depth)
-        for offset in range(first.size)
-    ]
-    shape = list(terms[0].shape)
-    shape[2] = (depth - 1) * first.stride + first.span
-    whole = tensor.zeros(shape, x.dtype, device=x.device)
-    for view, term in zip(first.views(whole, 2, depth), terms, strict=True):
-        view += term
-    return _plus_bias(padded(whole, [(-first.before, -first.after)] + [(0, 0)] * len(rest)), bias)
+    _, strides, dilations, before, _ = zip(*windows, strict=True)
+    axes = len(windows)
+    spread = partial(convolution.convolve_transposed, f"conv_transpose{axes}d", axes, x, weight)
+    if all(w.before >= 0 and 0 <= w.before - w.after < w.stride for w in windows):
+        extra = [window.before - window.after for window in windows]
+        return spread(bias, strides, before, extra, groups, dilations)
+    whole = spread(None, strides, 0, 0, groups, dilations)
+    return _plus_bias(padded(whole, [(-w.before, -w.after) for w in windows]), bias)
 
 
 @operator("ConvTranspose")

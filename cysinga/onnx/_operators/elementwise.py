@@ -7,7 +7,7 @@ from typing import Literal
 
 from cysinga import functional, tensor
 from cysinga._ops import table as rows
-from cysinga.onnx._operators.table import EitherSetting, Setting, Value, Weight, on_device, operator
+from cysinga.onnx._operators.table import EitherSetting, Value, Weight, on_device, operator
 from cysinga.tensor import Tensor
 
 _UNARY: dict[str, Callable[..., Tensor]] = {
@@ -141,29 +141,3 @@ def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
     return tensor.where(x > alpha, x, 0)
-
-
-def _along(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """A scale or a zero point, spread over the elements of `x` that it serves."""
-    if block_size:
-        return parameter.repeat(block_size, axis)[tuple(map(slice, x.shape))]
-    if parameter.size == 1:
-        return parameter.reshape(())
-    return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis % x.ndim))
-
-
-@operator("QuantizeLinear", ignoring=("saturate", "output_dtype"))
-def quantize(
-    x: Tensor, scale: Setting, zero: Setting | None = None, *, axis: int = 1, block_size: int = 0
-) -> Tensor:
-    """To uint8, which is the only quantized dtype here."""
-    q = tensor.round(x / _along(scale, x, axis, block_size))
-    return tensor.clip(q if zero is None else q + _along(zero, x, axis, block_size), 0, 255)
-
-
-@operator("DequantizeLinear", ignoring=("output_dtype",))
-def dequantize(
-    x: Tensor, scale: Setting, zero: Setting | None = None, *, axis: int = 1, block_size: int = 0
-) -> Tensor:
-    offset = 0 if zero is None else _along(zero, x, axis, block_size)
-    return (x.as_type(tensor.int32) - offset) * _along(scale, x, axis, block_size)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from cysinga import autograd, functional, tensor
 from cysinga._ops.arguments import one_axis
-from cysinga._ops.selection import _along_axis, put
+from cysinga._ops.scatter import Reduce
 from cysinga._ops.views import along_one_axis
 from cysinga.device import Device
 from cysinga.onnx._operators.table import (
@@ -18,7 +18,10 @@ from cysinga.onnx._operators.table import (
 )
 from cysinga.tensor import Tensor
 
-Reduction = Literal["none", "add"]
+Reduction = Literal["none", "add", "mul", "max", "min"]
+_REDUCTIONS: dict[str, Reduce | None] = {
+    "none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"
+}  # fmt: skip
 
 
 @operator("Gather")
@@ -58,11 +61,7 @@ def scatter_elements(
     if updates.shape != indices.shape:
         raise ValueError(f"updates of shape {updates.shape} do not match indices {indices.shape}")
     covered, result = _covered(x, indices, axis), x.contiguous().clone()
-    if reduction == "add":
-        result[covered] = x[covered].scatter_add(indices, updates, axis)
-    else:
-        selection, index = _along_axis("ScatterElements", result[covered], indices, axis)
-        put(result[covered], updates, selection, (index,))
+    result[covered] = x[covered].scatter(indices, updates, axis, reduce=_REDUCTIONS[reduction])
     return result
 
 
@@ -92,9 +91,13 @@ def scatter_nd(
     if not indices.shape[-1]:  # each empty tuple addresses the whole
         x, indices = x[None], tensor.zeros((*indices.shape[:-1], 1), "int64", device=x.device)
         return scatter_nd(x, indices, updates, reduction=reduction)[0]
-    if reduction == "add":
+    if reduce := _REDUCTIONS[reduction]:
         places = tensor.arange(x.size, device=x.device).reshape(x.shape)[_key(x, indices)]
-        return x.flatten().scatter_add(places.flatten(), updates.flatten(), 0).reshape(x.shape)
+        return (
+            x.flatten()
+            .scatter(places.flatten(), updates.flatten(), 0, reduce=reduce)
+            .reshape(x.shape)
+        )
     result = x.contiguous().clone()
     result[_key(x, indices)] = updates
     return result
