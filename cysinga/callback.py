@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
+from cysinga import tensor
+from cysinga._core import compute_dtype
+from cysinga._engine.observer import unobserved
 from cysinga._io.config import Configurable, saveable
 from cysinga._io.state import add_prefix, under_prefix
+from cysinga._ops.updates import sgd_update
 from cysinga._utils import validate
+from cysinga._utils.monitor import mode_of, monitored
+from cysinga.layer import Layer, Parameter
 from cysinga.tensor import Tensor
 
 if TYPE_CHECKING:
     from cysinga._model import History, Model
 
-__all__ = ["Callback", "EarlyStopping", "KeepBest"]
+__all__ = ["EMA", "Callback", "EarlyStopping", "KeepBest"]
 
 _LOOKS_LIKE_A_HOOK = re.compile(r"on_\w+_(begin|start|end)")
-_LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error|mae|mse|rmse|perplexity)", re.IGNORECASE)
-_HIGHER_IS_BETTER = re.compile(r"(.*_)?(accuracy|r2|f1|precision|recall)", re.IGNORECASE)
 
 
 class Callback:
@@ -70,16 +75,7 @@ class Callback:
 
 class _Monitor(Callback, Configurable):
     def __init__(self, monitor: str, mode: Literal["min", "max"] | None) -> None:
-        title = type(self).__name__
-        if not isinstance(monitor, str):
-            raise TypeError(f"{title}: monitor must be a name such as 'val_loss', not {monitor!r}")
-        if mode is None and _LOWER_IS_BETTER.fullmatch(monitor):
-            mode = "min"
-        elif mode is None and _HIGHER_IS_BETTER.fullmatch(monitor):
-            mode = "max"
-        if mode not in ("min", "max"):
-            raise ValueError(f"{title}: say whether {monitor} is best at mode='min' or 'max'")
-        self.monitor, self.mode = monitor, mode
+        self.monitor, self.mode = monitor, mode_of(type(self).__name__, monitor, mode)
         self.best: float | None = None
         self.best_epoch: int | None = None
 
@@ -96,12 +92,8 @@ class _Monitor(Callback, Configurable):
 
     def _improves(self, record: Mapping[str, float], margin: float = 0.0) -> bool:
         """Whether this is a new best, which is then noted. NaN never is."""
-        if self.monitor not in record:
-            raise ValueError(
-                f"{type(self).__name__}: there is no {self.monitor!r} to monitor among "
-                f"{', '.join(record)}; names that start with val_ need validation data"
-            )
-        value, sign = float(record[self.monitor]), 1 if self.mode == "max" else -1
+        value = monitored(type(self).__name__, self.monitor, record)
+        sign = 1 if self.mode == "max" else -1
         improves = (
             not math.isnan(value) if self.best is None else sign * (value - self.best) > margin
         )
@@ -195,3 +187,111 @@ class KeepBest(_Monitor):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self.weights = under_prefix("weights.", state)
+
+
+@saveable
+class EMA(Callback, Configurable):
+    """Keeps ``average = decay * average + (1 - decay) * parameter`` after each step.
+
+    In `fit`, validation and the other callbacks' `on_epoch_end` see the averages, and the model
+    ends with them. In a loop of your own, call `update` and use `applied`. Buffers are not
+    averaged.
+
+    Args:
+        debias: Whether all the steps so far share the weight, by powers of `decay`. Otherwise, as
+            in PyTorch, the first step keeps what is left over, which in a short run is most of it.
+
+    Example:
+        >>> dense, ema = layer.Linear(1, 1, bias=False), callback.EMA(0.75)
+        >>> for value in (0.0, 4.0):
+        ...     _ = dense.weight.set_value(value)
+        ...     ema.update(dense)
+        >>> with ema.applied(dense):
+        ...     dense.weight.item()
+        1.0
+    """
+
+    _unwatched = ("_tree", "_pairs")
+
+    def __init__(self, decay: float = 0.999, *, debias: bool = False) -> None:
+        self.decay = validate.real("EMA", "decay", decay, high=1)
+        self.debias = validate.flag("EMA", "debias", debias)
+        if debias and decay == 1:
+            raise ValueError("EMA: debias needs a decay below 1")
+        self.load_state_dict({})
+
+    def update(self, model: Layer) -> None:
+        """Take in the model's parameters as they are now. Frozen ones are left out."""
+        rates = {}
+        for parameter, average in self._paired(model):
+            if parameter.requires_grad:
+                if (device := parameter.device) not in rates:
+                    rates[device] = self._rates().clone(device)
+                # A step of descent on the distance between them.
+                sgd_update(average, parameter, None, rates[device], 1, -1, False)
+        if self._count is not None:
+            self._count += 1
+
+    @contextmanager
+    def applied(self, model: Layer) -> Iterator[None]:
+        """Within ``with``, the model has the averages. Afterwards it has its own values back."""
+        pairs = self._paired(model) if self._averages else []
+        own = [parameter.detach().clone() for parameter, _ in pairs]
+        try:
+            self.copy_to(model)
+            yield
+        finally:
+            for (parameter, _), value in zip(pairs, own, strict=True):
+                parameter.set_value(value)
+
+    def copy_to(self, model: Layer) -> None:
+        """Give the model the averages for good."""
+        for parameter, average in self._paired(model) if self._averages else ():
+            parameter.set_value(average)
+
+    def on_fit_start(self, model: Model) -> None:
+        self.load_state_dict({})
+
+    def on_batch_end(self, model: Model, loss: Tensor) -> None:
+        self.update(model)
+
+    def state_dict(self) -> dict[str, Any]:
+        count = {} if self._count is None else {"count": self._count}
+        return {k: v.clone() for k, v in (count | add_prefix("average.", self._averages)).items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        copies = {name: value.clone() for name, value in state.items()}
+        self._averages: dict[str, Tensor] = under_prefix("average.", copies)
+        self._count: Tensor | None = copies.get("count")  # on the device, for replays
+        self._tree: Any = None
+        self._pairs: list[tuple[Parameter, Tensor]] = []
+
+    def _rates(self) -> Tensor:
+        assert self._count is not None
+        share = tensor.where(self._count == 0, 1, tensor.full_like(self._count, 1 - self.decay))
+        share = share / (1 - self.decay ** (self._count + 1)) if self.debias else share
+        return tensor.stack([-share.clip(max=1), tensor.zeros_like(share)])
+
+    def _paired(self, model: Layer) -> list[tuple[Parameter, Tensor]]:
+        """Each parameter that has been trained, with its average, which starts as its value."""
+        tree, trained = model._cached_tree(), {id(parameter) for parameter, _ in self._pairs}
+        is_new = any(it.requires_grad and id(it) not in trained for it in tree.parameters)
+        if tree is not self._tree or is_new:
+            self._tree, self._pairs = tree, []
+            with unobserved():
+                for name, parameter in model.named_parameters():
+                    if parameter.requires_grad or name in self._averages:
+                        self._pairs.append((parameter, self._average_of(name, parameter)))
+        return self._pairs
+
+    def _average_of(self, name: str, parameter: Parameter) -> Tensor:
+        if self._count is None:
+            self._count = tensor.zeros((), tensor.float64, device=parameter.device)
+        if name not in self._averages:
+            self._averages[name] = (
+                parameter.detach().as_type(compute_dtype(parameter.dtype)).clone()
+            )
+        if (shape := self._averages[name].shape) != parameter.shape:
+            raise ValueError(f"EMA: {name} has shape {parameter.shape}, and its average {shape}")
+        self._count.to_device(parameter.device)
+        return self._averages[name].to_device(parameter.device)

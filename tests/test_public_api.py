@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cysinga
 from cysinga import _cli
+from cysinga._utils.hints import Instead
 
 PINNED = Path(__file__).with_name("public-api.txt")
 ONLY_EXPLAIN = {"cysinga.layer.Parameter.data", "cysinga.layer.Buffer.data"}  # these raise
@@ -33,8 +34,9 @@ def class_lines(name, cls, public_classes):
     if issubclass(cls, cysinga.layer.Layer) and cls.forward is not getattr(bases[0], "forward", 0):
         members.add("forward")
     for member in sorted(members):
-        if not member.startswith("_") and f"{name}.{member}" not in ONLY_EXPLAIN:
-            value = inspect.getattr_static(cls, member, None)
+        value = inspect.getattr_static(cls, member, None)
+        explains = f"{name}.{member}" in ONLY_EXPLAIN or isinstance(value, Instead)
+        if not member.startswith("_") and not explains:
             is_function = inspect.isfunction(inspect.unwrap(value))
             yield f"{name}.{member}{signature(value) if is_function else ''}"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cysinga import autograd, tensor
 from cysinga._distributed.shards import count_of
@@ -82,6 +82,7 @@ class Model(Layer):
     def __new__(cls, *_: Any, **__: Any) -> Self:
         model = super().__new__(cls)
         model._replayers, model._warn_once = {}, WarnOnce(cls.__name__)
+        vars(model)["_tree_cache"] = None  # a new attribute would outdate the first recording
         return model
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,11 +102,13 @@ class Model(Layer):
             )
         super().__setattr__(name, value)
 
-    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        if is_mode_held():
-            return self._preprocess_and_call(inputs, named)
-        with ModeSwitch(self, None, is_call=True):
-            return self._preprocess_and_call(inputs, named)
+    if not TYPE_CHECKING:  # which is to see the signature that Layer gives it
+
+        def __call__(self, /, *inputs, **named):
+            if is_mode_held():
+                return self._preprocess_and_call(inputs, named)
+            with ModeSwitch(self, None, is_call=True):
+                return self._preprocess_and_call(inputs, named)
 
     def _preprocess_and_call(self, inputs: Any, named: Any) -> Any:
         if self.preprocessing is not None and type(self.preprocessing) is not Vocabulary:

@@ -23,6 +23,7 @@ _CALLBACKS, _PREPROCESSING = "the callbacks", "the preprocessing"
 _TRAINING_DATA, _VALIDATION_DATA = "the training data", "the validation data"
 _MODEL, _LAYER, _PARAMETER, _USERS = "the model", "layer ", "parameter ", "your own "
 
+_OF_ANY_RELEASE = _LAYER, "mixed_", "the size of group"  # a file that lacks these had none
 _LONGEST_SHOWN = 160
 
 
@@ -41,7 +42,7 @@ def of_training(state: TrainState) -> Settings:
     layers = [(name, part) for name, part in parts if isinstance(part, Layer)]
     found = {
         _OPTIMIZER: type(getattr(state.optimizer, "optimizer", state.optimizer)).__name__,
-        **{name: _plain(value) for name, value in state.optimizer._settings().items()},
+        **{name: _plain(value) for name, value in _of_optimizer(state).items()},
         _LOSS: _plain(state.objective.loss),
         _METRICS: list(state.objective.metrics),
         _CALLBACKS: list(map(_plain, state.stateful_callbacks)),
@@ -58,13 +59,17 @@ def of_training(state: TrainState) -> Settings:
     return plain
 
 
+def _of_optimizer(state: TrainState) -> Settings:
+    return state.optimizer._settings() | state.optimizer._group_settings()
+
+
 def conflicts(first: Settings, latest: Settings, given: Settings) -> list[str]:
     """Callbacks may change settings, so those at the start and the latest are both right."""
     return [
         _difference(name, first.get(name), given.get(name))
         for name in first | given
         if given.get(name) not in (first.get(name), latest.get(name))
-        and (name in first or name.startswith((_LAYER, "mixed_")))  # not one of a later release
+        and (name in first or name.startswith(_OF_ANY_RELEASE))
         and name != "precision"  # `restore` sets it
         and not (name in ("frozen", "untrained") and not given[name])
         and (name in given or not name.startswith(_PARAMETER))  # its size is not known yet
@@ -87,9 +92,9 @@ def restore(state: TrainState, given: Settings, latest: Settings) -> None:
     if (precision := latest.get("precision", "highest")) != given["precision"]:
         set_matmul_precision(precision)
         warnings.warn(f"fit: the run goes on at its own precision, {precision!r}", stacklevel=2)
-    for name in state.optimizer._settings():
+    for name in _of_optimizer(state):
         if name in latest and latest[name] != given[name] and not _is_users(latest[name]):
-            setattr(state.optimizer, name, decode(latest[name], object))
+            state.optimizer._restore_setting(name, decode(latest[name], object))
 
 
 def _assign(part: object, now: Settings, wanted: Settings, defaults: Settings) -> None:

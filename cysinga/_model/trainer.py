@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,9 +20,10 @@ from cysinga._model.history import History
 from cysinga._model.objective import Means, Totals
 from cysinga._model.state import EpochProgress, TrainState
 from cysinga._utils.launchers import launch_of
+from cysinga._utils.monitor import monitored
 from cysinga._utils.progress import epoch_line, progress_bar, report
 from cysinga._utils.signals import DeferredSignals
-from cysinga.callback import Callback
+from cysinga.callback import EMA, Callback
 from cysinga.data._samples import Epoch, Samples
 from cysinga.data._streams import Stream
 from cysinga.layer import Buffer
@@ -47,6 +48,7 @@ class Trainer:
         for callback in state.callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"fit: expected an instance of callback.Callback, not {callback!r}")
+        self._averages = [callback for callback in state.callbacks if isinstance(callback, EMA)]
         self._verbose = verbose and (self._group is None or self._group.rank == 0)
         self._checkpoint: Checkpoint | None = None
         self._signals = DeferredSignals()
@@ -78,6 +80,8 @@ class Trainer:
             with nullcontext() if path is None else self._signals:
                 while len(state.history) < epochs and not state.stopped:
                     self._epoch(optimizer.epoch + 1, last)
+            for average in self._averages:  # first, so that KeepBest has the last word
+                average.copy_to(self._model)
             for callback in state.callbacks:
                 callback.on_fit_end(self._model, state.history)
         return state.history
@@ -129,8 +133,25 @@ class Trainer:
         self._check_loss(record["loss"], epoch)
         if epoch == last or state.callbacks:  # otherwise the next loss will tell
             self._require_finite({n: t for n, t in model._named_members() if isinstance(t, Tensor)})
+        with ExitStack() as averaged:
+            for average in self._averages:
+                averaged.enter_context(average.applied(self._model))
+            self._report(record, epoch, last)
+        for plateau in state.optimizer._plateaus():
+            plateau.step(monitored("Plateau", plateau.monitor, record))
+        if group is not None:
+            state.stopped = any(group.check("the end of the callbacks", state.stopped))
+        if self._checkpoint is not None:
+            self._checkpoint.write(self._require_finite)
+            self._signals.deliver()
+        if state.stopped and self._verbose and epoch < last:
+            report(f"stopped early, after epoch {epoch}")
+
+    def _report(self, record: dict[str, Any], epoch: int, last: int) -> None:
+        """Validate, and tell the history, the user and the callbacks."""
+        state, group = self._state, self._group
         if state.validation is not None:
-            means = model._evaluate(state.validation, state.batch_size, group)
+            means = state.model._evaluate(state.validation, state.batch_size, group)
             if math.isnan(means["loss"]):
                 self._diverged("the validation loss became nan", epoch)
             record |= {f"val_{name}": mean for name, mean in means.items()}
@@ -142,13 +163,6 @@ class Trainer:
             report(epoch_line(record, last))
         for callback in state.callbacks:
             state.stopped |= _is_stop(callback, callback.on_epoch_end(self._model, state.history))
-        if group is not None:
-            state.stopped = any(group.check("the end of the callbacks", state.stopped))
-        if self._checkpoint is not None:
-            self._checkpoint.write(self._require_finite)
-            self._signals.deliver()
-        if state.stopped and self._verbose and epoch < last:
-            report(f"stopped early, after epoch {epoch}")
 
     def _batches(self, progress: EpochProgress) -> Epoch:
         """Those that are left of the epoch."""

@@ -9,12 +9,15 @@ from cysinga._utils.hints import module_getattr
 from cysinga.opt._adaptive import AdaGrad, Adam, AdamW, RMSProp
 from cysinga.opt._distributed import DistOpt
 from cysinga.opt._gradients import L2, ClipGlobalNorm, ClipNorm, ClipValue
+from cysinga.opt._lbfgs import LBFGS
+from cysinga.opt._muon import Muon
 from cysinga.opt._optimizer import Optimizer
-from cysinga.opt._schedules import Cosine, Exponential, OneCycle, Piecewise, Step
+from cysinga.opt._schedules import Cosine, Exponential, OneCycle, Piecewise, Plateau, Step
 from cysinga.opt._sgd import SGD
 
 __all__ = [
     "L2",
+    "LBFGS",
     "SGD",
     "AdaGrad",
     "Adam",
@@ -25,9 +28,11 @@ __all__ = [
     "Cosine",
     "DistOpt",
     "Exponential",
+    "Muon",
     "OneCycle",
     "Optimizer",
     "Piecewise",
+    "Plateau",
     "RMSProp",
     "Step",
 ]
@@ -41,6 +46,10 @@ if not TYPE_CHECKING:  # a type checker would take this to mean that any name ex
             "MultiStepLR": "lr=Piecewise(...)",
             "ExponentialLR": "lr=Exponential(...)",
             "CosineAnnealingLR": "lr=Cosine(...)",
+            "ReduceLROnPlateau": "lr=Plateau(...)",
+            "Adagrad": "AdaGrad",
+            "RMSprop": "RMSProp",
+            "swa_utils AveragedModel EMA": "callback.EMA",
             "OneCycleLR": "lr=OneCycle(...)",
             "LambdaLR lr_scheduler": "a schedule, or a function of the epoch, as lr",
             "clip_grad_norm_ clip_grad_norm": "constraint=ClipGlobalNorm(...)",

@@ -1,12 +1,12 @@
 """The optimizers that divide a step by the size of past gradients. Each follows PyTorch's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from cysinga._ops.updates import ADAGRAD, ADAM, RMSPROP, adaptive_update
 from cysinga._utils import validate
 from cysinga._utils.hints import init_with_hints
 from cysinga.opt._gradients import Constraint, Scaling
-from cysinga.opt._optimizer import HostValue, MomentumOptimizer, Optimizer, Rate
+from cysinga.opt._optimizer import HostValue, MomentumOptimizer, Optimizer, Parameters, Rate
 from cysinga.tensor import Tensor
 
 
@@ -19,11 +19,11 @@ class _Adaptive(Optimizer):
         self,
         parameter: Tensor,
         gradient: Tensor,
+        state: dict[str, Tensor],
         scaling: Scaling,
         lr_mult: float,
         decay: float,
     ) -> None:
-        state = self._state_of(parameter)
         adaptive_update(
             self._rule,
             parameter,
@@ -67,7 +67,7 @@ class AdaGrad(_Adaptive):
 
     def __init__(
         self,
-        parameters: Iterable[Tensor] | None = None,
+        parameters: Parameters = None,
         lr: Rate = 1e-2,
         *,
         eps: float = 1e-10,
@@ -76,11 +76,12 @@ class AdaGrad(_Adaptive):
     ) -> None:
         super().__init__(parameters, lr, weight_decay, constraint)
         self.eps = validate.real(self._title, "eps", eps)
+        self._start_groups()
 
     def _current_rates(self) -> tuple[float, ...]:
         return self._value_of("lr", self._lr), 0.0, 1.0
 
-    def _state_names(self) -> tuple[str, ...]:
+    def _state_names(self, parameter: Tensor) -> tuple[str, ...]:
         return ("squares",)
 
 
@@ -110,7 +111,7 @@ class RMSProp(MomentumOptimizer, _Adaptive):
 
     def __init__(
         self,
-        parameters: Iterable[Tensor] | None = None,
+        parameters: Parameters = None,
         lr: Rate = 1e-2,
         alpha: float = 0.99,
         *,
@@ -121,16 +122,17 @@ class RMSProp(MomentumOptimizer, _Adaptive):
         constraint: Constraint | None = None,
     ) -> None:
         super().__init__(parameters, lr, weight_decay, constraint)
-        self._alpha = _below_one(self, "alpha", alpha)
+        self._alpha = below_one(self, "alpha", alpha)
         self.eps = validate.real(self._title, "eps", eps)
         self.momentum = momentum
         self.centered = validate.flag(self._title, "centered", centered)
+        self._start_groups()
 
     def _current_rates(self) -> tuple[float, ...]:
         momentum = self._value_of("momentum", self._momentum)
-        return self._value_of("lr", self._lr), momentum, _below_one(self, "alpha", self._alpha)
+        return self._value_of("lr", self._lr), momentum, below_one(self, "alpha", self._alpha)
 
-    def _state_names(self) -> tuple[str, ...]:
+    def _state_names(self, parameter: Tensor) -> tuple[str, ...]:
         return ("squares",) + ("velocity",) * self._has_velocity + ("mean",) * self.centered
 
 
@@ -162,7 +164,7 @@ class Adam(_Adaptive):
 
     def __init__(
         self,
-        parameters: Iterable[Tensor] | None = None,
+        parameters: Parameters = None,
         lr: Rate = 1e-3,
         betas: Sequence[Rate] = (0.9, 0.999),
         *,
@@ -174,18 +176,19 @@ class Adam(_Adaptive):
         super().__init__(parameters, lr, weight_decay, constraint)
         if not isinstance(betas, Sequence) or len(betas) != 2:
             raise TypeError(f"{self._title}: betas must be a pair, not {betas!r}")
-        self._betas = tuple(b if callable(b) else _below_one(self, "a beta", b) for b in betas)
+        self._betas = tuple(b if callable(b) else below_one(self, "a beta", b) for b in betas)
         self.amsgrad = validate.flag(self._title, "amsgrad", amsgrad)
         self.eps = validate.real(self._title, "eps", eps)
+        self._start_groups()
 
     def _current_rates(self) -> tuple[float, ...]:
         first, second = self._betas
         if (self._lr, first, second) == self._rates:  # numbers that have been checked before
             return self._rates
         lr = self._value_of("lr", self._lr)
-        return lr, _below_one(self, "a beta", first), _below_one(self, "a beta", second)
+        return lr, below_one(self, "a beta", first), below_one(self, "a beta", second)
 
-    def _state_names(self) -> tuple[str, ...]:
+    def _state_names(self, parameter: Tensor) -> tuple[str, ...]:
         return ("squares", "velocity", "step") + ("peak",) * self.amsgrad
 
 
@@ -208,7 +211,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        parameters: Iterable[Tensor] | None = None,
+        parameters: Parameters = None,
         lr: Rate = 1e-3,
         betas: Sequence[Rate] = (0.9, 0.999),
         *,
@@ -228,7 +231,7 @@ class AdamW(Adam):
         )
 
 
-def _below_one(optimizer: Optimizer, name: str, rate: Rate) -> float:
+def below_one(optimizer: Optimizer, name: str, rate: Rate) -> float:
     value = optimizer._value_of(name, rate)
     if value >= 1:
         raise ValueError(f"{optimizer._title}: {name} must be below 1, not {value}")

@@ -10,6 +10,8 @@ from cysinga._distributed.all_reduce import AllReduce
 from cysinga._distributed.buckets import Buckets, Compression
 from cysinga._engine.observer import on_host, unobserved
 from cysinga._engine.pytree import tree_leaves
+from cysinga.opt._groups import ParamGroup
+from cysinga.opt._lbfgs import LBFGS
 from cysinga.opt._loss_scale import LossScale
 from cysinga.opt._optimizer import Optimizer
 from cysinga.tensor import Tensor
@@ -60,6 +62,8 @@ class DistOpt(Optimizer):
     ) -> None:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistOpt):
             raise TypeError(f"DistOpt: expected an optimizer such as opt.SGD(), not {optimizer!r}")
+        if isinstance(optimizer, LBFGS):
+            raise TypeError("DistOpt: LBFGS searches by a loss that each rank has only a part of")
         self.optimizer = optimizer
         self._compression = Compression.checked(float16, top_k, threshold)
         self._join(None)
@@ -104,6 +108,10 @@ class DistOpt(Optimizer):
 
     def _settings(self) -> dict[str, Any]:
         return self.optimizer._settings()
+
+    @property
+    def _groups(self) -> tuple[ParamGroup, ...]:  # type: ignore[override]
+        return self.optimizer._groups
 
     def _named_state(self) -> dict[str, Tensor]:
         return self.optimizer._named_state()

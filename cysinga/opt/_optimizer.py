@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from cysinga import tensor
@@ -14,11 +14,13 @@ from cysinga._io.state import checked_state
 from cysinga._utils import validate
 from cysinga.device import Device
 from cysinga.opt._gradients import ClipGlobalNorm, Constraint, Scaling
+from cysinga.opt._groups import GroupView, ParamGroup
 from cysinga.opt._loss_scale import STATE_NAMES, LossScale
-from cysinga.opt._schedules import Schedule
+from cysinga.opt._schedules import Plateau, Schedule
 from cysinga.tensor import Tensor
 
 Rate = float | Callable[[int], float]
+Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]] | None
 _T = TypeVar("_T")
 
 
@@ -73,11 +75,12 @@ class Optimizer:
 
     # A replay does not depend on these: the host's half of a step deals with them.
     _unwatched: tuple[str, ...] = ("_lr", "_steps", "_epoch", "_rates", "_prepared_for", "_owner")
+    _groups: tuple[ParamGroup, ...] = ()
     _loss_scale: LossScale | None = None  # while a model trains with it in float16
 
     def __init__(
         self,
-        parameters: Iterable[Tensor] | None,
+        parameters: Parameters,
         lr: Rate,
         weight_decay: float,
         constraint: Constraint | None,
@@ -90,7 +93,7 @@ class Optimizer:
         self.constraint = constraint
         self._steps = 0
         self._epoch = 0
-        self._given = None if parameters is None else self._checked(parameters)
+        self._given = None if parameters is None else self._checked(self._grouped(parameters))
         self._owner: weakref.ref[_Owner] | None = None  # weak, so a dropped model is freed at once
         self._models_own: set[Tensor] = set()  # among those given, at compile
         self._had_all = False  # whether the model had no others then
@@ -99,6 +102,21 @@ class Optimizer:
         # Each with a view of every element, through which a new rate is quickest to write.
         self._rate_tensors: dict[Device, tuple[Tensor, list[Tensor]]] = {}
         self._state: dict[Tensor, dict[str, Tensor]] = {}
+
+    @property
+    def param_groups(self) -> list[MutableMapping[str, Any]]:
+        """Each group's "params" and settings, as a dict through which the settings can be changed.
+
+        A setting that a group was not given follows the optimizer's. Without groups, there is one.
+
+        Example:
+            >>> dense = layer.Linear(3, 2)
+            >>> sgd = opt.SGD([{"params": [dense.weight]}, {"params": [dense.bias], "lr": 0.5}])
+            >>> sgd.lr = 0.1
+            >>> [group["lr"] for group in sgd.param_groups]
+            [0.1, 0.5]
+        """
+        return [GroupView(self, group) for group in self._groups or [None]]
 
     def zero_grad(self) -> None:
         """Forget the gradients, which otherwise add up from one `backward` to the next."""
@@ -147,6 +165,8 @@ class Optimizer:
             targets[name].set_value(value)
         self._state = dict(fresh.values())
         self.steps, self.epoch = targets["steps"].item(), targets["epoch"].item()
+        for number, plateau in enumerate(self._plateaus()):
+            plateau._state = targets[f"plateau{number}"].tolist()
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_new = name[0] != "_" and name not in vars(self) and not hasattr(type(self), name)
@@ -157,6 +177,8 @@ class Optimizer:
                     f"{self._title} has no setting {name!r}; it has {', '.join(settings)}"
                 )
         super().__setattr__(name, value)
+        for group in self._groups if name[0] != "_" else ():
+            group.inherit(name, value)
 
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in self._settings().items())
@@ -167,8 +189,37 @@ class Optimizer:
         names = inspect.signature(type(self)).parameters
         return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
+    def _group_settings(self) -> dict[str, Any]:
+        """What each group has of its own, for a checkpoint. None follows the optimizer."""
+        found: dict[str, Any] = {}
+        for number, group in enumerate(self._groups):
+            found[f"the size of group {number}"] = len(group.parameters)
+            found |= {f"{name} of group {number}": group.own.get(name) for name in self._settings()}
+        return found
+
+    def _restore_setting(self, name: str, value: Any) -> None:
+        name, _, number = name.partition(" of group ")
+        if number:
+            self._groups[int(number)].assign(self, name, value)
+        else:
+            setattr(self, name, value)
+
+    def _members(self) -> list["Optimizer"]:
+        """Those whose settings and rates are used: one for each group, or else itself."""
+        return [group.optimizer for group in self._groups] or [self]
+
+    def _member_for(self, parameter: Tensor) -> "Optimizer":
+        found = (group for group in self._groups if parameter in group.members)
+        return next(found).optimizer if self._groups else self
+
+    def _plateaus(self) -> list[Plateau]:
+        rates = (member._lr for member in (self, *self._members()))
+        return list(dict.fromkeys(rate for rate in rates if isinstance(rate, Plateau)))
+
     def _counters(self) -> dict[str, Tensor]:
-        return {name: tensor.from_numpy(getattr(self, name)) for name in ("steps", "epoch")}
+        found = {"steps": self.steps, "epoch": self.epoch}
+        plateaus = {f"plateau{n}": it._state for n, it in enumerate(self._plateaus())}
+        return {name: tensor.from_numpy(value) for name, value in (found | plateaus).items()}
 
     def _named_state(self) -> dict[str, Tensor]:
         """The state dict, without copying."""
@@ -201,12 +252,13 @@ class Optimizer:
         """The settings that may follow a schedule, learning rate first."""
         raise NotImplementedError
 
-    def _state_names(self) -> tuple[str, ...]:
-        """The names of what is kept for each parameter: "step", a count, or tensors like it."""
+    def _state_names(self, parameter: Tensor) -> tuple[str, ...]:
+        """The names of what is kept for a parameter: "step", a count, or tensors like it."""
         raise NotImplementedError
 
     def _new_state(self, parameter: Tensor) -> dict[str, Tensor]:
-        return {name: self._initial(name, parameter) for name in self._state_names()}
+        names = self._member_for(parameter)._state_names(parameter)
+        return {name: self._initial(name, parameter) for name in names}
 
     def _initial(self, name: str, parameter: Tensor) -> Tensor:
         if name == "step":
@@ -216,7 +268,8 @@ class Optimizer:
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         """The state that `parameter` keeps between steps, made on first use."""
-        names, state = self._state_names(), self._state.get(parameter, {})
+        names = self._member_for(parameter)._state_names(parameter)
+        state = self._state.get(parameter, {})
         if tuple(state) != names:  # momentum and the like can be switched on and off
             with unobserved():
                 state = self._state[parameter] = {
@@ -233,6 +286,7 @@ class Optimizer:
         self,
         parameter: Tensor,
         gradient: Tensor,
+        state: dict[str, Tensor],
         scaling: Scaling,
         lr_mult: float,
         decay: float,
@@ -241,21 +295,29 @@ class Optimizer:
 
     def _prepare(self) -> None:
         """Evaluate the schedules, and make the tensors that `_launch` is going to use."""
-        rates, parameters = self._current_rates(), self._parameters()
-        if rates != self._rates:
-            for _, cells in self._rate_tensors.values():
-                for cell, new, old in zip(cells, rates, self._rates, strict=True):
-                    if new != old:
-                        cell.set_value(new)
-            self._rates = rates
+        if self._groups:
+            for member in self._members():
+                member._steps, member._epoch = self._steps, self._epoch
+                member._write_rates()
+        else:
+            self._write_rates()
+        parameters = self._parameters()
         if parameters is not self._prepared_for:
             self._prepared_for = parameters
             for dropped in self._state.keys() - set(parameters):
                 del self._state[dropped]
             for parameter in parameters:
                 if parameter.requires_grad:
-                    self._rates_on(parameter.device)
+                    self._member_for(parameter)._rates_on(parameter.device)
                     self._state_of(parameter)
+
+    def _write_rates(self) -> None:
+        if (rates := self._current_rates()) != self._rates:
+            for _, cells in self._rate_tensors.values():
+                for cell, new, old in zip(cells, rates, self._rates, strict=True):
+                    if new != old:
+                        cell.set_value(new)
+            self._rates = rates
 
     def _launch(self, loss_scale: LossScale | None = None) -> None:
         if parallel.active is not None:
@@ -272,23 +334,29 @@ class Optimizer:
             if loss_scale is not None and trained:
                 is_taken = loss_scale.unscale([gradient for _, gradient in trained])
             if isinstance(self.constraint, ClipGlobalNorm):
-                joint = [g for p, g in trained if not getattr(p, "constraint", None)]
+                joint = [g for p, g in trained if not callable(self._constraint_on(p))]
                 factors = self.constraint._factors(joint) if joint else {}
             devices = dict.fromkeys(gradient.device for _, gradient in trained)
             scalings = {d: Scaling.on(d, factors.get(d), is_taken) for d in devices}
             for parameter, gradient in trained:
                 self._apply(parameter, gradient, scalings[gradient.device])
 
-    def _apply(self, parameter: Tensor, gradient: Tensor, scaling: Scaling) -> None:
+    def _constraint_on(self, parameter: Tensor) -> Constraint | None:
+        return getattr(parameter, "constraint", None) or self._member_for(parameter).constraint
+
+    def _multipliers(self, parameter: Tensor) -> tuple[float, float]:
+        """Its `lr_mult`, and the coefficient of its weight decay."""
         spec = getattr(parameter, "__dict__", {})  # a plain tensor can be trained too
-        constraint = spec.get("constraint") or self.constraint
-        if callable(constraint):
+        own = spec.get("regularizer")
+        decay = self._member_for(parameter).weight_decay if own is None else own.coefficient
+        return spec.get("lr_mult", 1.0), decay * spec.get("decay_mult", 1.0)
+
+    def _apply(self, parameter: Tensor, gradient: Tensor, scaling: Scaling) -> None:
+        if callable(constraint := self._constraint_on(parameter)):
             gradient = self._constrained(constraint, gradient)
             scaling = Scaling.on(gradient.device, None, scaling.is_taken)
-        regularizer = spec.get("regularizer")
-        decay = self.weight_decay if regularizer is None else regularizer.coefficient
-        decay *= spec.get("decay_mult", 1.0)
-        self._update(parameter, gradient, scaling, spec.get("lr_mult", 1.0), decay)
+        state, member = self._state_of(parameter), self._member_for(parameter)
+        member._update(parameter, gradient, state, scaling, *self._multipliers(parameter))
 
     def _constrained(self, constraint: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
         result = constraint(gradient)
@@ -361,21 +429,33 @@ class Optimizer:
             "parameters"
         )
 
-    def _checked(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):
+    def _grouped(self, parameters: Any) -> list[Any]:
+        """The parameters themselves, once any groups of them have been noted."""
+        if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
             raise TypeError(
-                f"{self._title}: the first argument is a list of parameters, not a "
+                f"{self._title}: the first argument is a list of parameters or of groups, not a "
                 f"{type(parameters).__name__}; the learning rate is lr="
             )
         listed = list(parameters)
+        if not any(isinstance(each, Mapping) for each in listed):
+            return listed
+        groups = tuple(ParamGroup(self, each) for each in listed)
+        listed = [parameter for group in groups for parameter in group.parameters]
+        if len(set(listed)) < len(listed):
+            raise ValueError(f"{self._title}: a parameter is in more than one group")
+        self._pending_groups = groups
+        return listed
+
+    def _start_groups(self) -> None:
+        """For the end of a constructor, when the settings that they start from are there."""
+        self._groups = vars(self).pop("_pending_groups", ())
+        for group in self._groups:
+            group.start(self)
+
+    def _checked(self, listed: list[Any]) -> list[Tensor]:
         if not listed:
             raise ValueError(f"{self._title}: the list of parameters is empty")
         for parameter in listed:
-            if isinstance(parameter, Mapping):
-                raise TypeError(
-                    f"{self._title}: there are no parameter groups; set each parameter's lr_mult "
-                    "and decay_mult"
-                )
             if not isinstance(parameter, Tensor) or not parameter._is_float:
                 found = (
                     parameter.dtype if isinstance(parameter, Tensor) else type(parameter).__name__

@@ -7,8 +7,10 @@ from typing import Literal, TypeVar
 
 from cysinga._io.config import Configurable, saveable
 from cysinga._utils import validate
+from cysinga._utils.monitor import Mode, mode_of
 
 _T = TypeVar("_T")
+_WORST = 1e300  # a checkpoint takes an infinity to mean that the run has diverged
 
 
 class Schedule(Configurable):
@@ -240,6 +242,69 @@ class Piecewise(Schedule):
 
     def _arguments(self) -> dict[str, object]:
         return {**super()._arguments(), self.unit: self._changes}
+
+
+@saveable
+class Plateau(Schedule):
+    """`initial`, multiplied by `factor` whenever over `patience` epochs in a row bring no new best.
+
+    `fit` gives it each epoch's `monitor`, and a loop of your own calls `step`. How far it has got
+    is part of the optimizer's state.
+
+    Args:
+        mode: "min" or "max". It is known for the names of the usual losses and metrics.
+        threshold: The fraction by which a new best must beat the last.
+        cooldown: The epochs after a drop that do not count towards the next.
+        min_lr: It drops no further than this.
+
+    Example:
+        >>> schedule = opt.Plateau(0.4, factor=0.5, patience=1)
+        >>> [schedule.step(value) for value in (3.0, 2.0, 2.5, 2.0, 1.0)]
+        [0.4, 0.4, 0.4, 0.2, 0.2]
+    """
+
+    unit = "epochs"
+    _unwatched = ("_state",)
+
+    def __init__(
+        self,
+        initial: float,
+        factor: float = 0.1,
+        *,
+        patience: int = 10,
+        monitor: str = "val_loss",
+        mode: Mode | None = None,
+        threshold: float = 1e-4,
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+    ) -> None:
+        self.initial = validate.real("Plateau", "initial", initial)
+        self.factor = validate.real("Plateau", "factor", factor, high=1)
+        self.patience = validate.integer("Plateau", "patience", patience, minimum=0)
+        self.monitor, self.mode = monitor, mode_of("Plateau", monitor, mode)
+        self.threshold = validate.real("Plateau", "threshold", threshold)
+        self.cooldown = validate.integer("Plateau", "cooldown", cooldown, minimum=0)
+        self.min_lr = validate.real("Plateau", "min_lr", min_lr)
+        # The drops, the best (with lower better), the epochs since it, and those left to cool.
+        self._state = [0.0, _WORST, 0.0, 0.0]
+
+    def __call__(self, completed: int) -> float:
+        dropped = self.initial * math.pow(self.factor, self._state[0])
+        return max(dropped, min(self.min_lr, self.initial))
+
+    def step(self, value: float) -> float:
+        """Take in an epoch's figure. Returns the rate from now on."""
+        drops, best, waited, cooling = self._state
+        value = float(value) if self.mode == "min" else -float(value)
+        best, waited = (
+            (value, 0) if value < best - self.threshold * abs(best) else (best, waited + 1)
+        )
+        if cooling:
+            waited, cooling = 0, cooling - 1
+        if waited > self.patience:
+            drops, waited, cooling = drops + 1, 0, self.cooldown
+        self._state = [drops, best, float(waited), float(cooling)]
+        return self(0)
 
 
 def _anneal(start: float, end: float, progress: float, shape: str) -> float:

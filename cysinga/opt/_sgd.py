@@ -1,12 +1,10 @@
 """Stochastic gradient descent."""
 
-from collections.abc import Iterable
-
 from cysinga._ops.updates import sgd_update
 from cysinga._utils import validate
 from cysinga._utils.hints import init_with_hints
 from cysinga.opt._gradients import Constraint, Scaling
-from cysinga.opt._optimizer import MomentumOptimizer, Rate
+from cysinga.opt._optimizer import MomentumOptimizer, Parameters, Rate
 from cysinga.tensor import Tensor
 
 
@@ -19,7 +17,8 @@ class SGD(MomentumOptimizer):
         value -= lr * lr_mult * velocity
 
     Args:
-        parameters: What to train. If left out, `Model.compile` supplies the model's.
+        parameters: What to train. If left out, `Model.compile` supplies the model's. It may be
+            groups: dicts of "params", and of any settings in which they differ from the rest.
         lr: A number, a schedule, or a function of the epoch, which counts from 0.
         momentum: Likewise.
         nesterov: Whether to step along ``g + momentum * velocity`` instead.
@@ -41,7 +40,7 @@ class SGD(MomentumOptimizer):
 
     def __init__(
         self,
-        parameters: Iterable[Tensor] | None = None,
+        parameters: Parameters = None,
         lr: Rate = 1e-3,
         momentum: Rate = 0.0,
         *,
@@ -54,23 +53,25 @@ class SGD(MomentumOptimizer):
         self.nesterov = validate.flag(self._title, "nesterov", nesterov)
         if nesterov and not momentum:
             raise ValueError(f"{self._title}: nesterov needs a momentum above 0")
+        self._start_groups()
 
     def _current_rates(self) -> tuple[float, ...]:
         if (self._lr, self._momentum) == self._rates:  # numbers that have been checked before
             return self._rates
         return self._value_of("lr", self._lr), self._value_of("momentum", self._momentum)
 
-    def _state_names(self) -> tuple[str, ...]:
+    def _state_names(self, parameter: Tensor) -> tuple[str, ...]:
         return ("velocity",) if self._has_velocity else ()
 
     def _update(
         self,
         parameter: Tensor,
         gradient: Tensor,
+        state: dict[str, Tensor],
         scaling: Scaling,
         lr_mult: float,
         decay: float,
     ) -> None:
-        velocity = self._state_of(parameter).get("velocity")
+        velocity = state.get("velocity")
         rates, factor = self._rates_on(parameter.device), scaling.factor
         sgd_update(parameter, gradient, velocity, rates, lr_mult, decay, self.nesterov, factor)
