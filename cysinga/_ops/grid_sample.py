@@ -1,10 +1,11 @@
 """Reading images or volumes at places that a tensor gives.
 
-The CPU has kernels for linear sampling of channels-last images, at `places` of shape (batch, ...,
-2): the column and the row, in pixels. A pixel outside the image is 0.
+A place is read through a few pixels along each axis. `numbers` says which, as floats, and `weights`
+what each counts for. Both are (axes, pixels, batch, ...), with the last spatial axis first. A pixel
+outside the image is 0. The CPU has kernels for channels-last images:
 
-    grid_sample: y <- x, places
-    grid_sample_gradient: dplaces, dx (or None) <- x, places, dy
+    grid_sample: y <- x, numbers, weights
+    grid_sample_gradient: dweights, dx (or None) <- x, numbers, weights, dy
 """
 
 import functools
@@ -19,7 +20,7 @@ from cysinga._engine.op import ALL, Op, upcast
 from cysinga._ops import table
 from cysinga._ops.arguments import int64, require_floats
 from cysinga._ops.copies import as_type, contiguous
-from cysinga._ops.creation import linspace
+from cysinga._ops.creation import linspace, ones_like
 from cysinga._ops.joining import stack
 from cysinga._ops.pointwise import where
 from cysinga._ops.resampling import cubic_weights
@@ -28,17 +29,14 @@ from cysinga._ops.spatial import LAYOUTS
 from cysinga._ops.views import moveaxis, reshape
 from cysinga._utils.validate import per_axis
 
-_Tap = tuple[Tensor, Any]  # a pixel's number along one axis, as a float, and its weight
 
-
-def _summed(x: Tensor, taps: Sequence[Sequence[_Tap]]) -> Tensor:
-    """Of (batch, ..., channels), with the taps for each spatial axis from the last to the first."""
-    lengths, shape = x.shape[-2:0:-1], taps[0][0][0].shape
+def _composite(x: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:
+    lengths, shape = x.shape[-2:0:-1], numbers.shape[2:]
     pixels = reshape(x, len(x), math.prod(lengths), x.shape[-1])
     count, axes, stride = math.prod(shape[1:]), [], 1
-    for length, along in zip(lengths, taps, strict=True):
+    for length, *along in zip(lengths, numbers, weights, strict=True):
         found = []
-        for number, weight in along:
+        for number, weight in zip(*along, strict=True):
             is_inside = (number >= 0) & (number <= length - 1)
             found.append((as_type(where(is_inside, number, 0), int64) * stride, is_inside, weight))
         axes.append(found)
@@ -52,41 +50,32 @@ def _summed(x: Tensor, taps: Sequence[Sequence[_Tap]]) -> Tensor:
             )
         )
         values = reshape(gather(pixels, reshape(offset, len(x), count, 1), 1), *shape, x.shape[-1])
-        values = where(is_inside[..., None], values, 0)
-        terms.append(values * weight[..., None] if isinstance(weight, Tensor) else values)
+        terms.append(where(is_inside[..., None], values, 0) * weight[..., None])
     return functools.reduce(table.add, terms)
 
 
-def _linear_composite(x: Tensor, places: Tensor) -> Tensor:
-    taps = []
-    for place in moveaxis(places, -1, 0):
-        before = table.floor(place.detach())
-        taps.append([(before, 1 - (place - before)), (before + 1, place - before)])
-    return _summed(x, taps)
-
-
-def _forward(context: Any, x: Tensor, places: Tensor) -> Tensor:
-    x, places = contiguous(x), contiguous(places)
-    y = empty((*places.shape[:-1], x.shape[-1]), x.dtype, x.device)
-    launch("grid_sample", (y,), (x, places))
-    context.save_for_backward(x, places)
+def _forward(context: Any, *operands: Tensor) -> Tensor:
+    x, numbers, weights = map(contiguous, operands)
+    y = empty((*numbers.shape[2:], x.shape[-1]), x.dtype, x.device)
+    launch("grid_sample", (y,), (x, numbers, weights))
+    context.save_for_backward(x, numbers, weights)
     return y
 
 
-def _backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor]:
-    x, places = context.saved_tensors
-    dx, dplaces = empty_like(x) if context.needs_input_grad[0] else None, empty_like(places)
-    launch("grid_sample_gradient", (dplaces, dx), (x, places, contiguous(dy)))
-    return dx, dplaces
+def _backward(context: Any, dy: Tensor) -> tuple[Tensor | None, None, Tensor]:
+    x, numbers, weights = context.saved_tensors
+    dx, dweights = empty_like(x) if context.needs_input_grad[0] else None, empty_like(weights)
+    launch("grid_sample_gradient", (dweights, dx), (x, numbers, weights, contiguous(dy)))
+    return dx, None, dweights
 
 
-_LINEAR = Op(
+_SAMPLE = Op(
     "grid_sample",
     _forward,
     _backward,
-    composite=_linear_composite,
+    composite=_composite,
     upcast=ALL,
-    supports=lambda x, places: x.ndim == 4 and bool(places.size),
+    supports=lambda x, numbers, _: x.ndim == 4 and bool(numbers.size),
 )
 
 
@@ -134,17 +123,23 @@ def grid_sample(
         for place, length in zip(moveaxis(upcast(grid), -1, 0), lengths, strict=True)
     ]
     within = functools.partial(_within, padding_mode=padding_mode, align_corners=align_corners)
-    if mode == "bicubic":
-        taps = []
-        for place, length in zip(places, lengths, strict=True):
-            before = table.floor(place.detach())
-            weights = enumerate(cubic_weights(place - before), -1)
-            taps.append([(within(before + step, length), weight) for step, weight in weights])
-        y = _summed(pixels, taps)
-    elif mode == "nearest":
-        y = _summed(pixels, [[(table.round(it), 1)] for it in map(within, places, lengths)])
-    else:
-        y = _LINEAR(pixels, stack(map(within, places, lengths), -1))
+    numbers, weights = [], []
+    for place, length in zip(places, lengths, strict=True):
+        place = place if mode == "bicubic" else within(place, length)
+        if mode == "nearest":
+            numbers.append(table.round(place.detach()))
+            weights.append(ones_like(place))
+            continue
+        before = table.floor(place.detach())
+        fraction = place - before
+        if mode == "bicubic":
+            numbers += [within(before + step, length) for step in range(-1, 3)]
+            weights += cubic_weights(fraction)
+        else:
+            numbers += before, before + 1
+            weights += 1 - fraction, fraction
+    shape = len(places), len(numbers) // len(places), *grid.shape[:-1]
+    y = _SAMPLE(pixels, reshape(stack(numbers), shape), reshape(stack(weights), shape))
     return as_type(moveaxis(y, -1, 1), x.dtype)
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cysinga._core import Tensor, compute_dtype, copy_of, promote_types
+from cysinga._core import Tensor, compute_dtype, copy_of, launch, promote_types
 from cysinga._engine.autograd import GradientError, is_grad_enabled
 from cysinga._engine.op import Op
 from cysinga._ops.arguments import Operand, int32, int64, method, one_axis, require_tensor
@@ -25,6 +25,7 @@ from cysinga._ops.selection import (
     values_for,
     whole_slices,
 )
+from cysinga._ops.views import broadcast_to
 from cysinga._utils.validate import whole_number
 
 Reduce = Literal["sum", "prod", "mean", "amax", "amin"]
@@ -164,7 +165,9 @@ def bincount(x: Tensor, weights: Operand | None = None, minlength: int = 0) -> T
         raise ValueError(f"bincount: the values must not be negative, unlike {least}")
     length = max(length, x.max().item() + 1 if x.size else 0)
     if weights is None:
-        return index_add(zeros(length, int64, device=x.device), x, 1, 0)
+        counts, one = zeros(length, int64, device=x.device), ones_like(x[:1])
+        launch("put_add", (counts,), (broadcast_to(one, x.shape), x), (0,))  # x is checked already
+        return counts
     weights = as_tensor("bincount", weights, x.device, np.dtype("float64"))
     if weights.shape != x.shape:
         raise ValueError(f"bincount: weights of shape {weights.shape} do not match {x.shape}")

@@ -43,6 +43,8 @@ class Selection:
     carried: tuple[int | None, ...]  # for each dense axis, the source's axis that it walks, if any
     indexed: tuple[tuple[int, ...], ...]  # for each index, the source's axes that it counts through
     named: tuple[int, ...]  # for each index, the axis that the user meant
+    # The last offsets, and the shape and strides that they are for. Backward needs the same again.
+    _known: tuple[tuple[Shape, Shape], Tensor] | None = None
 
     @property
     def terms(self) -> int:
@@ -68,6 +70,8 @@ class Selection:
 
     def _offsets(self, source: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
         shape, strides, parts = source.shape, source._strides, []
+        if self._known and self._known[0] == (shape, strides):
+            return self._known[1]
         for index, axes, named in zip(indices, self.indexed, self.named, strict=True):
             if all(strides[axis] == shape[axis + 1] * strides[axis + 1] for axis in axes[:-1]):
                 length = math.prod(shape[axis] for axis in axes)
@@ -79,6 +83,7 @@ class Selection:
                 index = index // shape[axis]
         for part in parts[1:]:
             parts[0] = parts[0] + part
+        self._known = (shape, strides), parts[0]
         return parts[0]
 
     def _checked(self, index: Tensor, length: int, stride: int, axis: int) -> Tensor:
@@ -102,10 +107,16 @@ def _add_into(
     selection: Selection, target: Tensor, values: Tensor, indices: tuple[Tensor, ...]
 ) -> Tensor:
     """`target` plus the values. It is changed in place, unless the sums need a wider dtype."""
-    dtype = adding_dtype(target.dtype)
+    dtype, kernel = adding_dtype(target.dtype), "put_add"
+    sums_dtype = dtype
+    # The indices may all name one place, whose sum would drift and stall.
     if dtype is float32 and selection.terms > MOST_FLOAT32_TERMS:
-        dtype = float64  # the indices may all name one place, whose sum would drift and stall
-    total = selection.put("put_add", as_type(target, dtype), as_type(values, dtype), indices)
+        sums_dtype = float64
+        if "put_add_float32" in target.device._kernels:
+            kernel = "put_add_float32"
+        else:
+            dtype = float64
+    total = selection.put(kernel, as_type(target, sums_dtype), as_type(values, dtype), indices)
     return as_type(total, target.dtype)
 
 

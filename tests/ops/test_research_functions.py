@@ -216,3 +216,19 @@ def test_factorizations_are_replayed_and_still_raise():
     assert [step(tensor.eye(2) * n)[0, 0].item() for n in (1, 4, 16)] == [1, 0.5, 0.25]
     with pytest.raises(linalg.LinAlgError, match="not positive definite"):
         step(-tensor.eye(2))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_repeated_indices_keep_their_order_on_any_number_of_threads(threads, axis, rng):
+    cs.set_num_threads(threads)
+    values = rng.standard_normal((7, 30, 1100)).astype("float32")
+    indices = rng.integers(0, 7, values.shape)
+    places = list(np.indices(values.shape))
+    places[axis] = indices
+    written, summed = np.zeros_like(values), np.zeros(values.shape)
+    np.put_along_axis(written, indices, values, axis)
+    np.add.at(summed, tuple(places), values)
+    x = tensor.zeros(values.shape)
+    np.testing.assert_array_equal(x.scatter(indices, values, axis), written)
+    np.testing.assert_allclose(x.scatter_add(indices, values, axis), summed, atol=1e-5)

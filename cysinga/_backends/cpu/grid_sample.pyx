@@ -1,7 +1,6 @@
-"""Linear sampling of images. `_ops/grid_sample.py` describes the launches."""
+"""Sampling of images. `_ops/grid_sample.py` describes the launches."""
 
 from cython cimport floating
-from libc.math cimport floor
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
@@ -10,51 +9,54 @@ from cysinga._launch cimport CS_FLOAT32, CS_FLOAT64, cs_launch, cs_size
 
 
 cdef void sample(const cs_launch* launch, floating* out, int64_t image) noexcept nogil:
-    """`out` is y or, going back, the gradient of the places."""
-    cdef int first = launch.outputs, corner
+    """`out` is y or, going back, the gradient of the weights."""
+    cdef int first = launch.outputs
     cdef bint goes_back = first == 2
     cdef const int64_t* shape = launch.views[first].shape
-    cdef int64_t height = shape[1], width = shape[2], channels = shape[3], c, at, row, column
-    cdef int64_t size = height * width * channels
-    cdef int64_t count = cs_size(&launch.views[first + 1]) // (2 * shape[0])
+    cdef int64_t height = shape[1], width = shape[2], channels = shape[3], c, at, point
+    cdef int64_t size = height * width * channels, taps = launch.views[first + 1].shape[1]
+    cdef int64_t plane = cs_size(&launch.views[first + 1]) // (2 * taps), count = plane // shape[0]
+    cdef int64_t row, column, across, down
     cdef const floating* x = <const floating*>launch.views[first].data + image * size
-    cdef const floating* place = <const floating*>launch.views[first + 1].data + image * count * 2
+    cdef const floating* numbers = <const floating*>launch.views[first + 1].data
+    cdef const floating* weights = <const floating*>launch.views[first + 2].data
     cdef const floating* dy = NULL
+    cdef floating* y = NULL
     cdef floating* dx = NULL
-    cdef floating across, down, by_column, by_row, weight, pull
-    out += image * count * (2 if goes_back else channels)
-    if goes_back:
-        dy = <const floating*>launch.views[4].data + image * count * channels
-        if launch.views[1].data:
-            dx = <floating*>launch.views[1].data + image * size
-            memset(dx, 0, size * sizeof(floating))
-    for _ in range(count):
-        across, down = place[0] - floor(place[0]), place[1] - floor(place[1])
-        weight = 0 * across * down  # NaN, where the place is not finite
-        for c in range(2 if goes_back else channels):
-            out[c] = weight
-        if -1 <= place[0] < width and -1 <= place[1] < height:
-            for corner in range(4):
-                row = <int64_t>floor(place[1]) + corner // 2
-                column = <int64_t>floor(place[0]) + corner % 2
-                if not (0 <= row < height and 0 <= column < width):
+    cdef floating weight, pull
+    if goes_back and launch.views[1].data:
+        dx = <floating*>launch.views[1].data + image * size
+        memset(dx, 0, size * sizeof(floating))
+    for point in range(image * count, (image + 1) * count):
+        if goes_back:
+            dy = <const floating*>launch.views[5].data + point * channels
+            for c in range(2 * taps):
+                out[c * plane + point] = 0
+        else:
+            y = out + point * channels
+            weight = 0 * weights[point] * weights[taps * plane + point]  # a NaN is passed on
+            for c in range(channels):
+                y[c] = weight
+        for row in range(taps):
+            down = (taps + row) * plane + point
+            if not 0 <= numbers[down] < height:
+                continue
+            for column in range(taps):
+                across = column * plane + point
+                if not 0 <= numbers[across] < width:
                     continue
-                by_row = down if corner // 2 else 1 - down
-                by_column = across if corner % 2 else 1 - across
-                weight, at, pull = by_row * by_column, (row * width + column) * channels, 0
+                at = (<int64_t>numbers[down] * width + <int64_t>numbers[across]) * channels
+                weight, pull = weights[down] * weights[across], 0
                 if not goes_back:
                     for c in range(channels):
-                        out[c] += weight * x[at + c]
+                        y[c] += weight * x[at + c]
                     continue
                 for c in range(channels):
                     pull += dy[c] * x[at + c]
-                out[0] += pull * (by_row if corner % 2 else -by_row)
-                out[1] += pull * (by_column if corner // 2 else -by_column)
+                out[across] += pull * weights[down]
+                out[down] += pull * weights[across]
                 for c in range(channels if dx else 0):
                     dx[at + c] += weight * dy[c]
-        place += 2
-        out += 2 if goes_back else channels
-        dy += channels if goes_back else 0
 
 
 cdef void sample_image(void* data, int64_t image, int thread) noexcept nogil:

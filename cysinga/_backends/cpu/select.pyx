@@ -28,14 +28,22 @@ ctypedef fused item:
     double
 
 cdef enum:
-    TAKE, PUT, PUT_ADD, PUT_PROD, PUT_MAX, PUT_MIN
+    TAKE, PUT, PUT_ADD, PUT_PROD, PUT_MAX, PUT_MIN, PUT_ADD_FLOAT32
 cdef enum:
     DENSE, OFFSETS, PICKED
+cdef enum:
+    LEAST_SLICE = 1024  # elements, so that threads seldom write to one cache line
 
 
 cdef struct Job:
     Tiling tiling
     int action
+
+
+cdef struct Slices:
+    cs_view views[3]
+    int action, axis, threads
+    int64_t count
 
 
 cdef void run_offsets(cs_launch* launch) noexcept nogil:
@@ -113,6 +121,21 @@ cdef void move_row(
             picked[place] = combined(picked[place], dense[column * dense_stride], action)
 
 
+cdef void add_row(
+    const float* dense, const int64_t* offsets, double* picked, const int64_t* strides, int64_t count
+) noexcept nogil:
+    cdef int64_t dense_stride = strides[DENSE] // 4, picked_stride = strides[PICKED] // 8, column
+    cdef int64_t offset_stride = strides[OFFSETS] // 8
+    if offset_stride == 0 and dense_stride == 1 and picked_stride == 1:
+        picked += offsets[0]
+        for column in range(count):
+            picked[column] += dense[column]
+        return
+    for column in range(count):
+        picked[column * picked_stride + offsets[column * offset_stride]] += dense[0]
+        dense += dense_stride
+
+
 cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
     cdef Job* job = <Job*>data
     cdef Tiling* tiling = &job.tiling
@@ -132,7 +155,9 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
             dense, picked, count = tile.data[DENSE], tile.data[PICKED], tile.columns
             offsets = <const int64_t*>tile.data[OFFSETS]
             # Only floats need more than the size: moves copy bits, and integers wrap.
-            if dtype == CS_FLOAT32:
+            if action == PUT_ADD_FLOAT32:
+                add_row(<float*>dense, offsets, <double*>picked, strides, count)
+            elif dtype == CS_FLOAT32:
                 move_row(<float*>dense, offsets, <float*>picked, strides, count, action)
             elif dtype == CS_FLOAT64:
                 move_row(<double*>dense, offsets, <double*>picked, strides, count, action)
@@ -148,27 +173,56 @@ cdef void move_tiles(void* data, int64_t task, int thread) noexcept nogil:
                 tile.data[operand] += tiling.strides[operand][tiling.ndim - 2]
 
 
+cdef void move_slice(void* data, int64_t task, int thread) noexcept nogil:
+    cdef const Slices* slices = <const Slices*>data
+    cdef Job job
+    cdef cs_view views[3]
+    cdef int operand, axis = slices.axis
+    cdef int64_t length = slices.views[DENSE].shape[axis] if slices.count > 1 else 1, index, size
+    cdef int64_t start = length * task // slices.count, stop = length * (task + 1) // slices.count
+    for operand in range(3):
+        views[operand] = slices.views[operand]
+        # The offsets broadcast, so they may lack the axis.
+        index = axis + views[operand].ndim - slices.views[DENSE].ndim
+        if slices.count > 1 and index >= 0 and views[operand].shape[index] > 1:
+            size = cs_itemsize(views[operand].dtype)
+            views[operand].data += start * views[operand].strides[index] * size
+            views[operand].shape[index] = stop - start
+    job.action = slices.action
+    merge_axes(&job.tiling, views, 3, False)
+    cut_tiles(&job.tiling, TASK)
+    parallel(slices.threads, job.tiling.tasks, move_tiles, &job)
+
+
 cdef void run_selection(cs_launch* launch) noexcept nogil:
     """Pair dense[p] with the element offsets[p] beyond picked[p].
 
     take: dense <- picked, offsets. put, put_add and the like: picked <- dense, offsets.
     ints: picked's strides, one for each axis of dense, and 0 along the indexed ones.
     """
-    cdef Job job
-    cdef cs_view views[3]
+    cdef Slices slices
+    cdef cs_view* views = slices.views
     cdef int axis, action = <int><size_t>launch.table, dense = action != TAKE, picked = not dense
-    if cs_size(&launch.views[dense]) == 0:
+    cdef int64_t size = cs_size(&launch.views[dense]), length, count
+    if size == 0:
         return
     views[DENSE] = views[PICKED] = launch.views[dense]
     views[OFFSETS] = launch.views[2]
-    views[PICKED].data = launch.views[picked].data
+    views[PICKED].data, views[PICKED].dtype = launch.views[picked].data, launch.views[picked].dtype
+    slices.action, slices.axis, slices.count = action, 0, 1
+    slices.threads = launch.threads if action == TAKE else 1
     for axis in range(views[DENSE].ndim):
         views[PICKED].strides[axis] = launch.ints[axis]
-    job.action = action
-    # Offsets may repeat, so writes go in index order, on one thread.
-    merge_axes(&job.tiling, views, 3, False)
-    cut_tiles(&job.tiling, TASK)
-    parallel(launch.threads if action == TAKE else 1, job.tiling.tasks, move_tiles, &job)
+        # Offsets may repeat, so writes go in index order. Along another axis they cannot meet.
+        length = views[DENSE].shape[axis]
+        count = cs_min(length * launch.ints[axis] // LEAST_SLICE, size // TASK)
+        count = cs_min(count, cs_min(length, launch.threads))
+        if action != TAKE and count > slices.count:
+            slices.axis, slices.count = axis, count
+    if slices.count == 1:
+        move_slice(&slices, 0, 0)
+    else:
+        parallel(launch.threads, slices.count, move_slice, &slices)
 
 
 # A sum is made in the elements' own dtype.
@@ -178,6 +232,7 @@ register(b"nonzero", run_nonzero, b"lb")
 register(b"take", run_selection, b"TTl", None, NULL, 0, TAKE)
 register(b"put", run_selection, b"TTl", None, NULL, 0, PUT)
 register(b"put_add", run_selection, b"TTl", summable, NULL, 0, PUT_ADD)
+register(b"put_add_float32", run_selection, b"dfl", None, NULL, 0, PUT_ADD_FLOAT32)
 ordered = CS_INT32, CS_INT64, CS_FLOAT32, CS_FLOAT64
 for name, action in (b"put_prod", PUT_PROD), (b"put_max", PUT_MAX), (b"put_min", PUT_MIN):
     register(name, run_selection, b"TTl", ordered, NULL, 0, action)
