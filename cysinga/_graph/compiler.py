@@ -34,6 +34,7 @@ def compile_recording(
     The caller has dropped its references to the step's results and arguments, so that a tensor
     which still holds such memory is one that the step has stored somewhere.
     """
+    recorder.forget_dead_leaves()
     uses = []
     for tensor, (is_read, before) in recorder.gradients.items():
         views = map(recorder.view_of, (before, tensor.grad))

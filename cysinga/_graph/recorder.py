@@ -1,5 +1,6 @@
 """Writing a step's launches down instead of running them."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -103,6 +104,12 @@ class Recorder(Observer):
                 self.graph_break("adds to a .grad that shares its memory")
             else:
                 self.give(gradient)
+
+    def forget_dead_leaves(self) -> None:
+        """A leaf that the step made of older memory, by `detach`, is a new one at each call."""
+        uses = [(weakref.ref(tensor), use) for tensor, use in self.gradients.items()]
+        self.gradients.clear()
+        self.gradients.update((leaf, use) for ref, use in uses if (leaf := ref()) is not None)
 
     def going_back(self, scope: Any) -> None:
         super().going_back(scope)

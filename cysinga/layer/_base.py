@@ -201,6 +201,11 @@ class Layer(Node, Configurable):
         """Put this layer and all below it in evaluation mode."""
         return self.train(False)
 
+    def zero_grad(self) -> None:
+        """Forget the gradients of all the parameters, as an optimizer does for its own."""
+        for parameter in self._cached_tree().parameters:
+            parameter.grad = None
+
     def freeze(self) -> Self:
         """Keep the parameters and running statistics as they are, even in training mode.
 

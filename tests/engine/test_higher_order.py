@@ -122,6 +122,22 @@ def test_a_replayed_step_does_not_drop_the_history_that_it_returns():
     assert_allclose(autograd.grad(step().sum(), w)[0], 6 * w.detach())
 
 
+@pytest.mark.filterwarnings("error::cysinga.graph.EagerWarning")
+def test_a_leaf_that_the_step_detaches_from_older_memory_is_replayed():
+    dense, points = cs.layer.Linear(2, 1), tensor.randn((5, 2))
+
+    @cs.graph.replay
+    def step():
+        x = points.detach()
+        x.requires_grad = True
+        dense.zero_grad()
+        autograd.grad(dense(x).sum() + (x**2).sum(), x, create_graph=True)[0].sum().backward()
+        return x.grad
+
+    assert [step().tolist() for _ in range(30)] == [[[2, 2]] * 5] * 30
+    assert (dense.weight.grad.tolist(), points.grad) == ([[5, 5]], None)
+
+
 def swish(saves, opts_in=True):
     class Swish(autograd.Function):
         backward_is_ops = opts_in
