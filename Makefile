@@ -32,6 +32,8 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/training.py --others
 	$(BIN)/python benchmarks/tensors.py
+	$(BIN)/python benchmarks/operations.py
+	$(BIN)/python benchmarks/examples.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/onnx_models.py
 

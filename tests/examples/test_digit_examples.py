@@ -29,3 +29,7 @@ def test_the_gan_draws_the_digits_that_it_is_asked_for():
     assert (labels[nearest] == np.arange(10)).mean() > 0.8
     real_variety = np.mean([real[labels == digit].std(0) for digit in range(10)])
     assert drawings.std(0).mean() > real_variety / 2
+
+
+def test_grad_cam_points_at_the_digit():
+    assert main_of("grad_cam.py")(epochs=4) > 0.9
