@@ -87,9 +87,11 @@ class Selection:
         return parts[0]
 
     def _checked(self, index: Tensor, length: int, stride: int, axis: int) -> Tensor:
+        name = self.name  # a recording keeps `fault`, which must not keep the offsets
+
         def fault(value: int) -> Exception:
             return IndexError(
-                f"{self.name}: {value} is out of bounds for axis {axis} of length {length}"
+                f"{name}: {value} is out of bounds for axis {axis} of length {length}"
             )
 
         offsets = empty(index.shape, int64, index.device)

@@ -68,7 +68,7 @@ cdef void sample_image(void* data, int64_t image, int thread) noexcept nogil:
 
 
 cdef void run(cs_launch* launch) noexcept nogil:
-    parallel(launch.threads, launch.views[0].shape[0], sample_image, launch)
+    parallel(launch.threads, launch.views[launch.outputs].shape[0], sample_image, launch)
 
 
 for name in b"grid_sample", b"grid_sample_gradient":

@@ -122,7 +122,8 @@ cdef void move_row(
 
 
 cdef void add_row(
-    const float* dense, const int64_t* offsets, double* picked, const int64_t* strides, int64_t count
+    const float* dense, const int64_t* offsets, double* picked, const int64_t* strides,
+    int64_t count
 ) noexcept nogil:
     cdef int64_t dense_stride = strides[DENSE] // 4, picked_stride = strides[PICKED] // 8, column
     cdef int64_t offset_stride = strides[OFFSETS] // 8
