@@ -21,6 +21,7 @@ from cysinga.opt._optimizer import Optimizer, Parameters, Rate
 from cysinga.tensor import Tensor
 
 _T = TypeVar("_T")
+_MOST_TRIES = 25
 _STATE = "moves", "changes", "products", "move", "gradient", "counts"
 
 
@@ -282,8 +283,17 @@ def _search(
 
     with warnings.catch_warnings(action="ignore"):  # where it fails, the best that it saw will do
         length = line_search(
-            lambda it: at(it)[0], lambda it: np.array([at(it)[2]]), np.zeros(1), np.ones(1)
+            lambda it: at(it)[0],
+            lambda it: np.array([at(it)[2]]),
+            np.zeros(1),
+            np.ones(1),
+            maxiter=_MOST_TRIES,
         )[0]
+    # After a flat stretch, the move may be too long by many orders of magnitude.
+    for power in range(1, _MOST_TRIES if length not in tried else 0):
+        if min(loss for loss, _, _ in tried.values()) < value:
+            break
+        at(np.array([0.1**power]))
     length = min(tried, key=lambda it: tried[it][0]) if length not in tried else length
     flat.place(start + flat.scaled(move) * length)
     return move * length, *tried[length][:2]

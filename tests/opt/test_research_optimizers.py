@@ -213,3 +213,17 @@ def test_muon_skips_a_step_that_overflows():
 def test_errors(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(tensor.ones(1, requires_grad=True))
+
+
+def test_lbfgs_crosses_a_long_flat_stretch():
+    x = tensor.from_numpy([0.0, 1.0], requires_grad=True)
+    lbfgs = opt.LBFGS([x], line_search_fn="strong_wolfe")
+
+    def closure():
+        lbfgs.zero_grad()
+        (value := ((x - 1e4) ** 2 + 1).sqrt().sum()).backward()
+        return value
+
+    for _ in range(10):
+        lbfgs.step(closure)
+    assert x.tolist() == pytest.approx([1e4, 1e4])
