@@ -195,7 +195,7 @@ class EMA(Callback, Configurable):
 
     In `fit`, validation and the other callbacks' `on_epoch_end` see the averages, and the model
     ends with them. In a loop of your own, call `update` and use `applied`. Buffers are not
-    averaged.
+    averaged. Each `fit` starts a new average, and a checkpoint loads with the weights themselves.
 
     Args:
         debias: Whether all the steps so far share the weight, by powers of `decay`. Otherwise, as

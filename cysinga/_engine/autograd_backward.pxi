@@ -289,6 +289,8 @@ cdef uint64_t total_version(list gradients) noexcept:
 
 cdef object call_backward(Context context, list gradients):
     cdef uint64_t version = total_version(gradients)
+    if context.creates_graph and isinstance(context.function, type):
+        refuse_unsaved(context)
     if context.creates_graph and not getattr(context.function, "backward_is_ops", False):
         return through_composite(context, gradients)
     returned = context.function.backward(context, *gradients)

@@ -126,3 +126,16 @@ cdef tuple through_composite(Context context, list gradients):
     wanted = [x for x, is_needed in zip(inputs, context.needs_input_grad) if is_needed]
     found = iter(gradients_for(BackwardPass(True, True), outputs, starts, wanted))
     return tuple([next(found) if is_needed else None for is_needed in context.needs_input_grad])
+
+
+cdef int refuse_unsaved(Context context) except -1:
+    """What a user's Function keeps in another way has no history, and would count as a constant."""
+    kind = context.function
+    if getattr(kind, "backward_is_ops", False) and not kind.__module__.startswith("cysinga."):
+        for name, value in vars(context).items():
+            if isinstance(value, Tensor) and value._is_float:
+                raise GradientError(
+                    f"{kind.__name__}: create_graph cannot follow context.{name}; hand that tensor "
+                    "to save_for_backward"
+                )
+    return 0

@@ -83,7 +83,7 @@ def interpolate(
         layouts = " or ".join(LAYOUTS[axes] for axes in _AXES_OF_MODE[mode])
         raise ValueError(f"{name}: for mode {mode!r}, x must be {layouts}, not {x.shape}")
     sizes, steps = _sizes_and_steps(name, lengths, size, scale_factor)
-    if sizes == lengths:
+    if sizes == lengths and mode != "bicubic":
         return clone(x)
     if not mode.startswith("nearest"):
         require_floats(name, x=x)
@@ -124,7 +124,7 @@ def _sizes_and_steps(
 
 @functools.lru_cache(maxsize=64)
 def _taps(old: int, new: int, step: float, mode: Mode, align_corners: bool) -> Taps:
-    if new == old:
+    if new == old and (mode != "bicubic" or step == 1):  # as in PyTorch
         return unchanged(old)
     numbers = np.arange(new)
     centres = (

@@ -22,6 +22,7 @@ def rotary_embedding(
 
     Args:
         positions: They broadcast to (..., L). By default they count from 0 along that last axis.
+            For x of (batch, heads, L, E), those of each sample are (batch, 1, L).
         interleaved: Whether the pairs are neighbours, as in GPT-J, and not the same places of the
             two halves, as in Llama.
 

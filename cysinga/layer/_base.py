@@ -15,7 +15,7 @@ from cysinga._core import observer
 from cysinga._engine.hooks import RemovableHandle
 from cysinga._io.config import Configurable, NotSaveableError, decode, encode, is_saveable
 from cysinga._utils import validate
-from cysinga._utils.hints import with_hints
+from cysinga._utils.hints import Instead, with_hints
 from cysinga.device import Device, get_default_device
 from cysinga.layer._hooks import ForwardHook, Hooks, PreHook
 from cysinga.layer._loading import checked_layer_state
@@ -187,6 +187,20 @@ class Layer(Node, Configurable):
         named: dict[int, tuple[str, Parameter]] = {}
         for name, member in walk(self):
             if isinstance(member, Parameter):
+                named.setdefault(id(member), (name, member))
+        return list(named.values())
+
+    def named_modules(self) -> list[tuple[str, Layer]]:
+        """This layer, whose name is empty, and each one below it with its dotted name.
+
+        Example:
+            >>> net = cs.FeedForwardNet([layer.Linear(3, 2), layer.ReLU(name="out")])
+            >>> [name for name, _ in net.named_modules()]
+            ['', '0', 'out']
+        """
+        named: dict[int, tuple[str, Layer]] = {}
+        for name, member in [("", self), *walk(self)]:
+            if isinstance(member, Layer):
                 named.setdefault(id(member), (name, member))
         return list(named.values())
 
@@ -375,6 +389,18 @@ class Layer(Node, Configurable):
 
     def _mode(self, *, training: bool | None = None) -> ModeSwitch:
         return ModeSwitch(self, training)
+
+
+for _name, _ours in {
+    "to": "to_device(device), and give each layer its dtype",
+    "cuda": "to_device(device.create_cuda_gpu())",
+    "modules": "named_modules()",
+    "children": "named_modules()",
+    "apply": "a loop over named_modules()",
+    "register_buffer": "self.name = layer.Buffer(x)",
+    "requires_grad_": "freeze() or unfreeze()",
+}.items():
+    setattr(Layer, _name, Instead(_name, _ours))
 
 
 def from_config(config: Mapping[str, Any]) -> Layer:

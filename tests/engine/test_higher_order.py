@@ -247,3 +247,20 @@ def test_functional_forms_name_what_is_wrong():
     with pytest.raises(TypeError, match="jacobian: only floats"):
         autograd.jacobian(tensor.sin, tensor.arange(3))
     assert autograd.jacobian(lambda x: x[:0], leaf(3)).shape == (0, 3)
+
+
+def test_a_tensor_that_is_kept_as_an_attribute_cannot_be_differentiated_through():
+    class Exp(autograd.Function):
+        backward_is_ops = True
+
+        @staticmethod
+        def forward(context, x):
+            context.slope = x.exp()
+            return x.exp()
+
+        @staticmethod
+        def backward(context, dy):
+            return dy * context.slope
+
+    with pytest.raises(GradientError, match=r"slope.*save_for_backward"):
+        autograd.hessian(lambda x: Exp.apply(x).sum(), leaf(1))

@@ -204,6 +204,8 @@ for how in ("bilinear", "nearest", "bicubic"):
     for number, edge in enumerate(("zeros", "border", "reflection")):
         same("grid_sample", IMAGES, (3, 4, 5, 2), mode=how, padding_mode=edge,
              align_corners=(number + len(how)) % 2 == 0)
+same("grid_sample", (1, 2, 3, 4), (1, 5, 2, 2), align_corners=False)
+same("interpolate", IMAGES, scale_factor=(1.1, 2), mode="bicubic")
 same("grid_sample", VOLUMES, (2, 2, 3, 2, 3), align_corners=False)
 same("affine_grid", (2, 2, 3), size=(2, 1, 4, 1), align_corners=False)
 same("affine_grid", (2, 3, 4), size=(2, 1, 3, 4, 2), align_corners=True)
