@@ -57,15 +57,15 @@ rows = custom_target(
 float_sources = [rows]
 foreach name : [
   'casts', 'conv', 'conv_depthwise', 'conv_direct', 'conv_packing', 'gemm', 'gemm_packing',
-  'gemm_tiles', 'matmul', 'reduce_integers', 'transpose', 'variant', 'winograd',
+  'gemm_tiles', 'matmul', 'quantized', 'reduce_integers', 'transpose', 'variant', 'winograd',
   'winograd_products', 'winograd_transforms',
 ]
   float_sources += files('cysinga/_backends/cpu/simd' / name + '.c')
 endforeach
 real_sources = []
 foreach name : [
-  'attention', 'batch_norm', 'embedding', 'layer_norm', 'lrn', 'pooling', 'random', 'recurrence',
-  'reduce_reals', 'resample', 'softmax', 'update',
+  'attention', 'batch_norm', 'cached_attention', 'embedding', 'layer_norm', 'lrn', 'pooling',
+  'random', 'recurrence', 'reduce_reals', 'resample', 'softmax', 'update',
 ]
   real_sources += files('cysinga/_backends/cpu/simd' / name + '.c')
 endforeach
@@ -128,8 +128,8 @@ endforeach
 not_shipped = ['_backends/cpu/simd', '__pycache__']
 foreach package : [
   '_backends', '_backends/cpu', '_backends/cuda', '_backends/cuda/kernels', '_cli', '_cli/tasks',
-  '_distributed', '_engine', '_graph', '_io', '_model', '_ops', '_utils', 'data', 'layer', 'loss',
-  'onnx', 'onnx/_export', 'onnx/_operators', 'opt',
+  '_distributed', '_engine', '_graph', '_io', '_model', '_ops', '_pretrained', '_utils', 'data',
+  'layer', 'loss', 'onnx', 'onnx/_export', 'onnx/_operators', 'opt',
 ]
   not_shipped += package / '__pycache__'
 endforeach

@@ -66,7 +66,7 @@ def require_floats(name: str, **tensors: Tensor | None) -> None:
 
 
 def one_axis(name: str, axis: SupportsIndex, ndim: int) -> int:
-    if type(axis) is not int and getattr(axis, "ndim", 0):
+    if isinstance(axis, Tensor) and axis.ndim:
         raise TypeError(f"{name}: axis must be an integer; it comes after the indices and values")
     number = axis if type(axis) is int else whole_number(name, "axis", axis)
     if not -ndim <= number < ndim:

@@ -38,11 +38,11 @@ from cysinga._utils.validate import real_number
 _NAME = "scaled_dot_product_attention"
 
 
-def _with_dense_rows(x: Tensor) -> Tensor:
+def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.shape[-1] == 1 or x._strides[-1] == 1 else contiguous(x)
 
 
-def _empty_rows_like(x: Tensor, length: int) -> Tensor:
+def empty_rows_like(x: Tensor, length: int) -> Tensor:
     """Rows of `length` in the order of those of `x`, so that joining heads is a view."""
     order = sorted(range(x.ndim - 1), key=lambda axis: -abs(x._strides[axis]))
     result = empty((*(x.shape[axis] for axis in order), length), x.dtype, x.device)
@@ -66,20 +66,22 @@ def _forward(
 ) -> Tensor:
     scores = (*query.shape[:-1], key.shape[-2])
     if mask is not None:
-        mask = _with_dense_rows(broadcast_to(mask, (*mask.shape[:-1], scores[-1])))
+        mask = with_dense_rows(broadcast_to(mask, (*mask.shape[:-1], scores[-1])))
         mask = broadcast_to(mask, scores)
-    inputs = *map(_with_dense_rows, (query, key, value)), mask, generator
-    y = _empty_rows_like(query, value.shape[-1])
+    inputs = *map(with_dense_rows, (query, key, value)), mask, generator
+    y = empty_rows_like(query, value.shape[-1])
     context.settings = settings[:1], settings[1:]
     launch("attention", (y,), inputs, settings[:1], settings[1:])
     context.save_for_backward(*inputs)
     return y
 
 
-def _backward(context: Any, dy: Tensor) -> tuple[Tensor, ...]:
+def attention_backward(
+    context: Any, dy: Tensor, kernel: str = "attention_gradient"
+) -> tuple[Tensor, ...]:
     inputs = context.saved_tensors
-    gradients = tuple(_empty_rows_like(x, x.shape[-1]) for x in inputs[:3])
-    launch("attention_gradient", gradients, (*inputs, _with_dense_rows(dy)), *context.settings)
+    gradients = tuple(empty_rows_like(x, x.shape[-1]) for x in inputs[:3])
+    launch(kernel, gradients, (*inputs, with_dense_rows(dy)), *context.settings)
     return gradients
 
 
@@ -101,7 +103,7 @@ def _composite(
 ATTENTION = Op(
     "attention",
     _forward,
-    _backward,
+    attention_backward,
     composite=_composite,
     upcast=(0, 1, 2),
     supports=_supports,

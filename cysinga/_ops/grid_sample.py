@@ -41,7 +41,7 @@ def _composite(x: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:
             found.append((as_type(where(is_inside, number, 0), int64) * stride, is_inside, weight))
         axes.append(found)
         stride *= length
-    terms = []
+    terms: list[Tensor] = []
     for corner in itertools.product(*axes):
         offset, is_inside, weight = (
             functools.reduce(join, parts)

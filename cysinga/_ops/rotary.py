@@ -1,10 +1,11 @@
 """Rotary position embeddings."""
 
 import math
+from typing import NamedTuple
 
 from cysinga._core import Tensor, compute_dtype
 from cysinga._ops import table
-from cysinga._ops.arguments import Operand, broadcasts_to, float64, require_floats
+from cysinga._ops.arguments import DType, Operand, broadcasts_to, float64, require_floats
 from cysinga._ops.copies import as_type
 from cysinga._ops.creation import count_up
 from cysinga._ops.exchange import as_tensor
@@ -42,15 +43,26 @@ def rotary_embedding(
     places = as_tensor(name, places, x.device, float64)
     if not broadcasts_to(places.shape, x.shape[:-1]):
         raise ValueError(f"{name}: positions of shape {places.shape} do not fit x of {x.shape}")
-    # In float32, a late position's angle would be wrong in the third digit.
     rates = table.exp(as_type(count_up(half, x.device), float64) * (-math.log(base) / half))
-    angles = as_type((places[..., None] * rates) % math.tau, compute_dtype(x.dtype))
-    return as_type(rotated(x, table.cos(angles), table.sin(angles), interleaved), x.dtype)
+    return rotated(x, rotation(places, rates, compute_dtype(x.dtype), interleaved))
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """`cos` and `sin` have half of the features of `x`."""
-    axis, half = -1 if interleaved else -2, x.shape[-1] // 2
-    pairs = reshape(x, *x.shape[:-1], *((half, 2) if interleaved else (2, half)))
-    turned = flip(pairs, axis) * stack([-sin, sin], axis)
-    return reshape(table.multiply_add(pairs, stack([cos, cos], axis), turned), x.shape)
+class Rotation(NamedTuple):
+    """The factors of each feature, and of the other one of its pair, which lies along `axis`."""
+
+    own: Tensor
+    other: Tensor
+    axis: int
+
+
+def rotation(positions: Tensor, rates: Tensor, dtype: DType, interleaved: bool = False) -> Rotation:
+    """`rates` are float64, or a late position's angle would be wrong in the third digit."""
+    angles = as_type((positions[..., None] * rates) % math.tau, dtype)
+    cos, sin, axis = table.cos(angles), table.sin(angles), -1 if interleaved else -2
+    return Rotation(stack([cos, cos], axis), stack([-sin, sin], axis), axis)
+
+
+def rotated(x: Tensor, by: Rotation) -> Tensor:
+    pairs = reshape(x, *x.shape[:-1], *by.own.shape[-2:])
+    turned = table.multiply_add(pairs, by.own, flip(pairs, by.axis) * by.other)
+    return as_type(reshape(turned, x.shape), x.dtype)

@@ -12,7 +12,10 @@ from cysinga._backends.cuda.program import view_of
 from cysinga._core import DTYPES, dtype_code, launch
 from cysinga._engine.observer import Observer, observed_by, unobserved
 from cysinga._ops import recurrence
+from cysinga._ops.attention import Settings
 from cysinga._ops.elementwise import KERNELS as ROWS
+from cysinga._ops.quantized import QUANTIZED, quantized
+from cysinga._ops.varlen_attention import CACHED_ATTENTION, varlen_attention
 
 REDUCTIONS = {"sum", "prod", "min", "max", "sum_abs", "sum_squares", "find"}
 CONVERTING = {*ROWS, *REDUCTIONS, "chain", "copy", "concatenate", "scan"}
@@ -63,6 +66,10 @@ def use_every_kernel(dtype):
             0
         ],
         functional.dropout(rows),
+        varlen_attention(*[heads[0]] * 3, tensor.arange(2) * 3, 3, Settings(False, 1, 0.5)),
+        CACHED_ATTENTION(*[heads[0].detach()] * 3, ids[:1], 1),
+        QUANTIZED(tensor.ones((3, 4)), *quantized(rows), tensor.ones(3), None),
+        tensor.zeros(2).index_add(tensor.zeros(2000, "int64"), tensor.ones(2000), 0),
         functional.grid_sample(images, leaf(2, 3, 3, 2)),
         functional.ctc_loss(leaf(4, 1, 3), [[1]], [4], [1]),
         *(rows.scatter(ids[:, None], rows, 0, reduce=how) for how in ("prod", "amax", "amin")),

@@ -9,6 +9,9 @@ import numpy as np
 from cysinga import functional as F
 from cysinga import linalg, metric, tensor
 from cysinga._ops import recurrence
+from cysinga._ops.attention import Settings
+from cysinga._ops.quantized import QUANTIZED, quantized
+from cysinga._ops.varlen_attention import CACHED_ATTENTION, varlen_attention
 
 
 def in_16_bits(values, dtype):
@@ -111,6 +114,13 @@ def recurrent(name, gates, states, **options):
     shapes = (4, 3, 5), (6 * gates, 5), (6 * gates, 6), (6 * gates,), (6 * gates,)
     call(f"{name} {options}", function, *shapes, *[(3, 6)] * states)
     call(f"{name} {options} bare", function, *shapes[:3])
+
+
+def packed(causal, p):
+    def function(q, k, v):
+        return varlen_attention(q, k, v, ints(q, 0, 3, 3, 9), 7, Settings(causal, 0.4, p))
+
+    return function
 
 
 def attention(name, mask=lambda _: None, **options):
@@ -262,4 +272,10 @@ for shape in ((2, 5, 3), (3, 5), (4, 4)):
 call("singular values", lambda a: (linalg.svd(a, compute_uv=False),
                                    linalg.svd(a.detach(), compute_uv=False)), (2, 3, 5),
      peer=lambda t, a: (t.linalg.svdvals(a), t.linalg.svdvals(a.detach())))
+call("varlen_attention", packed(False, 0), (3, 11, 4), (3, 11, 4), (3, 11, 5))
+call("varlen_attention dropout", packed(True, 0.25), (4, 11, 4), (2, 11, 4), (2, 11, 4))
+call("cached_attention",
+     lambda *x: CACHED_ATTENTION(*(it.detach() for it in x), ints(x[0], 4), 0.3),
+     (2, 3, 37), (2, 7, 37), (2, 7, 37))
+call("quantized_conv2d", lambda x, w: QUANTIZED(x, *quantized(w), None, None), (3, 5), (7, 5))
 # fmt: on

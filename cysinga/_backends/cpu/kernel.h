@@ -12,8 +12,8 @@ enum { CS_FLUSHES_DENORMALS = 1, CS_CALLS_BLAS = 2 };
 /* Several kernels may share a name. The first that accepts a launch runs it.
  *
  * A signature has a letter for the dtype of each operand, outputs first: T for that of the first
- * output, i for the integer as wide as T, b for bool, l for int64, f and d for float32 and float64,
- * and * if this and the rest may have any. Operands past its end are T, and so all are if it is NULL. */
+ * output, i for the integer as wide as T, b for bool, c and l for int8 and int64, f and d for
+ * float32 and float64, and * if this and the rest may have any. Operands past its end are T, and so all are if it is NULL. */
 typedef struct {
     const char *name;
     int dtype; /* of the first output */
@@ -30,7 +30,7 @@ typedef struct {
 
 static inline int cs_takes_dtypes(const cs_kernel *kernel, const cs_launch *launch) {
     static const char fixed[128] = {
-        ['b'] = CS_BOOL, ['l'] = CS_INT64, ['f'] = CS_FLOAT32, ['d'] = CS_FLOAT64};
+        ['b'] = CS_BOOL, ['c'] = CS_INT8, ['l'] = CS_INT64, ['f'] = CS_FLOAT32, ['d'] = CS_FLOAT64};
     const char *letters = kernel->signature ? kernel->signature : "";
     int own = launch->views[0].dtype, integer = own == CS_FLOAT32 ? CS_INT32 : CS_INT64;
     for (int n = 0; n < launch->operands && *letters != '*'; n++) {

@@ -1,5 +1,6 @@
 /* Scaled dot-product attention, a block of queries at a time, so that the scores never leave the
- * cache. The gradient computes them again. The launch contract is in _ops/attention.py. */
+ * cache. The gradient computes them again. The launch contracts are in _ops/attention.py and
+ * _ops/varlen_attention.py. */
 #include "flushed_math.h"
 #include "lanes.h"
 #include "panels.h"
@@ -14,6 +15,8 @@ typedef struct {
     int64_t rows;                    /* of a block of queries */
     int64_t score_pitch, line_pitch; /* of a row of scores, and of a query, key or value */
     int64_t parts, heads_per_task;
+    int64_t first_draw, draws_per_head; /* where the first head's noise starts, and the next */
+    int64_t longest;                    /* of sequences that are packed end to end, or else 0 */
     int causal, backward;
     real scale, dropout;
     cs_scratch scratch;
@@ -41,6 +44,11 @@ static scratch scratch_in(const job *work, cs_arena *arena) {
     return own;
 }
 
+static void set_lengths(job *work, int64_t queries, int64_t keys) {
+    work->queries = queries, work->keys = keys, work->rows = even_piece(queries, MOST_ROWS, 2);
+    work->score_pitch = cs_round_up(keys, 2 * PANEL) + PANEL; /* never a power of two */
+}
+
 static int64_t lay_out(job *work, const cs_launch *launch) {
     const cs_view *inputs = launch->views + launch->outputs;
     int last = inputs->ndim - 1;
@@ -52,19 +60,25 @@ static int64_t lay_out(job *work, const cs_launch *launch) {
         .depth = inputs[KEY].shape[last],
         .value_depth = inputs[VALUE].shape[last],
         .causal = (int)launch->ints[0],
+        .longest = inputs[MASK].data && inputs[MASK].dtype == CS_INT64 ? launch->ints[1] : 0,
         .backward = launch->outputs > 1,
         .scale = (real)launch->reals[0],
         .dropout = (real)launch->reals[1],
     };
     work->heads = cs_size(inputs) / (work->queries * work->depth);
-    work->rows = even_piece(work->queries, MOST_ROWS, 2);
-    work->score_pitch = cs_round_up(work->keys, 2 * PANEL) + PANEL; /* never a power of two */
+    work->draws_per_head = work->queries * (work->longest ? work->longest : work->keys);
+    set_lengths(work, work->queries, work->longest ? work->longest : work->keys);
     work->line_pitch = cs_round_up(cs_max(work->depth, work->value_depth), PANEL);
     /* Going back, a head's blocks add into the same sums, so they stay on one thread. */
     work->parts = work->backward ? 1 : cs_ceil_div(launch->threads, work->heads);
     work->heads_per_task =
         cs_ceil_div(TASK_PRODUCTS, work->queries * work->keys * work->line_pitch);
     if (work->heads_per_task > 1) work->parts = 1;
+    if (work->longest) { /* a task has some heads of one sequence */
+        int64_t pieces = cs_ceil_div(8 * launch->threads, inputs[MASK].shape[0]);
+        work->rows = MOST_ROWS, work->parts = 1;
+        work->heads_per_task = cs_ceil_div(work->heads, pieces);
+    }
     cs_arena measured = {0}, arena = {launch->workspace};
     scratch_in(work, &measured);
     work->scratch = cs_take_scratch(&arena, launch->threads, measured.used);
@@ -165,9 +179,10 @@ static void exponentiate_scores(const job *work, const scratch *own, block at, c
 static matrix draw_noise(const job *work, const scratch *own, block at) {
     if (!own->noise) return (matrix){0};
     const uint64_t *state = (const uint64_t *)work->inputs[GENERATOR].data;
-    int64_t start = (at.head * work->queries + at.top) * work->keys, first = start / BLOCK;
+    int64_t origin = work->first_draw + at.head * work->draws_per_head;
+    int64_t start = origin + at.top * work->keys, first = start / BLOCK;
     for (int64_t n = first; n * BLOCK < start + at.rows * work->keys; n++) {
-        int64_t column = n * BLOCK % work->keys;
+        int64_t column = (n * BLOCK - origin) % work->keys;
         if (column >= at.keys && column + BLOCK <= work->keys) continue; /* no query sees these */
         uint32_t words[WORDS];
         real *out = own->noise + (n - first) * BLOCK;
@@ -274,17 +289,51 @@ static void run_heads(void *data, int64_t task, int thread) {
             attend(work, &own, head, task % work->parts);
 }
 
+/* As a launch of its own. The tokens after the last sequence count as one more, and get zeros. */
+static void run_sequence(void *data, int64_t task, int thread) {
+    job work = *(const job *)data;
+    const int64_t *offsets = (const int64_t *)work.inputs[MASK].data;
+    int64_t pieces = cs_ceil_div(work.heads, work.heads_per_task), sequence = task / pieces;
+    int is_rest = sequence + 1 == work.inputs[MASK].shape[0];
+    int outputs = (int)(work.inputs - work.outputs);
+    int64_t first = cs_min(cs_max(offsets[sequence], 0), work.queries);
+    int64_t end = is_rest ? work.queries : cs_min(offsets[sequence + 1], work.queries);
+    if (end <= first || (is_rest && task % pieces)) return;
+    int64_t length = is_rest ? end - first : cs_min(end - first, work.longest);
+    cs_view views[CS_MAX_OPERANDS];
+    for (int n = 0; n < outputs + (work.backward ? DY + 1 : GENERATOR + 1); n++) {
+        views[n] = work.outputs[n];
+        if (n == outputs + MASK || n == outputs + GENERATOR) continue;
+        int axis = views[n].ndim - 2;
+        views[n].data += first * views[n].strides[axis] * (int64_t)sizeof(real);
+        views[n].shape[axis] = length;
+        for (int64_t head = 0; is_rest && n < outputs && head < work.heads; head++)
+            for (int64_t i = 0; i < length; i++)
+                memset((real *)from_corner(matrix_of(views + n, head), i, 0).data, 0,
+                       views[n].shape[axis + 1] * sizeof(real));
+    }
+    views[outputs + MASK].data = NULL;
+    work.outputs = views, work.inputs = views + outputs, work.first_draw = first * work.longest;
+    set_lengths(&work, length, length);
+    if (!is_rest) run_heads(&work, task % pieces, thread);
+}
+
 static int64_t plan(const cs_launch *launch) { return lay_out(&(job){0}, launch); }
 
 static void run(cs_launch *launch) {
     job work;
     lay_out(&work, launch);
     int64_t tasks = cs_ceil_div(work.heads, work.heads_per_task) * work.parts;
-    cs_parallel(launch->threads, tasks, run_heads, &work);
+    if (work.longest)
+        cs_parallel(launch->threads, tasks * work.inputs[MASK].shape[0], run_sequence, &work);
+    else
+        cs_parallel(launch->threads, tasks, run_heads, &work);
 }
 
 const cs_kernel OF_REAL(attention)[] = {
     {"attention", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL, "TTTTTl"},
     {"attention_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL, "TTTTTTTl"},
+    {"varlen_attention", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL, "TTTTll"},
+    {"varlen_attention_gradient", REAL_DTYPE, CS_FLUSHES_DENORMALS, plan, run, NULL, "TTTTTTll"},
     {0},
 };

@@ -6,10 +6,12 @@
 #define BOTH(name) OF_VARIANT(name##_float), OF_VARIANT(name##_double)
 #define FAMILIES(EACH)                                                                     \
     EACH(pooling), EACH(lrn), EACH(batch_norm), EACH(softmax), EACH(update), EACH(random), \
-        EACH(layer_norm), EACH(recurrence), EACH(attention), EACH(resample), EACH(embedding)
+        EACH(layer_norm), EACH(recurrence), EACH(attention), EACH(resample),               \
+        EACH(embedding), EACH(cached_attention)
 #define ARRAYS(name) OF_VARIANT(name##_float)[], OF_VARIANT(name##_double)[]
 
-extern const cs_kernel FAMILIES(ARRAYS), OF_VARIANT(convolution)[], OF_VARIANT(matmul)[];
+extern const cs_kernel FAMILIES(ARRAYS), OF_VARIANT(convolution)[], OF_VARIANT(matmul)[],
+    OF_VARIANT(quantized)[];
 extern const cs_row OF_VARIANT(rows)[];
 extern const cs_loop *const OF_VARIANT(casts)[];
 extern const cs_reducer ARRAYS(reducers), OF_VARIANT(reducers_uint8)[],
@@ -19,7 +21,7 @@ const cs_variant OF_VARIANT(variant) = {
     .name = TEXT(CS_VARIANT),
     .rows = OF_VARIANT(rows),
     .kernels = (const cs_kernel *const[]){FAMILIES(BOTH), OF_VARIANT(convolution),
-                                          OF_VARIANT(matmul), NULL},
+                                          OF_VARIANT(matmul), OF_VARIANT(quantized), NULL},
     .casts = OF_VARIANT(casts),
     .reducers =
         (const cs_reducer *const[CS_DTYPES]){
