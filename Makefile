@@ -108,6 +108,12 @@ env: .venv/has-cysinga
 	$(PIP) --group $*
 	touch $@
 
+# timm's models run without its torchvision, whose wheel does not suit PyTorch's CPU build.
+.venv/has-test-torch: .venv/has-cysinga
+	$(PIP) --group test-torch
+	$(PIP) --no-deps timm
+	touch $@
+
 .venv/has-%: .venv/has-cysinga
 	$(PIP) --group $*
 	touch $@

@@ -44,6 +44,7 @@ from cysinga._backends.settings import (
 from cysinga._engine.autocast import autocast
 from cysinga._graph.profiler import profile
 from cysinga._model import FeedForwardNet, History, Model, load
+from cysinga._model.quantization import quantize
 from cysinga._model.singa_states import read_singa_states
 from cysinga._ops.random import seed
 from cysinga._utils.moved import MovedModules as _MovedModules
@@ -77,6 +78,7 @@ __all__ = [
     "onnx",
     "opt",
     "profile",
+    "quantize",
     "read_singa_states",
     "seed",
     "set_matmul_precision",

@@ -1,4 +1,4 @@
-"""Well-known nets, with fresh weights and not yet compiled."""
+"""Published models, and well-known nets with fresh weights. None is compiled yet."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,11 +7,25 @@ from typing import Any
 from cysinga import layer
 from cysinga._io.config import Configurable, saveable
 from cysinga._model import FeedForwardNet
+from cysinga._pretrained.language import LanguageModel
+from cysinga._pretrained.loading import pretrained
+from cysinga._pretrained.model import Pretrained
 from cysinga._utils import validate
 from cysinga.initializer import Constant, Gaussian
 from cysinga.layer._parameter import Spec
 
-__all__ = ["alexnet", "convnet", "mlp", "quicknet", "resnet18", "resnet50", "vgg"]
+__all__ = [
+    "LanguageModel",
+    "Pretrained",
+    "alexnet",
+    "convnet",
+    "mlp",
+    "pretrained",
+    "quicknet",
+    "resnet18",
+    "resnet50",
+    "vgg",
+]
 
 # The convolutions in each of VGG's five stages, by depth.
 _VGG_STAGES = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}

@@ -13,7 +13,7 @@ CORE = ["_dtypes", "_launch", "_layout", "_blas", "_core"]
 ORDER = f"""
     _utils {" ".join(CORE)} _engine _ops _graph _backends tensor _distributed device autograd
     functional linalg graph distributed _io initializer opt layer loss metric data callback _model
-    zoo onnx _cli __main__
+    _pretrained zoo onnx _cli __main__
 """.split()
 
 # Taking in a CUDA array loads the GPU.
@@ -71,4 +71,16 @@ def test_importing_cysinga_loads_no_extra():
     script = "import sys, cysinga; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert "cysinga._core" in loaded
-    assert not {"cupy", "matplotlib", "mpi4py", "onnx", "PIL", "torch"} & set(loaded)
+    assert not {
+        *[
+            "cupy",
+            "huggingface_hub",
+            "jinja2",
+            "matplotlib",
+            "mpi4py",
+            "onnx",
+            "PIL",
+            "tokenizers",
+            "torch",
+        ]
+    } & set(loaded)

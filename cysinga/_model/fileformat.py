@@ -14,6 +14,7 @@ from cysinga._io.tensor_file import StoredTensor
 from cysinga._model.objective import Objective
 from cysinga.data._encodings import Columns, Vocabulary
 from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._tokenizer import Tokenizer
 from cysinga.layer import Layer
 from cysinga.layer._tree import walk
 from cysinga.tensor import Tensor
@@ -31,7 +32,7 @@ def describe(
     objective: Objective | None,
 ) -> dict[str, Any]:
     """Everything about a model but its weights, as plain data."""
-    if type(preprocessing) not in (type(None), Preprocessing, Columns, Vocabulary):
+    if type(preprocessing) not in (type(None), Preprocessing, Columns, Vocabulary, Tokenizer):
         raise TypeError(f"save: preprocessing must be a Preprocessing, not {preprocessing!r}")
     description = {
         "format_version": VERSION,

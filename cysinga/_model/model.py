@@ -31,12 +31,15 @@ from cysinga.data._encodings import Columns, Vocabulary
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._samples import Samples, as_batch, one_batch
 from cysinga.data._streams import BatchSource, input_source, labelled_source, with_validation
+from cysinga.data._tokenizer import Tokenizer
 from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._mode import ModeSwitch, is_mode_held
 from cysinga.layer._tree import TreeCache, walk
 from cysinga.opt import DistOpt, Optimizer
 from cysinga.tensor import Tensor
+
+_OF_TEXT = Vocabulary, Tokenizer  # the ids that they have made pass as they are
 
 
 class Model(Layer):
@@ -111,18 +114,25 @@ class Model(Layer):
                 return self._preprocess_and_call(inputs, named)
 
     def _preprocess_and_call(self, inputs: Any, named: Any) -> Any:
-        if self.preprocessing is not None and type(self.preprocessing) is not Vocabulary:
+        if self.preprocessing is not None and type(self.preprocessing) not in _OF_TEXT:
             if len(inputs) + len(named) != 1:
                 raise ValueError(
                     f"{self._title}: preprocessing is for one input, not {len(inputs) + len(named)}"
                 )
             with running_as(self.preprocessing):
                 inputs, named = tree_map(self.preprocessing, (inputs, named), data=True)
-            if (scaling := self._target_scaling()) is not None:
-                outputs = mixed.in_float32(super().__call__(*inputs, **named))
-                with running_as(scaling):
-                    return scaling._in_target_units(outputs)
-        return super().__call__(*inputs, **named)
+        return self._in_target_units(super().__call__(*inputs, **named))
+
+    def _in_target_units(self, outputs: Any) -> Any:
+        if self.preprocessing is None or (scaling := self._target_scaling()) is None:
+            return outputs
+        outputs = mixed.in_float32(outputs)
+        with running_as(scaling):
+            return scaling._in_target_units(outputs)
+
+    def _example(self, example: Any) -> Any:
+        """The arrays that an export is traced on."""
+        return example
 
     @property
     def _expects(self) -> Preprocessing | None:
@@ -321,18 +331,18 @@ class Model(Layer):
             >>> probabilities.shape, np.allclose(probabilities.sum(axis=1), 1)
             ((200, 3), True)
         """
-        batch_size = validate.integer("predict", "batch_size", batch_size)
+        return self._outputs("predict", Model._predict_step, x, batch_size)
+
+    def _outputs(self, caller: str, step: Callable[..., Any], x: Any, batch_size: int) -> Any:
+        batch_size = validate.integer(caller, "batch_size", batch_size)
         device = self._input_device()
         with self._mode(training=False) as mode, autograd.no_grad():
             if (inputs := one_batch(x, batch_size, device)) is not None:
-                return as_arrays(self._run(Model._predict_step, inputs), len(inputs))
-            self._check_columns("predict", x)
-            source = input_source("predict", x)
+                return as_arrays(self._run(step, inputs), len(inputs))
+            self._check_columns(caller, x)
+            source = input_source(caller, x)
             with closing(source.batches(batch_size, device)) as batches:
-                parts = (
-                    (n, as_arrays(self._run(Model._predict_step, *x), n))
-                    for n, x in mode.between(batches)
-                )
+                parts = ((n, as_arrays(self._run(step, *x), n)) for n, x in mode.between(batches))
                 return concatenated(parts, len(source) if isinstance(source, Samples) else None)
 
     def summary(

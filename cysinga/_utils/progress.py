@@ -26,11 +26,11 @@ def progress_bar(
         yield bar
 
 
-def report(line: str, stream: TextIO | None = None) -> None:
+def report(line: str, stream: TextIO | None = None, end: str = "\n") -> None:
     """Print a line about work that must go on though its reader has left, as ``| head`` does."""
     stream = stream or sys.stdout
     try:
-        print(line, file=stream, flush=True)
+        print(line, file=stream, end=end, flush=True)
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.EIO):  # the second is a terminal that has closed
             raise

@@ -11,12 +11,14 @@ from cysinga.data._load import load
 from cysinga.data._paths import DataWarning
 from cysinga.data._table import load_csv, read_rows
 from cysinga.data._text import load_text
+from cysinga.data._tokenizer import Tokenizer
 
 __all__ = [
     "Batches",
     "Columns",
     "DataWarning",
     "Dataset",
+    "Tokenizer",
     "Vocabulary",
     "load",
     "load_cifar10",

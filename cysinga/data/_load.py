@@ -14,16 +14,19 @@ from cysinga.data._cifar import holds_cifar, load_any_cifar
 from cysinga.data._dataset import Dataset
 from cysinga.data._encodings import Columns, Vocabulary
 from cysinga.data._images import has_image_name, holds_images, load_images
+from cysinga.data._labelled_texts import holds_texts, load_text_folders, load_text_table
 from cysinga.data._numbers import is_number
 from cysinga.data._paths import PathLike, entries, existing, listed, part_named, spelt_like, warn
 from cysinga.data._preprocessing import Preprocessing
-from cysinga.data._table import load_csv
+from cysinga.data._table import FreeTextError, load_csv
 from cysinga.data._text import load_text
+from cysinga.data._tokenizer import Tokenizer
 
 _Reader = Callable[..., Dataset]
 
-_TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".psv", ".data", ".dat")
+TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".psv", ".data", ".dat")
 _TABLE_OPTIONS = {"target", "separator", "decimal", "header", "categorical", "ignore", "task"}
+_WINDOW = 128  # tokens, for a published language model
 _KINDS = (
     "a folder of images by class, a CSV table, a .txt text, .npy or .npz arrays, IDX files, or "
     "CIFAR-10 or CIFAR-100"
@@ -42,7 +45,8 @@ def load(
     To evaluate a model on new data, pass its `preprocessing` and its `class_names`.
 
     Args:
-        preprocessing: Images, tables and text are read as it expects.
+        preprocessing: Images, tables and text are read as it expects. With a `Tokenizer`, a table
+            or a folder of text files for each class gives a string for each sample.
         class_names: The labels are numbered in this order, and any other class is an error.
         options: The arguments of that function, such as `target`. One that is None is left out.
 
@@ -56,7 +60,10 @@ def load(
     """
     given = {name: value for name, value in options.items() if value is not None}
     is_table = isinstance(preprocessing, Columns) or bool(given.keys() & _TABLE_OPTIONS)
-    source, reader, found = _recognise(existing(path), is_table)
+    if isinstance(preprocessing, Tokenizer):
+        source, reader, found = _recognise_texts(existing(path), is_table, preprocessing)
+    else:
+        source, reader, found = _recognise(existing(path), is_table)
     is_text = preprocessing is not None or given.keys() & {"window", "stride", "unit"}
     if reader is load_text and not is_text:
         lines = _some_lines(source)
@@ -83,12 +90,28 @@ def holds_image_files(path: PathLike) -> bool:
     return _recognise(existing(path), is_table=False)[1] is load_images
 
 
+def _recognise_texts(
+    path: Path, is_table: bool, tokenizer: Tokenizer
+) -> tuple[Path, _Reader, dict[str, Any]]:
+    has_table = path.is_dir() and any(
+        _name(it.name).endswith(TABLE_ENDINGS) for it in entries(path)
+    )
+    if path.is_dir() and not has_table and holds_texts(path):
+        return path, load_text_folders, {}
+    source, reader, found = _recognise(path, is_table or bool(tokenizer.columns))
+    if reader is load_text:
+        return source, reader, {"window": min(tokenizer.max_length, _WINDOW)}
+    if reader is not load_csv:
+        raise ValueError(f"{path}: the model takes text, and it holds images or arrays")
+    return source, load_text_table, found
+
+
 def _recognise(path: Path, is_table: bool) -> tuple[Path, _Reader, dict[str, Any]]:
     """What to read, with which function, and the arguments that the names imply."""
     if not path.is_dir():
         return path, _reader_of_file(path, is_table), {}
     found = entries(path)
-    tables = [Path(e) for e in found if _name(e.name).endswith(_TABLE_ENDINGS) and e.is_file()]
+    tables = [Path(e) for e in found if _name(e.name).endswith(TABLE_ENDINGS) and e.is_file()]
     for holds, reader in () if tables and is_table else _FOLDER_READERS:
         if holds(path):
             if reader is load_images and tables and sum(entry.is_dir() for entry in found) < 2:
@@ -110,6 +133,8 @@ def _recognise(path: Path, is_table: bool) -> tuple[Path, _Reader, dict[str, Any
         return path, load_text, {}
     if len(found) == 1 and (found[0].is_file() or not found[0].is_symlink()):
         return _recognise(Path(found[0]), is_table)
+    if holds_texts(path):
+        raise FreeTextError(f"{path}: it has folders of texts, which take a published model")
     raise ValueError(f"{path}: expected {_KINDS}; if it holds several, name the file")
 
 
@@ -131,7 +156,7 @@ def _reader_of_file(path: Path, is_table: bool) -> _Reader:
         return load_numpy
     if name.endswith((".tar", ".tgz")):
         return load_any_cifar
-    if name.endswith(_TABLE_ENDINGS):
+    if name.endswith(TABLE_ENDINGS):
         return load_csv
     if name.endswith((".txt", ".text", ".md")):
         return load_csv if is_table else load_text

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -185,20 +185,38 @@ def _framed(file: str, framing: Preprocessing) -> Image.Image:
         image.load()
         if "exif" in image.info or image.format != "JPEG":
             ImageOps.exif_transpose(image, in_place=True)
-        image = _coloured(file, image, framing)
-        (height, width), (rows, columns) = framing._placement(image.height, image.width)
-        size = (columns.stop - columns.start, rows.stop - rows.start)
-        if (width, height) != image.size:
-            across, down = image.width / width, image.height / height
-            right, bottom = (
-                min(columns.stop * across, image.width),
-                min(rows.stop * down, image.height),
-            )
-            box = (columns.start * across, rows.start * down, right, bottom)
-            image = image.resize(size, Image.Resampling[framing.interpolation.upper()], box)
-        elif size != image.size:
-            image = image.crop((columns.start, rows.start, columns.stop, rows.stop))
-        return image
+        return _placed(file, image, framing)
+
+
+def _placed(file: str, image: Image.Image, framing: Preprocessing) -> Image.Image:
+    image = _coloured(file, image, framing)
+    (height, width), (rows, columns) = framing._placement(image.height, image.width)
+    size = (columns.stop - columns.start, rows.stop - rows.start)
+    if (width, height) != image.size:
+        across, down = image.width / width, image.height / height
+        right, bottom = (
+            min(columns.stop * across, image.width),
+            min(rows.stop * down, image.height),
+        )
+        box = (columns.start * across, rows.start * down, right, bottom)
+        image = image.resize(size, Image.Resampling[framing.interpolation.upper()], box)
+    elif size != image.size:
+        image = image.crop((columns.start, rows.start, columns.stop, rows.stop))
+    return image
+
+
+def framed_images(caller: str, images: Sequence[Any], framing: Preprocessing) -> Any:
+    """Pillow's images or uint8 arrays, of any sizes, as (N, C, H, W). None for other things."""
+    found = []
+    for place, image in enumerate(images):
+        if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim in (2, 3):
+            is_first = image.ndim == 3 and image.shape[0] in (1, 3) and image.shape[2] > 4
+            pixels = image.transpose(1, 2, 0) if is_first else image
+            image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+        if not isinstance(image, Image.Image):
+            return None
+        found.append(np.atleast_3d(np.asarray(_placed(f"{caller}: image {place}", image, framing))))
+    return np.stack(found).transpose(0, 3, 1, 2)
 
 
 def _coloured(file: str, image: Image.Image, framing: Preprocessing) -> Image.Image:

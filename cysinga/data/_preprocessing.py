@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from cysinga import tensor
 from cysinga._io.config import Configurable, saveable
 from cysinga._utils import validate
+from cysinga.data._paths import warn
+from cysinga.data._rows import Rows
 from cysinga.device import Device
 from cysinga.tensor import Tensor
 
@@ -27,6 +29,8 @@ class Preprocessing(Configurable):
         crop: The (height, width) to cut from the centre. With it, `resize` keeps an image's
             proportions and scales it until it just covers that size. Images that have the crop's
             size already are taken as they are. ImageNet nets expect ``resize=256, crop=224``.
+        crop_rounding: Where the margins of the crop cannot be equal, "nearest" places it as
+            torchvision does, and "down" as transformers does.
         channels: 1 or 3, to turn colour images grey or grey ones into colour.
         interpolation: "bilinear" or "bicubic", for `resize`.
         bit_depth: How many bits of a 16-bit image file are used, where that is fewer than all.
@@ -49,12 +53,14 @@ class Preprocessing(Configurable):
     # For pickles that were made without them.
     _interpolation: str = "bilinear"
     _bit_depth: int | None = None
+    _crop_rounding: str = "nearest"
 
     def __init__(
         self,
         *,
         resize: int | tuple[int, int] | None = None,
         crop: int | tuple[int, int] | None = None,
+        crop_rounding: str = "nearest",
         channels: int | None = None,
         interpolation: str = "bilinear",
         bit_depth: int | None = None,
@@ -67,6 +73,11 @@ class Preprocessing(Configurable):
         self._crop = None if crop is None else validate.pair("Preprocessing", "crop", crop)
         if self._resize and self._crop and not _covers(self._resize, self._crop):
             raise ValueError(f"Preprocessing: crop={crop} is larger than resize={resize}")
+        if crop_rounding not in ("nearest", "down"):
+            raise ValueError(
+                f"Preprocessing: crop_rounding must be nearest or down, not {crop_rounding!r}"
+            )
+        self._crop_rounding = crop_rounding
         if channels not in (None, 1, 3):
             raise ValueError(f"Preprocessing: channels must be 1 or 3, not {channels!r}")
         self._channels = None if channels is None else int(channels)
@@ -175,7 +186,8 @@ class Preprocessing(Configurable):
             raise ValueError(
                 f"Preprocessing: crop={self._crop} is larger than an image of {(height, width)}"
             )
-        top, left = round((height - self._crop[0]) / 2), round((width - self._crop[1]) / 2)
+        rounded: Any = round if self._crop_rounding == "nearest" else int
+        top, left = rounded((height - self._crop[0]) / 2), rounded((width - self._crop[1]) / 2)
         return (height, width), (slice(top, top + self._crop[0]), slice(left, left + self._crop[1]))
 
     def _framed(self, x: Tensor) -> Tensor:
@@ -235,6 +247,7 @@ class Preprocessing(Configurable):
         """Without most defaults, which older readers of a file do not know."""
         options = {
             "crop": self._crop,
+            "crop_rounding": None if self._crop_rounding == "nearest" else self._crop_rounding,
             "channels": self._channels,
             "interpolation": None if self._interpolation == "bilinear" else self._interpolation,
             "bit_depth": self._bit_depth,
@@ -244,6 +257,24 @@ class Preprocessing(Configurable):
     def _lists(self, *names: str) -> dict[str, Any]:
         present = (name for name in names if name in self._constants)
         return {name: tensor.to_numpy(self._constants[name]).tolist() for name in present}
+
+
+def warn_of_other_range(name: str, x: Rows, expected: Preprocessing | None) -> None:
+    """Pixels of 0 to 1 for a model of 0 to 255, or the reverse, get confident and wrong answers."""
+    if type(expected) is not Preprocessing or expected.mean is None:
+        return
+    if len(x.shape) != 4 and expected.mean.size > 1:  # columns, each in units of its own
+        return
+    sample = np.asarray(x[:: len(x) // 16 + 1])
+    low, high, mean = float(sample.min()), float(sample.max()), float(expected.mean.mean())
+    scale = 1.0 if expected.scale is None else float(np.abs(expected.scale).min())
+    too_small = mean > 4 and low >= 0 and 0 < high <= 1
+    too_large = abs(mean) <= 1 and scale >= 0.5 and float(sample.mean()) > 4 and high * scale > 50
+    if too_small or too_large:
+        warn(
+            f"{name}: its values are from {low:.3g} to {high:.3g}, and the model was trained on "
+            f"values around {mean:.3g}; its answers are wrong unless they are scaled alike"
+        )
 
 
 def _covers(outer: tuple[int, int], inner: tuple[int, int]) -> bool:

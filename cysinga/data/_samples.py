@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
@@ -30,6 +31,18 @@ _GPU_FRACTION = 0.25  # of its free memory. Larger data goes there a batch at a 
 # A fingerprint covers all of an array up to this size, and evenly spaced rows of anything else.
 _FINGERPRINT_BYTES, _FINGERPRINT_LAZY_ROWS = 1 << 28, 16
 _CHUNK_BYTES = 1 << 20
+
+
+class Column(ABC):
+    """Samples that make their own batches, whose shapes need not start with the number of rows."""
+
+    shape: tuple[int]
+
+    @abstractmethod
+    def batch(self, rows: NDArray[np.int64], device: Device) -> Any: ...
+
+    @abstractmethod
+    def fingerprint(self) -> list[Any]: ...
 
 
 def is_lazy(value: Any) -> bool:
@@ -105,6 +118,8 @@ def _fetched(source: Any, rows: _Rows, caller: str) -> Any:
 
 def fingerprint(column: Any) -> list[Any]:
     """The shape, dtype and checksum of an array, a tensor or a lazy source."""
+    if isinstance(column, Column):
+        return column.fingerprint()
     count, dtype = len(column), np.dtype(column.dtype)
     row_bytes = max(1, dtype.itemsize * int(np.prod(column.shape[1:])))
     wanted = _FINGERPRINT_LAZY_ROWS if is_lazy(column) else _FINGERPRINT_BYTES // row_bytes
@@ -124,7 +139,9 @@ class Samples:
     def __init__(self, caller: str, *columns: Any) -> None:
         self._caller = caller
         self._columns = tree_map(
-            lambda leaf: leaf if is_lazy(leaf) else _as_array(caller, leaf), columns, data=True
+            lambda it: it if isinstance(it, Column) or is_lazy(it) else _as_array(caller, it),
+            columns,
+            data=True,
         )
         shapes = [tuple(leaf.shape) for leaf in tree_leaves(self._columns)]
         if () in shapes or len({shape[0] for shape in shapes}) != 1:
@@ -201,6 +218,9 @@ class Samples:
         def take(column: Any) -> Any:
             if isinstance(column, np.ndarray):
                 return as_batch(_picked(column, rows), device)
+            if isinstance(column, Column):
+                listed = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+                return column.batch(listed, device)
             if not isinstance(column, Tensor):
                 return as_batch(lazy[id(column)], device)
             if isinstance(rows, slice):  # a copy, so that a forward cannot write to the data

@@ -109,6 +109,8 @@ def labelled_source(caller: str, x: Any, y: Any) -> BatchSource:
 
 
 def input_source(caller: str, x: Any) -> BatchSource:
+    if isinstance(x, Samples):
+        return x
     is_list_of_batches = isinstance(x, list) and x and all(map(_is_batch, _ends(x)))
     if _is_stream(x) or (is_list_of_batches and isinstance(x[0], tuple)):
         return Stream(caller, x, targets=False)

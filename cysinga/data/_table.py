@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cysinga._utils import validate
 from cysinga.data._categories import category, codes_of, respelt, warn_of_numeric_text
-from cysinga.data._dataset import Dataset, mean_and_scale, target_scaling
+from cysinga.data._dataset import Dataset, Part, mean_and_scale, target_scaling
 from cysinga.data._encodings import Columns
 from cysinga.data._numbers import NumberColumn, is_missing, is_number, mostly_numbers
 from cysinga.data._paths import PathLike, existing, listed, spelt_like, warn
@@ -35,6 +35,11 @@ _IDENTIFIER = re.compile(
 _POSTCODE = re.compile(r"(?i)(.*[ _.-])?(zip([ _-]?code)?|post(al)?[ _-]?code|plz)")
 _SAMPLED = 300
 _FAR_OUT = 50  # standard deviations
+_WORDS_OF_PROSE = 6  # more than in a name or an address
+
+
+class FreeTextError(ValueError):
+    """The samples are texts, which take a model that has a tokenizer."""
 
 
 def load_csv(
@@ -112,18 +117,10 @@ def load_csv(
         for name in inputs.intersection(ignore):
             raise ValueError(f"{name!r} is one of the model's inputs, so it cannot be ignored")
     numeric = task == "regression" or _has_numeric_target(table, target, task)
-    tables = {"train": table}
-    for file in filter(None, (test, validation)):
-        other = _open(file, encoding, separator, decimal, header, [*categories, target])
-        if other.find(target) is None:  # as in competitions
-            warn(f"{file}: left out, as it has no column {target!r}, which is the target")
-        else:
-            tables["validation" if "test" in tables else "test"] = other
+    how = encoding, separator, decimal, header
+    tables = {"train": table} | held_out_tables(test, validation, how, [*categories, target])
     parts = {role: _samples(t, categories, target, numeric, decimal) for role, t in tables.items()}
-    if not numeric:
-        classes = set(parts["train"][1].tolist())
-        for role, (x, y) in list(parts.items())[1:]:
-            parts[role] = x, np.array([spelt_like(name, classes) for name in y.tolist()])
+    parts = parts if numeric else spelt_alike(parts)
     found = dataset_of(path, parts, task, target)
     if found.class_names and found.test:
         for label in np.setdiff1d(found.test[1], found.train[1])[:1]:
@@ -131,6 +128,32 @@ def load_csv(
             warn(f"{tables['test'].path}: its class {name!r} has no training samples")
     sheet = _Sheet(**vars(found), _categories=categories, _target=target, _given=preprocessing)
     return sheet._with_training_categories()
+
+
+def held_out_tables(
+    test: PathLike | None, validation: PathLike | None, how: Any, expected: Sequence[str]
+) -> dict[str, Table]:
+    """By their roles. `how` are the arguments of `_open`, and the target is the last expected."""
+    tables: dict[str, Table] = {}
+    for file in filter(None, (test, validation)):
+        other = _open(file, how[0], how[1], how[2], how[3], expected)
+        if other.find(expected[-1]) is None:  # as in competitions
+            warn(f"{file}: left out, as it has no column {expected[-1]!r}, which is the target")
+        else:
+            tables["validation" if "test" in tables else "test"] = other
+    return tables
+
+
+def spelt_alike(parts: Mapping[str, Part]) -> dict[str, Part]:
+    """With the classes in the training part's spelling."""
+    classes = set(parts["train"][1].tolist())
+    return {
+        role: (
+            x,
+            y if role == "train" else np.array([spelt_like(it, classes) for it in y.tolist()]),
+        )
+        for role, (x, y) in parts.items()
+    }
 
 
 def read_rows(
@@ -318,6 +341,13 @@ def _mostly_unique(cells: Sequence[str]) -> bool:
     return len(set(present)) > max(10, len(present) // 2)
 
 
+def is_free_text(cells: Sequence[str], words: int = 3) -> bool:
+    """Whether they mostly differ, and have this many words. Some scripts put no spaces between."""
+    some = cells[:: len(cells) // _SAMPLED + 1]
+    count = sum(len(re.findall(r"[\u2e80-\u9fff]{2}|[^\W\d_]{2,}", cell)) for cell in some)
+    return count >= words * len(some) and len(set(some)) > len(some) // 4
+
+
 def _has_numeric_target(table: Table, target: str, task: str | None) -> bool:
     cells = table.columns[target]
     distinct = set(filter(category, cells))
@@ -352,7 +382,9 @@ def _inputs_of(
             continue
         numeric = name not in categorical and _holds_numbers(table, name)
         if name not in categorical and (reason := _why_useless(table, name, numeric)):
-            warn(f"{table.path}: left out the column {name!r}, {reason}")
+            is_prose = is_free_text(table.columns[name], _WORDS_OF_PROSE)
+            advice = "; to learn from it, start from a published model of text" * is_prose
+            warn(f"{table.path}: left out the column {name!r}, {reason}{advice}")
         elif numeric:
             categories[name] = None
         else:
@@ -360,7 +392,8 @@ def _inputs_of(
             if name not in categorical and not _POSTCODE.fullmatch(name):
                 warn_of_numeric_text(table, name, known)
     if not categories:
-        raise ValueError(
+        has_text = any(is_free_text(it, 2) for name, it in table.columns.items() if name != target)
+        raise (FreeTextError if has_text else ValueError)(
             f"{table.path}: besides the target {target!r} it has no column to learn from, with "
             f"{table.separator!r} as the separator"
         )

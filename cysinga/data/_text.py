@@ -15,6 +15,7 @@ from cysinga.data._dataset import Dataset, Part
 from cysinga.data._encodings import Vocabulary, tokens_of
 from cysinga.data._paths import PathLike, entries, existing, part_named, read_text
 from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._tokenizer import Tokenizer
 
 
 def load_text(
@@ -37,7 +38,7 @@ def load_text(
         stride: The distance between the starts of two windows. The default is `window`.
         unit: ``"character"`` or ``"word"``.
         encoding: That of a file which is neither UTF-8 nor cp1252, and has no byte-order mark.
-        preprocessing: A model's `Vocabulary`, to use in place of a new one.
+        preprocessing: A model's `Vocabulary` or `Tokenizer`, to use in place of a new one.
 
     Example:
         >>> from pathlib import Path
@@ -51,7 +52,7 @@ def load_text(
     """
     window = validate.integer("load_text", "window", window)
     stride = window if stride is None else validate.integer("load_text", "stride", stride)
-    if not isinstance(preprocessing, Vocabulary | None):
+    if not isinstance(preprocessing, Vocabulary | Tokenizer | None):
         raise TypeError(f"{path}: text needs a Vocabulary, not {preprocessing!r}")
     texts = {
         role: "\n".join(read_text(file, encoding) for file in files)
@@ -67,15 +68,15 @@ def load_text(
         with naming(path if len(texts) == 1 else f"{path}, {role} part"):
             ids = vocabulary.encode(text)
             if len(ids) <= window:
+                units = f"{getattr(vocabulary, 'unit', 'token')}s"
                 raise ValueError(
-                    f"it has {len(ids)} {vocabulary.unit}s, and a window of {window} needs "
-                    f"{window + 1}"
+                    f"it has {len(ids)} {units}, and a window of {window} needs {window + 1}"
                 )
         windows = sliding_window_view(ids, window + 1)[::stride]
         parts[role] = windows[:, :-1], windows[:, 1:]
     return _Corpus(
         **parts,
-        class_names=list(vocabulary.tokens),
+        class_names=list(vocabulary.tokens) if isinstance(vocabulary, Vocabulary) else None,
         _vocabulary=vocabulary,
         _overlapping=(window - 1) // stride,
     )
@@ -99,7 +100,7 @@ def _files(path: Path) -> dict[str, list[Path]]:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class _Corpus(Dataset):
-    _vocabulary: Vocabulary
+    _vocabulary: Vocabulary | Tokenizer
     _overlapping: int  # how many of the next windows share a target with one
 
     def _learn(self) -> Preprocessing:

@@ -41,6 +41,7 @@ class _Subject:
 
     def __init__(self, model: Layer, example: Any) -> None:
         self.model, self.device = model, model._input_device()
+        example = model._example(example) if isinstance(model, Model) else example
         self._tree = tree_map(_host_array, example, data=True)
         if isinstance(model, ImportedModel) and not isinstance(self._tree, dict):
             given = self._tree if isinstance(self._tree, tuple) else (self._tree,)

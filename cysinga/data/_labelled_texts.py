@@ -1,0 +1,144 @@
+"""Texts with a class or a number each: the rows of a table, or files in a folder for each class."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cysinga.data import _table
+from cysinga.data._dataset import Dataset, Part, target_scaling
+from cysinga.data._images import _class_name, _matched
+from cysinga.data._numbers import mostly_numbers
+from cysinga.data._paths import PathLike, entries, listed, part_named, read_text, warn
+from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._table_file import Table
+from cysinga.data._targets import check_task, dataset_of
+from cysinga.data._tokenizer import Tokenizer
+
+_ENDINGS = (".txt", ".text", ".md", ".eml", "")
+
+
+def load_text_table(
+    path: PathLike,
+    preprocessing: Tokenizer,
+    target: str | None = None,
+    *,
+    task: str | None = None,
+    test: PathLike | None = None,
+    validation: PathLike | None = None,
+    ignore: Collection[str] = (),
+    encoding: str | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    header: int | None = None,
+) -> Dataset:
+    """The arguments are `load_csv`'s. Several columns of free text are joined by line breaks."""
+    check_task(task)
+    how, target = (encoding, separator, decimal, header), target or preprocessing.target
+    columns: Sequence[str] = preprocessing.columns or ()
+    table = _table._open(path, *how, [*columns, *filter(None, [target])])
+    ignore = _table._require(table, ignore)
+    if target is None:  # the last column may well be the text
+        prose = [name for name, cells in table.columns.items() if _table.is_free_text(cells)]
+        target = _table._target_of(table, [*ignore, *prose])
+    (target,) = _table._require(table, [target])
+    columns = columns or _text_columns(table, [target, *ignore])
+    numeric = task == "regression" or _table._has_numeric_target(table, target, task)
+    tables = {"train": table} | _table.held_out_tables(test, validation, how, [*columns, target])
+    parts: dict[str, Part] = {}
+    for role, each in tables.items():
+        # The rows' numbers stand in for the inputs, to tell which of them have a target.
+        numbered = dataclasses.replace(
+            each, columns={**each.columns, "\0": list(map(str, range(len(each.lines))))}
+        )
+        rows, y = _table._samples(numbered, {"\0": None}, target, numeric, decimal)
+        parts[role] = texts_of(each, columns)[rows[:, 0].astype(np.int64)], y
+    found = dataset_of(path, parts if numeric else _table.spelt_alike(parts), task, target)
+    return _Texts(**vars(found), _tokenizer=preprocessing.replace(columns=columns, target=target))
+
+
+def texts_of(table: Table, columns: Sequence[str]) -> NDArray[np.object_]:
+    rows = zip(*(table.columns[name] for name in _table._require(table, columns)), strict=True)
+    texts = np.array(["\n".join(filter(None, cells)) for cells in rows], object)
+    if (blank := np.flatnonzero(texts == "")).size:
+        others = f", like {len(blank) - 1} more" * (len(blank) > 1)
+        warn(f"{table.path}, line {table.lines[blank[0]]}: the row has no text{others}")
+    return texts
+
+
+def read_texts(path: PathLike, tokenizer: Tokenizer, **options: Any) -> NDArray[np.object_]:
+    """Those of a table that need have no target."""
+    table = open_table(path, tokenizer, **options)
+    return texts_of(table, tokenizer.columns or _text_columns(table, []))
+
+
+def open_table(path: PathLike, tokenizer: Tokenizer, **options: Any) -> Table:
+    how = (options.get(name) for name in ("encoding", "separator", "decimal", "header"))
+    return _table._open(path, *how, tokenizer.columns or ())  # type: ignore[call-arg, arg-type]
+
+
+def _text_columns(table: Table, left_out: Collection[str]) -> list[str]:
+    """Those of free text, or else the one whose cells are longest."""
+    others = {name: cells for name, cells in table.columns.items() if name not in left_out}
+    worded = [name for name, cells in others.items() if not mostly_numbers(cells) and any(cells)]
+    if not worded:
+        raise ValueError(
+            f"{table.path}: the model takes text, and no column but the target has any"
+        )
+    chosen = [name for name in worded if _table.is_free_text(others[name])]
+    chosen = chosen or [max(worded, key=lambda name: sum(map(len, others[name])))]
+    if unused := [name for name in others if name not in chosen]:
+        warn(f"{table.path}: the text is {listed(chosen)}; left out {listed(unused)}")
+    return chosen
+
+
+def text_files(folder: Path) -> list[str]:
+    """Those in a folder and below it. Collections of mail often name theirs by numbers."""
+    found = []
+    for entry in entries(folder):
+        if entry.is_dir(follow_symlinks=False):
+            found += text_files(Path(entry))
+        elif entry.is_file() and (
+            (ending := Path(entry).suffix.lower()) in _ENDINGS or ending[1:].isdecimal()
+        ):
+            found.append(entry.path)
+    return found
+
+
+def _classes(folder: Path) -> dict[str, list[str]]:
+    named = ((_class_name(Path(it)), text_files(Path(it))) for it in entries(folder) if it.is_dir())
+    return {name: files for name, files in named if files}
+
+
+def holds_texts(folder: Path) -> bool:
+    """Whether it has folders of text files."""
+    names = _classes(folder)
+    return len(names) > 1 or any(part_named(name) == "train" for name in names)
+
+
+def load_text_folders(path: Path, preprocessing: Tokenizer, encoding: str | None = None) -> Dataset:
+    """A folder for each class, perhaps within ``train``, ``test`` and ``val``."""
+    inner = {part_named(it.name): _classes(Path(it)) for it in entries(path) if it.is_dir()}
+    found = {role: classes for role, classes in inner.items() if role and classes}
+    parts = _matched(path, found if "train" in found else {"train": _classes(path)})
+    names, pairs = sorted(parts["train"]), dict[str, Part]()
+    for role, classes in parts.items():
+        groups = [classes.get(name, []) for name in names]
+        texts = [read_text(Path(file), encoding) for group in groups for file in group]
+        labels = np.repeat(np.arange(len(names), dtype=np.int64), list(map(len, groups)))
+        pairs[role] = np.array(texts, object), labels
+    return _Texts(**pairs, class_names=names, _tokenizer=preprocessing)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class _Texts(Dataset):
+    _tokenizer: Tokenizer
+
+    def _learn(self) -> Preprocessing:
+        if self.class_names or self._tokenizer._scales_targets:
+            return self._tokenizer
+        return self._tokenizer.replace(**target_scaling(self.train[1]))
