@@ -40,9 +40,11 @@ def say(text: str) -> None:
     report(text)
 
 
-def prose(text: str) -> None:
+def prose(text: str, end: str = "\n") -> None:
     """Lines that a model wrote. A terminal would obey any codes in them."""
-    say(re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text) if sys.stdout.isatty() else text)
+    if sys.stdout.isatty():
+        text = re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text)
+    report(text, end=end)
 
 
 def print_error(message: str) -> None:

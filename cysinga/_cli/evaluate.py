@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from cysinga import loss, metric
 from cysinga._cli import console, options
 from cysinga._cli.problem import count, read_dataset, read_problem
-from cysinga._cli.saved import Saved, for_files, open_model, run_settings, warn_of_other_range
+from cysinga._cli.saved import Saved, for_files, open_model, run_settings
 from cysinga._cli.scores import BY_CLASS, kind_of, sum_to_one
 from cysinga._cli.tasks import task_of
 from cysinga.data._dataset import Part
+from cysinga.data._preprocessing import warn_of_other_range
 
 SUMMARY = "measure a saved model on labelled data"
 

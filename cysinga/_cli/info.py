@@ -44,7 +44,7 @@ def run(given: argparse.Namespace) -> None:
         parameters = saved.model.named_parameters()
         console.table((name, console.shape(parameter.shape)) for name, parameter in parameters)
         console.say(f"{sum(parameter.size for _, parameter in parameters):,} parameters")
-    elif saved.shape is None or None in saved.shape:
+    elif not saved.shape or None in saved.shape:
         saved.model.summary()
     else:
         saved.model.summary((1, *saved.shape), task.modality.dtype)
@@ -52,7 +52,7 @@ def run(given: argparse.Namespace) -> None:
 
 def _facts(saved: Saved, task: Task) -> Iterator[tuple[str, str]]:
     yield "file", str(saved.path)
-    if saved.shape is not None:
+    if saved.shape:
         yield "input", f"{task.modality.name} of {console.shape(saved.shape)}"
     yield from task.modality.facts(saved)
     if task.target.lists_classes and (names := saved.model.class_names):

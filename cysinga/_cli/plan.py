@@ -1,6 +1,7 @@
 """From a run's settings to a compiled net and its data."""
 
 import math
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ import numpy as np
 from cysinga import autograd, data, distributed, layer, opt, tensor
 from cysinga._cli import configuration, console, options
 from cysinga._cli.problem import Problem, count, read_problem
-from cysinga._cli.recipes import RECIPES, Length, Recipe, fine_tuning
-from cysinga._cli.saved import warn_of_other_range
+from cysinga._cli.published import Published, open_weights
+from cysinga._cli.recipes import RECIPES, Length, Recipe
 from cysinga._cli.settings import Settings
 from cysinga._cli.tasks.modalities import AUGMENTATIONS
 from cysinga._cli.tasks.targets import Target
@@ -19,7 +20,10 @@ from cysinga._cli.weights import Weights
 from cysinga._io.config import decode, encode
 from cysinga._model import FeedForwardNet, Model
 from cysinga._ops import random
-from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing, warn_of_other_range
+from cysinga.data._table import FreeTextError
+
+_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Plan(NamedTuple):
@@ -41,14 +45,20 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     """
     if settings.freeze and not settings.weights:
         raise ValueError("--freeze needs --weights, as it trains only their classifier")
+    if settings.lora and not settings.weights:
+        raise ValueError("--lora needs --weights, a published model to adapt")
     dataset, seed = settings.data or "digits", settings.seed or 0
     settings = replace(settings, data=dataset, seed=seed, precision=settings.precision or "highest")
     device = options.open_device(settings)
-    weights = Weights(settings.weights, settings.image_size) if settings.weights else None
+    weights = open_weights(settings) if settings.weights else None
     model = settings.model
     if model is None and weights is not None and not weights.has_architecture:
         model = weights.zoo_name()
-    problem = read_problem(settings, weights.reading if weights else None)
+    try:
+        problem = read_problem(settings, weights.reading if weights else None)
+    except FreeTextError as error:
+        error.add_note(f"to learn from the text, run: {_command_for_text(settings)}")
+        raise
     if weights is not None:
         problem = weights.adapted(problem)
         weights.warn_if_seen(problem, settings)
@@ -126,6 +136,14 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     return Plan(settings, name, problem, net, description, length.epochs, batch_size, source)
 
 
+def _command_for_text(settings: Settings) -> str:
+    words = ["cysinga", "train", "--weights", _TEXT_ENCODER, "--data", str(settings.data)]
+    for name, value in options.reading(settings).items():
+        for each in value if isinstance(value, list) else [value]:
+            words += [f"--{name}", str(each)] * (name != "categorical")
+    return shlex.join(words)
+
+
 def _recipe(
     model: str | None, settings: Settings, problem: Problem, weights: Weights | None
 ) -> Recipe:
@@ -137,14 +155,14 @@ def _recipe(
     base, changes = modality.recipe_for_layers if named is None else (named, {})
     recipe = replace(RECIPES[base], **changes)
     if weights is not None:
-        recipe = fine_tuning(recipe, weights.size)
+        recipe = weights.recipe(recipe, problem)
         if named == "vgg":
             recipe = replace(recipe, net=weights.published_vgg)
         elif named is not None and named == weights.resnet_kind:
             recipe = replace(recipe, net=weights.published_resnet)
     if content is not None:
         recipe = configuration.configured(str(model), content, recipe)
-    if modality.name not in (takes := RECIPES[base].takes):
+    if modality.name not in (takes := RECIPES[base].takes) and not isinstance(weights, Published):
         raise ValueError(
             f"{named} is for {' or '.join(takes)}, and the data are {modality.name}; "
             f"try {modality.recipe}"
@@ -155,6 +173,8 @@ def _recipe(
 def _built(net: Model, problem: Problem, source: str) -> Model:
     """With its preprocessing, and tried on a sample."""
     net.preprocessing = problem.preprocessing
+    if isinstance(net.preprocessing, data.Tokenizer):
+        return net
     sample = tensor.zeros((1, *problem.train[0].shape[1:]), dtype=problem.task.modality.dtype)
     try:
         with net._mode(training=False), autograd.no_grad():

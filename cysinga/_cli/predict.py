@@ -2,12 +2,13 @@
 A model of text continues a prompt."""
 
 import argparse
+import os
 
 from cysinga._cli import options
-from cysinga._cli.saved import for_files, open_model
+from cysinga._cli.saved import for_files, is_published, open_model, open_published
 from cysinga._cli.tasks import task_of
 
-SUMMARY = "apply a saved model to images, rows or a prompt"
+SUMMARY = "apply a saved model to images, rows, texts or a prompt"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="images, folders of them, CSV tables, or NumPy or IDX arrays",
+        help="images, folders of them, CSV tables, NumPy or IDX arrays, or texts and files of them",
     )
     add("--top", type=integer(1), metavar="K", help="show the K likeliest classes (default: 1)")
     add("--csv", action="store_true", help="print CSV in place of a table")
@@ -32,6 +33,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     options.add_device(parser)
     add = parser.add_argument_group("for a model of text").add_argument
     add("--prompt", metavar="TEXT", help="the text to continue")
+    add("--chat", action="store_true", help="answer the prompt, through the chat template")
     add("--length", type=integer(1), default=300, metavar="N", help="tokens to add (default: 300)")
     add(
         "--temperature",
@@ -45,7 +47,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    saved = for_files(open_model(given.model))
+    # A run that is misspelt should not be asked of the hub.
+    is_run = "/" not in given.model or given.model.startswith("runs/")
+    is_own = not is_published(given.model) or (is_run and not os.path.exists(given.model))
+    saved = for_files((open_model if is_own else open_published)(given.model))
     saved.model.to_device(options.open_device(given))
     modality, target = task_of(saved.expects, saved.shape, saved.classifies or bool(given.top))
     target.predict(saved, modality, given)

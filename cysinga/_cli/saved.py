@@ -3,17 +3,15 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cysinga import data, layer, load, onnx
+from cysinga import data, layer, load, onnx, zoo
 from cysinga._cli.folder import RunFolder
 from cysinga._cli.scores import BY_CLASS
 from cysinga._cli.settings import Settings
 from cysinga._model import Model, fileformat
+from cysinga._pretrained.hub import is_hub_name
 from cysinga.data._images import _implied
-from cysinga.data._paths import existing, warn
+from cysinga.data._paths import existing
 from cysinga.data._preprocessing import Preprocessing
-from cysinga.data._rows import Rows
 from cysinga.tensor import Tensor
 
 Shape = tuple[int | None, ...]
@@ -53,6 +51,16 @@ def model_file(name: str) -> Path:
     return RunFolder(path).model
 
 
+def is_published(name: str) -> bool:
+    """Whether it is a name on the hub, or a folder like those there."""
+    return is_hub_name(name) or Path(name, "config.json").exists()
+
+
+def open_published(name: str) -> Saved:
+    model = zoo.pretrained(name)
+    return Saved(Path(name), model, model.preprocessing, _inferred_shape(model))
+
+
 def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
@@ -69,6 +77,8 @@ def open_model(name: str) -> Saved:
             )
         noted = contents.description.get("input_shape")
     model = load(path)
+    if isinstance(model, zoo.Pretrained) and model._can_merge():
+        model.merge_lora()
     if model._expects is not model.preprocessing:  # it is inside an imported graph
         return _imported(path, model)
     is_shape = isinstance(noted, list) and all(isinstance(n, int) and n > 0 for n in noted)
@@ -92,24 +102,6 @@ def run_settings(path: Path) -> Settings | None:
     return folder.read_settings() if path in (folder.model, folder.checkpoint) else None
 
 
-def warn_of_other_range(name: str, x: Rows, expected: Preprocessing | None) -> None:
-    """Pixels of 0 to 1 for a model of 0 to 255, or the reverse, get confident and wrong answers."""
-    if type(expected) is not Preprocessing or expected.mean is None:
-        return
-    if len(x.shape) != 4 and expected.mean.size > 1:  # columns, each in units of its own
-        return
-    sample = np.asarray(x[:: len(x) // 16 + 1])
-    low, high, mean = float(sample.min()), float(sample.max()), float(expected.mean.mean())
-    scale = 1.0 if expected.scale is None else float(np.abs(expected.scale).min())
-    too_small = mean > 4 and low >= 0 and 0 < high <= 1
-    too_large = abs(mean) <= 1 and scale >= 0.5 and float(sample.mean()) > 4 and high * scale > 50
-    if too_small or too_large:
-        warn(
-            f"{name}: its values are from {low:.3g} to {high:.3g}, and the model was trained on "
-            f"values around {mean:.3g}; its answers are wrong unless they are scaled alike"
-        )
-
-
 def _imported(path: Path, model: Any) -> Saved:
     if len(model.input_names) != 1 or len(model.output_names) != 1:
         raise ValueError(
@@ -126,8 +118,10 @@ def _inferred_shape(model: Model) -> Shape | None:
     own = model.preprocessing or Preprocessing()
     if isinstance(own, data.Columns):
         return (len(own.names),)
-    if isinstance(own, data.Vocabulary):
+    if isinstance(own, data.Vocabulary) or isinstance(model, zoo.LanguageModel):
         return (None,)
+    if isinstance(own, data.Tokenizer):
+        return ()
     weighted = next((each for each in model._layers() if hasattr(each, "weight")), None)
     channels = weighted.in_channels if isinstance(weighted, layer.Conv2d) else None
     if channels or own.channels or own.crop or own.resize:

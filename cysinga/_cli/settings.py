@@ -11,6 +11,7 @@ from typing import Any, Self, get_args, get_origin
 
 from cysinga._backends.settings import PRECISIONS
 from cysinga._engine.autocast import AUTOCAST_DTYPES
+from cysinga._pretrained.hub import is_hub_name
 
 NAMED_DATA = ("digits", "cifar10")
 
@@ -33,6 +34,7 @@ class Settings:
     validation: float | str | None = None
     patience: int | None = None
     freeze: bool | None = None
+    lora: int | None = None
     compress: dict[str, Any] | None = None  # the options of DistOpt
     image_size: list[int] | None = None
     augment: list[str] | None = None
@@ -56,7 +58,7 @@ class Settings:
         is_path = {
             "model": configuration is not None,
             "data": given["data"] not in NAMED_DATA,
-            "weights": True,
+            "weights": not is_hub_name(str(given["weights"])),
             "validation": isinstance(given["validation"], str),
             "target": os.path.isfile(target) and target.endswith((".npy", ".gz", "ubyte")),
         }

@@ -18,7 +18,7 @@ from cysinga._cli.folder import RunFolder
 from cysinga._cli.plan import Plan, make_plan
 from cysinga._cli.problem import count
 from cysinga._cli.recipes import RECIPES
-from cysinga._cli.saved import model_file
+from cysinga._cli.saved import is_published, model_file
 from cysinga._cli.settings import Settings
 from cysinga._cli.tasks.modalities import AUGMENTATIONS
 from cysinga._distributed import process_group
@@ -45,8 +45,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "--data",
         metavar="PATH",
-        help="a folder of images by class, a CSV table, a text, or NumPy, IDX or CIFAR files; "
-        "cifar10, to download that once; or digits, which come with cysinga (default)",
+        help="a folder of images or texts by class, a CSV table, a text, or NumPy, IDX or CIFAR "
+        "files; cifar10, to download that once; or digits, which come with cysinga (default)",
     )
     add(
         "--epochs", type=integer(1), metavar="N", help="scales the recipe's schedule to this length"
@@ -80,7 +80,20 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"any of {','.join(AUGMENTATIONS)}, or none",
     )
-    add("--weights", metavar="FILE", help="fine-tune a cysinga model, or PyTorch's safetensors")
+    add(
+        "--weights",
+        metavar="NAME",
+        help="fine-tune a published model, by its name on the Hugging Face hub or its folder; or a "
+        "cysinga model, or PyTorch's safetensors",
+    )
+    add(
+        "--lora",
+        nargs="?",
+        type=integer(1),
+        const=8,
+        metavar="RANK",
+        help="fine-tune a published model through low-rank adapters (default rank: 8)",
+    )
     add("--freeze", action="store_const", const=True, help="fine-tune only the classifier")
     add(
         "--compress",
@@ -120,7 +133,11 @@ def run(given: argparse.Namespace) -> None:
                 f"{folder.path}: it holds an earlier run's {found[0].name}; add --resume to "
                 "continue that, or --overwrite to replace it, or choose another --out"
             )
-        elif weights and model_file(weights).resolve() in map(Path.resolve, found):
+        elif (
+            weights
+            and not is_published(weights)
+            and model_file(weights).resolve() in map(Path.resolve, found)
+        ):
             raise ValueError(f"{folder.path}: the run would replace --weights; give another --out")
         is_resumable = given.resume
         try:
@@ -219,8 +236,8 @@ def _draw(plan: Plan, history: History, folder: RunFolder) -> None:
     role = "training" if problem.validation is None else "validation"
     try:
         history.plot(folder.path / "curves.png")
-        name, figure = problem.task.target.picture(net, problem.validation or problem.train, role)
-        save_figure(figure, folder.path / name)
+        if drawn := problem.task.target.picture(net, problem.validation or problem.train, role):
+            save_figure(drawn[1], folder.path / drawn[0])
     except ImportError as error:
         console.say(f"skipped the pictures, as {error}")
 

@@ -9,30 +9,22 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
-
 from cysinga import layer, zoo
 from cysinga._cli import console
 from cysinga._cli.problem import Problem
+from cysinga._cli.recipes import Recipe, fine_tuning
 from cysinga._cli.saved import is_onnx, model_file, open_model, run_settings
 from cysinga._cli.settings import Settings
 from cysinga._io.config import decode
 from cysinga._io.state import under_prefix
 from cysinga._model import FeedForwardNet, Model, fileformat
+from cysinga._pretrained.preprocessing import of_timm
 from cysinga.data._paths import warn
-from cysinga.data._preprocessing import INTERPOLATIONS, Preprocessing
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.layer._tree import walk
 
-# In the words of the pretrained_cfg in timm's config.json.
-_IMAGENET: dict[str, Any] = {
-    "input_size": (3, 224, 224),
-    "crop_pct": 224 / 256,
-    "interpolation": "bilinear",
-    "mean": (0.485, 0.456, 0.406),
-    "std": (0.229, 0.224, 0.225),
-}
 _WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+")  # DataParallel, Lightning, torch.compile
-_CLASSIFIER_LR_MULT = 30
+CLASSIFIER_LR_MULT = 30
 
 
 class Weights:
@@ -60,13 +52,13 @@ class Weights:
             self.preprocessing = None if config is None else decode(config, Preprocessing)
         self.size = sum(map(math.prod, self._shapes.values()))
         self._is_replaced = False
-        self._saved = open_model(name) if self.has_architecture else None
-        if self._saved is not None:
-            if self._saved.model._expects is not self._saved.model.preprocessing:
+        self.saved = open_model(name) if self.has_architecture else None
+        if self.saved is not None:
+            if self.saved.model._expects is not self.saved.model.preprocessing:
                 raise ValueError(
                     f"{name}: its preprocessing is inside its ONNX graph; use fit in Python"
                 )
-            self.preprocessing = self._saved.expects
+            self.preprocessing = self.saved.expects
         elif self.is_foreign:
             self.preprocessing = _published_preprocessing(self.path, image_size)
         own = self.preprocessing or Preprocessing()
@@ -79,6 +71,9 @@ class Weights:
         if type(self.preprocessing) is not Preprocessing:
             return self.preprocessing
         return self.preprocessing.replace(target_mean=None, target_scale=None)
+
+    def recipe(self, base: Recipe, problem: Problem) -> Recipe:
+        return fine_tuning(base, self.size)
 
     def zoo_name(self) -> str:
         """The net that has these parameter names."""
@@ -157,8 +152,8 @@ class Weights:
     def net(self, problem: Problem, fresh: Callable[[], Model] | None) -> Model:
         """The trained net. It has the file's own architecture, unless a `fresh` one is given."""
         if fresh is None:
-            assert self._saved is not None
-            net = self._saved.model
+            assert self.saved is not None
+            net = self.saved.model
             net.class_names = None
         else:
             net = fresh()
@@ -193,7 +188,7 @@ class Weights:
         classifier = _classifier_of(net)[1]
         classifier.unfreeze()
         for parameter in classifier.parameters() if self._is_replaced or only_classifier else ():
-            parameter.lr_mult = _CLASSIFIER_LR_MULT
+            parameter.lr_mult = CLASSIFIER_LR_MULT
 
     def _has_targets_of(self, problem: Problem) -> bool:
         """Whether nothing in the file says that its outputs mean something else."""
@@ -224,24 +219,8 @@ def _published_config(weights: Path) -> dict[str, Any]:
 
 
 def _published_preprocessing(weights: Path, image_size: list[int] | None) -> Preprocessing:
-    config, source = _IMAGENET | _published_config(weights), weights.with_name("config.json")
-    is_inside = isinstance(config["crop_pct"], int | float) and 0.01 <= config["crop_pct"] <= 1
-    is_centred = is_inside and config.get("crop_mode", "center") == "center"
-    if config["interpolation"] not in INTERPOLATIONS or not is_centred:
-        warn(f"{source}: its way of resizing is not known here; the centre is cropped, bilinearly")
-        config["interpolation"] = "bilinear"
-    with fileformat.naming(str(source)):
-        channels, *size = config["input_size"]
-        height, width = image_size or size
-        fraction = config["crop_pct"] if is_inside else 1
-        return Preprocessing(
-            resize=(round(height / fraction), round(width / fraction)),
-            crop=(height, width),
-            channels=channels,
-            interpolation=config["interpolation"],
-            mean=255 * np.array(config["mean"], float),
-            scale=1 / (255 * np.array(config["std"], float)),
-        )
+    with fileformat.naming(str(source := weights.with_name("config.json"))):
+        return of_timm(_published_config(weights), source, image_size)
 
 
 def _classifier_of(net: Model) -> tuple[str, layer.Linear]:

@@ -6,6 +6,7 @@ from cysinga import data
 from cysinga._cli.saved import Shape
 from cysinga._cli.tasks.modalities import Images, Modality, Table, Text
 from cysinga._cli.tasks.targets import Classes, NextToken, Numbers, Target
+from cysinga._cli.tasks.texts import Continuation, Texts, Tokens
 from cysinga.data._preprocessing import Preprocessing
 
 
@@ -19,6 +20,8 @@ def task_of(preprocessing: Preprocessing | None, shape: Shape | None, has_classe
     if isinstance(preprocessing, data.Vocabulary):
         return Task(Text(), NextToken())
     target = Classes() if has_classes else Numbers()
+    if isinstance(preprocessing, data.Tokenizer):
+        return Task(Tokens(), Continuation()) if shape else Task(Texts(), target)
     if isinstance(preprocessing, data.Columns):
         return Task(Table(), target)
     return Task(Images() if len(shape or ()) == 3 else Modality(), target)

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from cysinga import data, tensor
 from cysinga._cli import console
-from cysinga._cli.saved import Saved, Shape, warn_of_other_range
+from cysinga._cli.saved import Saved, Shape
 from cysinga._model import Model
 from cysinga.data import _array_files
 from cysinga.data._arrays import _side
 from cysinga.data._images import has_image_name, image_files
 from cysinga.data._paths import existing, warn
-from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing, warn_of_other_range
 from cysinga.data._rows import Rows
 from cysinga.data._table import column_statistics, read_column
 from cysinga.data._table_file import read_table
@@ -53,7 +53,8 @@ class Modality:
     name, recipe = "rows", "mlp"
     recipe_for_layers: tuple[str, dict[str, Any]] = "mlp", {}
     dtype: Any = tensor.float32
-    has_vocabulary = False
+    input_heading = "file"
+    has_vocabulary = takes_strings = False
     takes_imagenet_weights = False
     is_encoded_by_split = False  # so the other parts must be read again after one
 

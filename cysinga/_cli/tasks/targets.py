@@ -57,7 +57,7 @@ class Target(Protocol):
         """The changes to a `trained` model's scaling of its targets, which may be the same ones."""
         return {"target_mean": None, "target_scale": None} if trained._scales_targets else {}
 
-    def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any]:
+    def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any] | None:
         """The name of a file, and a Figure of the net's answers against the true ones."""
 
     def review(self, net: Model, validation: Part) -> None:
@@ -66,7 +66,9 @@ class Target(Protocol):
 
     def predict(self, saved: Saved, modality: Modality, given: Namespace) -> None:
         """Print a table with a row for each input."""
-        if given.prompt is not None or not given.inputs:
+        if given.prompt is not None and modality.takes_strings:
+            given.inputs.append(given.prompt)
+        elif given.prompt is not None or not given.inputs:
             raise ValueError(f"{saved.path}: it takes {modality.name}, so give it files or folders")
         # Nothing is printed until all is known, so that half a result is never taken for the whole.
         files, rows, answers = list[str](), list[str](), []
@@ -77,7 +79,7 @@ class Target(Protocol):
                 answers.append(list(self._answers(saved, _outputs(saved, inputs, given), given)))
         columns: list[_Column] = []
         if len(given.inputs) > 1 or not all(rows):
-            columns.append(("file", files, False))
+            columns.append((modality.input_heading, files, False))
         if any(rows):
             columns.append(("row", rows, True))
         for kept in given.keep or ():
@@ -151,7 +153,7 @@ class Classes(Target):
     def metrics(self, criterion: Any = None) -> list[Any]:
         return [metric.Accuracy(axis=self._axis)]
 
-    def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any]:
+    def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any] | None:
         x, y = part
         names = [self._labels.get(name, name) for name in net.class_names or ()]
         return "confusion.png", pictures.confusion(np.ravel(y), _labels_of(net, x), names, role)
@@ -203,7 +205,7 @@ class NextToken(Classes):
 
     def predict(self, saved: Saved, modality: Modality, given: Namespace) -> None:
         """Continue the prompt. Each token is drawn given the window before it, as in training."""
-        if not given.prompt or given.inputs or given.csv or given.top or given.keep:
+        if not given.prompt or given.inputs or given.csv or given.top or given.keep or given.chat:
             raise ValueError(f"{saved.path}: it continues text, so give it just --prompt TEXT")
         model, vocabulary = saved.model, cast(data.Vocabulary, saved.expects)
         ids = vocabulary.encode(given.prompt).tolist()
