@@ -72,8 +72,8 @@ def _reader(config: Config) -> _Reader:
         return _FAMILIES[config["model_type"]]
     raise ValueError(
         f"its family, {config.get('architecture') or config['model_type']}, is not one that "
-        f"cysinga has. Those are {', '.join(_FAMILIES)}, and timm's ResNet, EfficientNet, MobileNet, "
-        "ConvNeXt and ViT. An ONNX file of another may open with cysinga.onnx.load"
+        f"cysinga has. Those are {', '.join(_FAMILIES)}, and timm's ResNet, EfficientNet, "
+        "MobileNet, ConvNeXt and ViT. An ONNX file of another may open with cysinga.onnx.load"
     )
 
 

@@ -60,7 +60,7 @@ class SelfAttention(Layer):
             keys[:, places], values[:, places] = k[0], v[0]
             if layout.position is not None:
                 grouped = q.reshape(len(keys), -1, self.depth)
-                y: Tensor = CACHED_ATTENTION(grouped, keys, values, places, settings.scale)
+                y: Tensor = CACHED_ATTENTION(grouped, keys, values, layout.position, settings.scale)
                 return y.reshape(q.shape)
         return functional.scaled_dot_product_attention(
             q, k, v, layout.mask, settings.p, self.is_causal, enable_gqa=True
