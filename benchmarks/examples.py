@@ -88,6 +88,6 @@ if __name__ == "__main__":
     for make in (wgan, heat_equation):
         times = medians(make())
         cells = (
-            f"{name} {s * 1e3:.2f} ms ({times['PyTorch'] / s:.2f}x)" for name, s in times.items()
+            f"{name} {s * 1e3:.2f} ms ({s / times['PyTorch']:.2f})" for name, s in times.items()
         )
         print(f"{make.__name__:15}", *cells, sep="   ")

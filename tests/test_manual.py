@@ -23,7 +23,12 @@ def test_the_examples_are_found():
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "example"})
+    try:
+        exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "example"})
+    except OSError as error:
+        if "the hub" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 def test_the_tutorials_commands_run(tmp_path, monkeypatch):

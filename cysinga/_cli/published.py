@@ -115,5 +115,9 @@ class Published(Weights):
         """Smaller for long texts, whose activations would fill the memory."""
         assert isinstance(self.preprocessing, Tokenizer)
         most, texts = self.preprocessing.max_length * _CHARACTERS_PER_TOKEN, problem.train[0]
-        tokens = sum(min(len(text), most) for text in texts) / len(texts) / _CHARACTERS_PER_TOKEN
+        tokens = (
+            sum(min(len("".join(text)), most) for text in texts)
+            / len(texts)
+            / _CHARACTERS_PER_TOKEN
+        )
         return next((size for size in (32, 16) if size * tokens <= _TOKENS_PER_STEP), 8)

@@ -130,6 +130,10 @@ class Model(Layer):
         with running_as(scaling):
             return scaling._in_target_units(outputs)
 
+    def _unquantized(self) -> list[Layer]:
+        """The layers that `quantize` leaves as they are."""
+        return []
+
     def _example(self, example: Any) -> Any:
         """The arrays that an export is traced on."""
         return example

@@ -32,6 +32,7 @@ def quantize(model: _Model) -> _Model:
         layers = model._layers()
         adapters = [it for it in layers if type(it) is LoRA]
         inside = {id(part) for adapter in adapters for part in adapter._layers()[1:]}
+        inside.update(map(id, model._unquantized()))
         # With these in its memo, deepcopy puts them in the place of the originals.
         copies: dict[int, Any] = {}
         for layer in layers:

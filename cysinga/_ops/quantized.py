@@ -72,7 +72,7 @@ def _composite(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, window: Window | None
 ) -> Tensor:
     if window is None:
-        return linear(x, dequantized(weight, scale, x.shape[-1]), bias)
+        return linear(x, as_type(dequantized(weight, scale, x.shape[-1]), x.dtype), bias)
     shape = *window.kernel_size, x.shape[1]
     filters = reshape(dequantized(weight, scale, math.prod(shape)), len(scale), *shape)
     return conv2d(x, moveaxis(filters, -1, 1), bias, *window[:3])

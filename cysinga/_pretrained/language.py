@@ -62,7 +62,7 @@ class LanguageModel(TextModel):
         return super().evaluate(x, y, batch_size=batch_size)
 
     def predict(self, x: Any, *, batch_size: int = 8) -> Any:
-        if texts_of("predict", x) is None:
+        if _texts_or_chats("predict", x) is None:
             return super().predict(x, batch_size=batch_size)
         inputs = self._inputs("predict", x)
         return self._outputs("predict", LanguageModel._last_scores_step, inputs, batch_size)
@@ -159,8 +159,14 @@ class LanguageModel(TextModel):
         return functional.linear(features, table.weight)
 
     def _inputs(self, caller: str, x: Any) -> Any:
-        texts = texts_of(caller, x)
-        return x if texts is None else Tokens(*self._encoded(caller, texts))
+        if (texts := _texts_or_chats(caller, x)) is None:
+            return x
+        ids, most = list(map(self._tokenizer(caller).encode, texts)), self.backbone.context
+        if cut := sum(len(it) > most for it in ids):
+            warn(f"{caller}: cut {cut:,} of {len(ids):,} texts to their last {most} tokens")
+        if not all(map(len, ids)):
+            raise ValueError(f"{caller}: text {list(map(len, ids)).index(0)} has no tokens")
+        return Tokens([it[-most:] for it in ids])
 
     def _labelled(self, caller: str, x: Any, y: Any, **options: Any) -> Any:
         if (pair := self._next_tokens(caller, x)) is None:
@@ -174,13 +180,13 @@ class LanguageModel(TextModel):
 
     def _next_tokens(self, caller: str, x: Any) -> tuple[Tokens, TokenTargets] | None:
         """Each text and its end, in pieces of at most `max_length`. None unless `x` is texts."""
-        is_chat = _kind_of_first(x) is list and _kind_of_first(next(iter(x))) is dict
-        if (texts := list(x) if is_chat else texts_of(caller, x)) is None:
+        if (texts := _texts_or_chats(caller, x)) is None:
             return None
         tokenizer, pieces = self._tokenizer(caller), list[NDArray[np.int32]]()
         for text in texts:
             ids, step = tokenizer.encode(text), tokenizer.max_length
-            ids = ids if is_chat else np.append(ids, np.array(self.stop_ids[:1], np.int32))
+            if isinstance(text, str):
+                ids = np.append(ids, np.array(self.stop_ids[:1], np.int32))
             pieces += [ids[start : start + step + 1] for start in range(0, len(ids) - 1, step)]
         return Tokens([it[:-1] for it in pieces]), TokenTargets([it[1:] for it in pieces])
 
@@ -189,6 +195,11 @@ class LanguageModel(TextModel):
         model = TextModel(backbone=self.backbone, width=self.width).train(self.training)
         model.preprocessing = self.preprocessing
         return Pretrained._with_new_head(model, outputs)
+
+
+def _texts_or_chats(caller: str, x: Any) -> list[Any] | None:
+    is_chat = _kind_of_first(x) is list and _kind_of_first(next(iter(x))) is dict
+    return list(x) if is_chat else texts_of(caller, x)
 
 
 def _without_padding(criterion: Any) -> Any:

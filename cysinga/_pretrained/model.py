@@ -38,6 +38,10 @@ class Pretrained(Model):
     has_new_head: bool = False
     scores: str | None = None
 
+    def __post_init__(self) -> None:
+        if self._adapters():
+            self._train_only_adapters()
+
     def forward(self, *inputs: Any, **named: Any) -> Any:
         features = self.backbone(*inputs, **named)
         return self._as_embedding(features) if self.head is None else self.head(features)
@@ -90,14 +94,11 @@ class Pretrained(Model):
         scale = 2.0 if alpha is None else validate.real("add_lora", "alpha", alpha) / rank
         if self._adapters():
             raise ValueError("add_lora: the model has adapters already; call merge_lora first")
-        self.freeze()
         for owner in self.backbone._layers():
             for name, part in list(members(owner)):
                 if (adapter := adapted(part, rank, scale)) is not None:
                     setattr(owner, name, adapter)
-        if self.has_new_head:
-            self.head.unfreeze()
-        return self
+        return self._train_only_adapters()
 
     def merge_lora(self) -> Self:
         """Fold the adapters into the weights, in place, and unfreeze the model."""
@@ -110,6 +111,17 @@ class Pretrained(Model):
     def _adapters(self) -> list[tuple[Layer, str, LoRA]]:
         owned = ((owner, *it) for owner in self.backbone._layers() for it in members(owner))
         return [(owner, name, part) for owner, name, part in owned if type(part) is LoRA]
+
+    def _train_only_adapters(self) -> Self:
+        self.freeze()
+        for _, _, adapter in self._adapters():
+            adapter.unfreeze().base.freeze()
+        for layer in self._unquantized():
+            layer.unfreeze()
+        return self
+
+    def _unquantized(self) -> list[Layer]:
+        return [self.head] if self.has_new_head else []
 
     def _can_merge(self) -> bool:
         return bool(found := self._adapters()) and all(
@@ -144,6 +156,7 @@ class Pretrained(Model):
                 "np.unique(labels, return_inverse=True), and assign the names to class_names"
             )
         inputs = self._inputs(caller, x)
+        y = list(y) if isinstance(y, tuple) and y and np.isscalar(y[0]) else y
         if keeps_features and y is not None and self._frozen_version() is not None:
             if isinstance(source := labelled_source(caller, inputs, y), Stream):
                 return source, None

@@ -126,6 +126,7 @@ def tokenizer_of(folder: Path, family: str, longest: int) -> Tokenizer | None:
     return Tokenizer(
         definition=backend.to_str(),
         max_length=int(min(most, longest)),
+        truncation_side=config.get("truncation_side", "right"),
         chat_template=template,
         special_tokens=special,
     )

@@ -152,8 +152,13 @@ class TextModel(Pretrained):
     def _example(self, example: Any) -> Any:
         if (texts := texts_of("export", example)) is None:
             return example
-        ids, types = self._encoded("export", texts)
-        return padded_inputs(ids, types, max(map(len, ids)))
+        ids, types = self._tokenizer("export")._cut("export", texts)
+        return self._exported(ids, types, max(map(len, ids)))
+
+    def _exported(self, ids: list[Ids], types: list[Ids], length: int) -> dict[str, Any]:
+        """The inputs that its family has in the ONNX files of transformers."""
+        has_types = getattr(self.backbone.token_types, "num_embeddings", 0) > 1
+        return padded_inputs(ids, types if has_types else None, length)
 
     def _embed_step(self, inputs: Any) -> Tensor:
         features = self._features_step(inputs)

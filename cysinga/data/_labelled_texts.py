@@ -36,7 +36,7 @@ def load_text_table(
     decimal: str | None = None,
     header: int | None = None,
 ) -> Dataset:
-    """The arguments are `load_csv`'s. Several columns of free text are joined by line breaks."""
+    """The arguments are `load_csv`'s. Two columns of free text make a pair of texts."""
     check_task(task)
     how, target = (encoding, separator, decimal, header), target or preprocessing.target
     columns: Sequence[str] = preprocessing.columns or ()
@@ -45,6 +45,10 @@ def load_text_table(
     if target is None:  # the last column may well be the text
         prose = [name for name, cells in table.columns.items() if _table.is_free_text(cells)]
         target = _table._target_of(table, [*ignore, *prose])
+        if header is None and target in table.columns[target]:  # the first row is a sample
+            how = encoding, separator, decimal, 0
+            place, table = list(table.columns).index(target), _table._open(path, *how, ())
+            target = list(table.columns)[place]
     (target,) = _table._require(table, [target])
     columns = columns or _text_columns(table, [target, *ignore])
     numeric = task == "regression" or _table._has_numeric_target(table, target, task)
@@ -63,8 +67,10 @@ def load_text_table(
 
 def texts_of(table: Table, columns: Sequence[str]) -> NDArray[np.object_]:
     rows = zip(*(table.columns[name] for name in _table._require(table, columns)), strict=True)
-    texts = np.array(["\n".join(filter(None, cells)) for cells in rows], object)
-    if (blank := np.flatnonzero(texts == "")).size:
+    texts = np.empty(len(table.lines), object)
+    for place, (first, *rest) in enumerate(rows):  # any after the second are joined to it
+        texts[place] = (first, "\n".join(filter(None, rest))) if rest else first
+    if (blank := np.flatnonzero([not any(text) for text in texts])).size:
         others = f", like {len(blank) - 1} more" * (len(blank) > 1)
         warn(f"{table.path}, line {table.lines[blank[0]]}: the row has no text{others}")
     return texts
@@ -82,7 +88,7 @@ def open_table(path: PathLike, tokenizer: Tokenizer, **options: Any) -> Table:
 
 
 def _text_columns(table: Table, left_out: Collection[str]) -> list[str]:
-    """Those of free text, or else the one whose cells are longest."""
+    """Those of free text, or else the one that has the most words."""
     others = {name: cells for name, cells in table.columns.items() if name not in left_out}
     worded = [name for name, cells in others.items() if not mostly_numbers(cells) and any(cells)]
     if not worded:
@@ -90,9 +96,11 @@ def _text_columns(table: Table, left_out: Collection[str]) -> list[str]:
             f"{table.path}: the model takes text, and no column but the target has any"
         )
     chosen = [name for name in worded if _table.is_free_text(others[name])]
-    chosen = chosen or [max(worded, key=lambda name: sum(map(len, others[name])))]
-    if unused := [name for name in others if name not in chosen]:
-        warn(f"{table.path}: the text is {listed(chosen)}; left out {listed(unused)}")
+    chosen = chosen or [max(worded, key=lambda name: _table.words_per_cell(others[name]))]
+    unused = [name for name in others if name not in chosen]
+    if unused or len(chosen) > 1:
+        rest = f"; left out {listed(unused)}" * bool(unused)
+        warn(f"{table.path}: the text is {listed(chosen)}{rest}. For another, ignore that")
     return chosen
 
 

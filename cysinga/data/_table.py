@@ -33,6 +33,7 @@ _IDENTIFIER = re.compile(
     r"|column 1)|.*[a-z]I[Dd]"
 )
 _POSTCODE = re.compile(r"(?i)(.*[ _.-])?(zip([ _-]?code)?|post(al)?[ _-]?code|plz)")
+_WORD = re.compile(r"[\u0e00-\u0e7f]{4}|[\u2e80-\u9fff]{2}|[^\W\d]{2,}")
 _SAMPLED = 300
 _FAR_OUT = 50  # standard deviations
 _WORDS_OF_PROSE = 6  # more than in a name or an address
@@ -341,11 +342,17 @@ def _mostly_unique(cells: Sequence[str]) -> bool:
     return len(set(present)) > max(10, len(present) // 2)
 
 
-def is_free_text(cells: Sequence[str], words: int = 3) -> bool:
-    """Whether they mostly differ, and have this many words. Some scripts put no spaces between."""
+def words_per_cell(cells: Sequence[str]) -> float:
+    """Addresses on the web have none, nor do dates. Some scripts put no spaces between theirs."""
     some = cells[:: len(cells) // _SAMPLED + 1]
-    count = sum(len(re.findall(r"[\u2e80-\u9fff]{2}|[^\W\d_]{2,}", cell)) for cell in some)
-    return count >= words * len(some) and len(set(some)) > len(some) // 4
+    worded = (cell for cell in some if 4 * sum(map(str.isdigit, cell)) < len(cell))
+    return sum(len(_WORD.findall(re.sub(r"\S*/\S*", "", cell))) for cell in worded) / len(some)
+
+
+def is_free_text(cells: Sequence[str], words: int = 3) -> bool:
+    """Whether they often differ, and have this many words."""
+    some = cells[:: len(cells) // _SAMPLED + 1]
+    return len(set(some)) > len(some) // 4 and words_per_cell(cells) >= words
 
 
 def _has_numeric_target(table: Table, target: str, task: str | None) -> bool:
@@ -365,7 +372,7 @@ def _has_numeric_target(table: Table, target: str, task: str | None) -> bool:
     if mostly_numbers(cells):
         return True
     if _mostly_unique(cells):
-        raise ValueError(
+        raise (FreeTextError if is_free_text(cells, 2) else ValueError)(
             f"{table.where(target, cells[0])}: the target is text such as {cells[0]!r}, and "
             "different in most rows; choose another target, or give the task as classification"
         )

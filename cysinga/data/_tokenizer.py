@@ -32,6 +32,7 @@ class Tokenizer(Preprocessing):
         definition: The contents of a ``tokenizer.json``.
         max_length: The most tokens in a sample. An encoder cuts a longer text, with a warning, and
             a language model learns from it in pieces. Change it with `replace`.
+        truncation_side: Which end is cut off, "right" or "left".
         chat_template: The Jinja template of a conversation. It runs in a sandbox.
         special_tokens: Those that the template may name, such as "eos_token".
         columns: The columns of a table that hold the text, and `target` the one that is predicted.
@@ -44,6 +45,7 @@ class Tokenizer(Preprocessing):
         *,
         definition: str,
         max_length: int,
+        truncation_side: str = "right",
         chat_template: str | None = None,
         special_tokens: Mapping[str, str] | None = None,
         columns: Sequence[str] | None = None,
@@ -54,6 +56,9 @@ class Tokenizer(Preprocessing):
         super().__init__(target_mean=target_mean, target_scale=target_scale)
         self._definition, self._chat_template = definition, chat_template
         self._max_length = validate.integer("Tokenizer", "max_length", max_length, minimum=4)
+        if truncation_side not in ("right", "left"):
+            raise ValueError(f"Tokenizer: there is no truncation_side {truncation_side!r}")
+        self._truncation_side = truncation_side
         self._special_tokens = dict(special_tokens or {})
         self._columns, self._target = tuple(columns) if columns else None, target
 
@@ -135,7 +140,7 @@ class Tokenizer(Preprocessing):
     def _cutting(self) -> Any:
         """Another, since truncation is a setting, and threads share them."""
         backend = self._new_backend()
-        backend.enable_truncation(self._max_length)
+        backend.enable_truncation(self._max_length, direction=self._truncation_side)
         return backend
 
     def _rendered(self, messages: Messages) -> str:
@@ -169,6 +174,7 @@ class Tokenizer(Preprocessing):
         return {
             "definition": self._definition,
             "max_length": self._max_length,
+            "truncation_side": self._truncation_side,
             "chat_template": self._chat_template,
             "special_tokens": self._special_tokens,
             "columns": self._columns,

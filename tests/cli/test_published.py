@@ -111,3 +111,21 @@ def test_a_published_image_model_is_fine_tuned(run):
     assert last_epoch("run")["val_accuracy"] == 1
     assert "blue" in run("predict run photos/blue/1.png").out.split()
     run("export run")
+
+
+def test_two_columns_are_a_pair_and_addresses_and_dates_are_not_text(run):
+    from_transformers(Path("ranker"), "bert", "SequenceClassification", num_labels=1)
+    pair = "the cat sat on the mat", "the dog ran under the roof"
+    others = "https://example.org/some/long/path", "Mon Apr 06 22:19:01 PDT 2009"
+    Path("pairs.csv").write_text(f"url,date,query,passage\n{','.join(others + pair)}\n")
+    found = run("predict ranker pairs.csv --csv --header 1").out.split()[-1].split(",")[-1]
+    assert float(found) == pytest.approx(cs.zoo.pretrained("ranker").predict([pair]).item(), 1e-5)
+
+
+@pytest.mark.usefixtures("encoder")
+def test_a_table_of_texts_needs_no_header(run):
+    Path("bare.csv").write_text("\n".join(f"{text},{label}" for text, label in samples(50)))
+    assert (
+        "40 texts; 2 classes of 'column 2'"
+        in run("train --weights encoder --data bare.csv --epochs 1").out
+    )

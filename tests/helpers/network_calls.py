@@ -277,5 +277,6 @@ call("varlen_attention dropout", packed(True, 0.25), (4, 11, 4), (2, 11, 4), (2,
 call("cached_attention",
      lambda *x: CACHED_ATTENTION(*(it.detach() for it in x), ints(x[0], 4), 0.3),
      (2, 3, 37), (2, 7, 37), (2, 7, 37))
-call("quantized_conv2d", lambda x, w: QUANTIZED(x, *quantized(w), None, None), (3, 5), (7, 5))
+call("quantized_conv2d", lambda x: QUANTIZED(x, *quantized(ints(x, *np.tri(7, 5)) - 3), None, None),
+     (3, 5))
 # fmt: on

@@ -182,7 +182,7 @@ def with_statistics(model):
     return model.load_state_dict(state)
 
 
-@pytest.mark.parametrize("name", zoo.__all__)
+@pytest.mark.parametrize("name", [it for it in zoo.__all__ if it.islower() and it != "pretrained"])
 def test_a_zoo_model_gives_the_same_at_two_batch_sizes(name, tmp_path):
     model = with_statistics(getattr(zoo, name)(num_classes=10).build((1, 3, 32, 32)))
     exported = Exported(model, noise(1, 3, 32, 32), tmp_path)

@@ -132,7 +132,8 @@ def test_lora_trains_only_adapters_and_a_new_head_and_merges(family, folders, tm
     assert history[-1]["loss"] < history[0]["loss"]
     after = net.predict(x)
     net.save(tmp_path / "net")
-    assert_array_equal(cs.load(tmp_path / "net").predict(x), after)
+    assert_array_equal((loaded := cs.load(tmp_path / "net")).predict(x), after)
+    assert {name for name, it in loaded.named_parameters() if it.requires_grad} == trained
     assert_allclose(net.merge_lora().predict(x), after, atol=2e-5 * abs(after).max())
     assert list(net.state_dict()) == names
 
@@ -152,6 +153,25 @@ def test_one_file_holds_the_whole_model(family, is_quantized, folders, tmp_path)
         assert not hasattr(net, "generate") or twin.generate("the cat") == net.generate("the cat")
 
 
+def test_adapters_and_a_new_head_learn_on_int8_weights(folders, rng):
+    net = compiled(cs.quantize(zoo.pretrained(folders["bert"], 2)).add_lora(4), 1e-2)
+    assert net.head.weight.requires_grad
+    assert net.fit(*sentences(640, rng), epochs=6, verbose=False)[-1]["accuracy"] > 0.9
+
+
+def test_a_text_loses_the_end_that_matters_least(folders):
+    net = zoo.pretrained(folders["bert"])
+    net.preprocessing = net.preprocessing.replace(max_length=4, truncation_side="left")
+    with pytest.warns(data.DataWarning, match="cut 1 of 2"):
+        assert_allclose(*net.embed(["the good dog ran", "dog ran"]), atol=1e-6)
+    net = zoo.pretrained(folders["llama"])
+    net.preprocessing = net.preprocessing.replace(max_length=4)
+    with pytest.warns(data.DataWarning, match="cut 1 of 2 texts to their last 64"):
+        assert_allclose(
+            *net.predict(["dog " + "cat " * 63 + "ran", "cat " * 63 + "ran"]), atol=1e-5
+        )
+
+
 def test_a_run_resumes_to_the_same_bits(folders, tmp_path, rng):
     def run(name, *stops):
         for epochs in stops:
@@ -168,6 +188,7 @@ def test_an_encoder_exports_with_its_mask(folders, tmp_path):
     net = zoo.pretrained(folders["bert"])
     exported, others = Exported(net, TEXTS, tmp_path), [*TEXTS[1:], "good dog", "cat"]
     inputs = tokenized(folders["bert"], others)
+    inputs["token_type_ids"] = inputs["input_ids"] * 0
     assert [it.name for it in exported.proto.graph.input] == list(inputs)
     assert_allclose(exported(*inputs.values())[0], net.predict(others), atol=1e-5)
 

@@ -13,7 +13,8 @@ enum { CS_FLUSHES_DENORMALS = 1, CS_CALLS_BLAS = 2 };
  *
  * A signature has a letter for the dtype of each operand, outputs first: T for that of the first
  * output, i for the integer as wide as T, b for bool, c and l for int8 and int64, f and d for
- * float32 and float64, and * if this and the rest may have any. Operands past its end are T, and so all are if it is NULL. */
+ * float32 and float64, and * if this and the rest may have any. Operands past its end are T, and so
+ * all are if it is NULL. */
 typedef struct {
     const char *name;
     int dtype; /* of the first output */

@@ -14,6 +14,7 @@ from cysinga._cli.saved import Saved, Shape
 from cysinga._cli.tasks.modalities import Inputs, Modality, Text
 from cysinga._cli.tasks.targets import NextToken
 from cysinga._model import Model
+from cysinga._pretrained.text import TextModel
 from cysinga.data import Tokenizer, _table
 from cysinga.data._dataset import Part
 from cysinga.data._labelled_texts import open_table, read_texts, text_files
@@ -21,7 +22,6 @@ from cysinga.data._load import TABLE_ENDINGS
 from cysinga.data._paths import existing, read_text
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
-from cysinga.data._sequences import padded_inputs
 
 _EXPORTED_LENGTH = 128
 
@@ -54,12 +54,13 @@ class Texts(Modality):
 
     def example(self, saved: Saved, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
         ids = cast(Tokenizer, saved.expects).encode("Is this an example? " * shape[1])
-        return padded_inputs([ids[: shape[1]], ids[: shape[1] // 2 + 1]], None, shape[1])
+        rows, model = [ids[: shape[1]], ids[: shape[1] // 2 + 1]], cast(TextModel, saved.model)
+        return model._exported(rows, [row % 2 for row in rows], shape[1])
 
     def read(self, name: str, saved: Saved, reading: Mapping[str, Any]) -> Iterator[Inputs]:
         """A table, a folder of texts, a file of one or of one a line, or else the text itself."""
         tokenizer, ending = cast(Tokenizer, saved.expects), name.lower().removesuffix(".gz")
-        is_named = " " not in name and ending.endswith((*TABLE_ENDINGS, ".txt", "/"))
+        is_named = ending.endswith((*TABLE_ENDINGS, ".txt"))
         if not is_named and not os.path.exists(name):
             yield Inputs([name], [name], [""])
             return

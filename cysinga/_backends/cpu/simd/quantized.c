@@ -78,7 +78,8 @@ static float round_row(int16_t *restrict to, const float *restrict from, int64_t
     for (int64_t i = 0; i < depth; i += PARTS)
         UNROLLED_FOR (int v = 0; v < PARTS / LANES; v++) {
             if (i + v * LANES >= depth) break;
-            vec size = (vec)((ivec)load_first(from + i + v * LANES, depth - i - v * LANES) & INT32_MAX);
+            vec size =
+                (vec)((ivec)load_first(from + i + v * LANES, depth - i - v * LANES) & INT32_MAX);
             sums[v] += size, largest = larger(size, largest);
         }
     UNROLLED_FOR (int apart = PARTS / LANES / 2; apart; apart /= 2)
@@ -145,19 +146,21 @@ INLINE void multiply_tile(int kind, int rows, int vectors, const job *work, cons
         if (views[BIAS].data) bias = load_first((const float *)views[BIAS].data + column, lanes);
         UNROLLED_FOR (int i = 0; i < rows; i++)
             if (i < count)
-                store_first((float *)views[Y].data + (top + i) * work->n + column,
-                            __builtin_convertvector((ivec)sums[i][v], vec) * units[i] * scale + bias,
-                            lanes);
+                store_first(
+                    (float *)views[Y].data + (top + i) * work->n + column,
+                    __builtin_convertvector((ivec)sums[i][v], vec) * units[i] * scale + bias,
+                    lanes);
     }
 }
 
 typedef void tile_function(const job *, const float *, const float *, int64_t, int64_t, int64_t);
 
 /* The tile needs nearly every register. Inlined into a larger loop, it spills. */
-#define TILE(name, kind, rows, vectors)                                                            \
-    static __attribute__((noinline)) void name(const job *work, const float *a, const float *units, \
-                                               int64_t top, int64_t count, int64_t left) {         \
-        multiply_tile(kind, rows, vectors, work, a, units, top, count, left);                      \
+#define TILE(name, kind, rows, vectors)                                                        \
+    static __attribute__((noinline)) void name(const job *work, const float *a,                \
+                                               const float *units, int64_t top, int64_t count, \
+                                               int64_t left) {                                 \
+        multiply_tile(kind, rows, vectors, work, a, units, top, count, left);                  \
     }
 TILE(tall_tile, PAIRS, ROWS, VECTORS)
 TILE(one_row, PAIRS, 1, 4)

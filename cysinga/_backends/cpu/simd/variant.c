@@ -4,10 +4,10 @@
 #define TEXT_(name) #name
 #define TEXT(name) TEXT_(name)
 #define BOTH(name) OF_VARIANT(name##_float), OF_VARIANT(name##_double)
-#define FAMILIES(EACH)                                                                     \
-    EACH(pooling), EACH(lrn), EACH(batch_norm), EACH(softmax), EACH(update), EACH(random), \
-        EACH(layer_norm), EACH(recurrence), EACH(attention), EACH(resample),               \
-        EACH(embedding), EACH(cached_attention)
+#define FAMILIES(EACH)                                                                        \
+    EACH(pooling), EACH(lrn), EACH(batch_norm), EACH(softmax), EACH(update), EACH(random),    \
+        EACH(layer_norm), EACH(recurrence), EACH(attention), EACH(resample), EACH(embedding), \
+        EACH(cached_attention)
 #define ARRAYS(name) OF_VARIANT(name##_float)[], OF_VARIANT(name##_double)[]
 
 extern const cs_kernel FAMILIES(ARRAYS), OF_VARIANT(convolution)[], OF_VARIANT(matmul)[],
