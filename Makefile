@@ -36,6 +36,8 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/examples.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/onnx_models.py
+	$(BIN)/python benchmarks/pretrained.py generate
+	$(BIN)/python benchmarks/pretrained.py int8
 
 # The wheel is built from the sdist, which holds the last commit.
 wheel: .venv/has-wheel
