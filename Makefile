@@ -48,11 +48,13 @@ wheel: .venv/has-wheel
 	$(BIN)/python tools/check_wheel.py dist/*.whl
 
 # An editable install can hide a file that the wheel lacks, so train from a real one.
-# It reuses what has been compiled.
+# It reuses what has been compiled, but for the variant that only the tests run.
 check-wheel: env
 	rm -rf build/wheel
 	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel . \
-		-Cbuild-dir=build/editable
+		-Cbuild-dir=build/editable -Csetup-args=-Dwide_variant=false
+	$(BIN)/meson configure build/editable -Dwide_variant=true
+	$(BIN)/ninja --quiet -C build/editable
 	$(BIN)/python tools/check_wheel.py build/wheel/*.whl
 	$(PYTHON) -m venv build/wheel/venv
 	build/wheel/venv/bin/pip install --quiet build/wheel/*.whl
