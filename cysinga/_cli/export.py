@@ -43,8 +43,8 @@ def run(given: argparse.Namespace) -> None:
     batch = (_SAMPLES, *modality.input_shape(saved, given.input_shape))
     example = modality.example(saved, batch, np.random.default_rng(0))
     onnx.export(saved.model, example, out)
-    named = example if isinstance(example, dict) else {"": example}
-    shapes = (
-        f"{name} {x.dtype} of {console.shape(('batch', *x.shape[1:]))}" for name, x in named.items()
-    )
-    console.say(f"wrote {out}, which takes {' and '.join(map(str.lstrip, shapes))}")
+    if isinstance(example, dict):
+        inputs = f"{', '.join(example)}, each int64 of batch x length"
+    else:
+        inputs = f"{example.dtype} of {console.shape(('batch', *example.shape[1:]))}"
+    console.say(f"wrote {out}, which takes {inputs}")

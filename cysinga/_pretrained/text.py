@@ -153,12 +153,9 @@ class TextModel(Pretrained):
         if (texts := texts_of("export", example)) is None:
             return example
         ids, types = self._tokenizer("export")._cut("export", texts)
-        return self._exported(ids, types, max(map(len, ids)))
-
-    def _exported(self, ids: list[Ids], types: list[Ids], length: int) -> dict[str, Any]:
-        """The inputs that its family has in the ONNX files of transformers."""
+        # As in the ONNX files of transformers, whether or not the example has pairs.
         has_types = getattr(self.backbone.token_types, "num_embeddings", 0) > 1
-        return padded_inputs(ids, types if has_types else None, length)
+        return padded_inputs(ids, types if has_types else None, max(map(len, ids)))
 
     def _embed_step(self, inputs: Any) -> Tensor:
         features = self._features_step(inputs)

@@ -47,7 +47,7 @@ def test_a_table_of_texts_is_classified(more, run):
         ] == ["feline", "other"]
     assert run("predict run pets.csv --keep id --csv").out.startswith("row,id,class,")
     assert "texts of up to 40 tokens, from note" in run("info run").out
-    assert "input_ids int64 of batch x 40" in run("export run").out
+    assert "attention_mask, token_type_ids, each int64" in run("export run").out
     onnx.checker.check_model("run/model.onnx")
     assert "resuming" in run("train --out run --resume").out
     assert "kept the classifier" in run("train --weights run --data pets.csv --epochs 1").out

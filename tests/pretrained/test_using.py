@@ -186,11 +186,27 @@ def test_a_run_resumes_to_the_same_bits(folders, tmp_path, rng):
 
 def test_an_encoder_exports_with_its_mask(folders, tmp_path):
     net = zoo.pretrained(folders["bert"])
-    exported, others = Exported(net, TEXTS, tmp_path), [*TEXTS[1:], "good dog", "cat"]
+    exported, others = Exported(net, TEXTS, tmp_path), [*TEXTS[1:], "good dog " * 15, "cat"]
     inputs = tokenized(folders["bert"], others)
     inputs["token_type_ids"] = inputs["input_ids"] * 0
     assert [it.name for it in exported.proto.graph.input] == list(inputs)
     assert_allclose(exported(*inputs.values())[0], net.predict(others), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        ("roberta", ""),
+        ("distilbert", "TokenClassification"),
+        ("gpt2", "SequenceClassification"),
+        ("llama", "CausalLM"),
+    ],
+)
+def test_an_exported_model_of_text_takes_any_length(family, task, tmp_path):
+    from_transformers(tmp_path, family, task, type_vocab_size=1)
+    exported = Exported(zoo.pretrained(tmp_path), ["cat"], tmp_path)
+    for texts in ["dog"], [*TEXTS, "good dog " * 15]:
+        exported.check({name: it.numpy() for name, it in tokenized(tmp_path, texts).items()})
 
 
 @pytest.mark.parametrize("family", ["resnet", "dinov2"])

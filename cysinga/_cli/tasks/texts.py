@@ -14,7 +14,6 @@ from cysinga._cli.saved import Saved, Shape
 from cysinga._cli.tasks.modalities import Inputs, Modality, Text
 from cysinga._cli.tasks.targets import NextToken
 from cysinga._model import Model
-from cysinga._pretrained.text import TextModel
 from cysinga.data import Tokenizer, _table
 from cysinga.data._dataset import Part
 from cysinga.data._labelled_texts import open_table, read_texts, text_files
@@ -22,8 +21,6 @@ from cysinga.data._load import TABLE_ENDINGS
 from cysinga.data._paths import existing, read_text
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
-
-_EXPORTED_LENGTH = 128
 
 
 class Texts(Modality):
@@ -50,12 +47,10 @@ class Texts(Modality):
             yield "target", tokenizer.target
 
     def input_shape(self, saved: Saved, asked: Sequence[int] | None = None) -> tuple[int, ...]:
-        return tuple(asked or [min(cast(Tokenizer, saved.expects).max_length, _EXPORTED_LENGTH)])
+        return (0,)  # the graph takes any
 
     def example(self, saved: Saved, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
-        ids = cast(Tokenizer, saved.expects).encode("Is this an example? " * shape[1])
-        rows, model = [ids[: shape[1]], ids[: shape[1] // 2 + 1]], cast(TextModel, saved.model)
-        return model._exported(rows, [row % 2 for row in rows], shape[1])
+        return saved.model._example(["Is this an example?", "It is."])
 
     def read(self, name: str, saved: Saved, reading: Mapping[str, Any]) -> Iterator[Inputs]:
         """A table, a folder of texts, a file of one or of one a line, or else the text itself."""

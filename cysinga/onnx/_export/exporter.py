@@ -18,6 +18,7 @@ from cysinga._engine.pytree import tree_leaves, tree_map
 from cysinga._io.config import NotSaveableError, encode
 from cysinga._model import Model, fileformat
 from cysinga._ops.exchange import from_numpy, to_numpy
+from cysinga._pretrained.text import TextModel
 from cysinga.data._samples import _as_array, as_batch
 from cysinga.device import get_default_device
 from cysinga.layer import Layer, Parameter
@@ -33,6 +34,8 @@ _TRACED = (3, 4, 5)  # two fix a line, and the third tests it
 _LARGE = 288  # traced without computing, to find what a model does only to a large batch
 # Axes of length 1 would make traces differ for no good reason. The last size tests the fitting.
 _VERIFIED = (1, 2, 7)
+# The length of the texts in a batch of each size. It must not follow the size by any simple rule.
+_LENGTHS = {1: 12, 2: 3, 3: 7, 4: 11, 5: 9, 6: 14, 7: 2, 8: 10}
 _IR_VERSION = 8  # the oldest that has the opset
 
 
@@ -42,6 +45,7 @@ class _Subject:
     def __init__(self, model: Layer, example: Any) -> None:
         self.model, self.device = model, model._input_device()
         example = model._example(example) if isinstance(model, Model) else example
+        self.takes_any_length = isinstance(model, TextModel)
         self._tree = tree_map(_host_array, example, data=True)
         if isinstance(model, ImportedModel) and not isinstance(self._tree, dict):
             given = self._tree if isinstance(self._tree, tuple) else (self._tree,)
@@ -55,7 +59,10 @@ class _Subject:
         """Rows of the example, or all of it for None."""
         if size is None:
             return self.example
-        return {name: x[np.arange(size) % len(x)] for name, x in self.example.items()}
+        rows = {name: x[np.arange(size) % len(x)] for name, x in self.example.items()}
+        if not self.takes_any_length:
+            return rows
+        return {name: x.take(range(_LENGTHS[size]), 1, mode="wrap") for name, x in rows.items()}
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         given = iter(inputs.values())
@@ -86,7 +93,9 @@ class _Subject:
 
     def trace(self, size: int | None, *, dry: bool = False) -> Trace:
         inputs = self._blanks(size) if dry and size else self._tensors(size)
-        return Tracer(self.state(), dry=dry).trace(size or 0, inputs, lambda: self.run(inputs))
+        trace = Tracer(self.state(), dry=dry).trace(size or 0, inputs, lambda: self.run(inputs))
+        trace.length = _LENGTHS[size] if size and self.takes_any_length else None
+        return trace
 
     def _tensors(self, size: int | None) -> dict[str, Tensor]:
         return {name: from_numpy(x, self.device) for name, x in self.batch(size).items()}
@@ -155,6 +164,8 @@ def _for_any_size(subject: _Subject) -> Writer:
                 f"the model takes the example's batch of {own}, but not one of {size} ({error}); "
                 f"{HINT}"
             ) from error
+    if subject.takes_any_length:  # five fix its four terms and test them
+        return Writer([*traces, subject.trace(6), subject.trace(8)])
     Writer(traces)  # a model that keeps results is refused here, before it is given any dry ones
     for size in sorted({max(own, *_TRACED), _LARGE} - {*_TRACED}):
         try:

@@ -33,6 +33,7 @@ class Trace:
     outputs: dict[str, Value]
     names: set[str]  # of those, and of the model's parameters and buffers
     found: set[tuple[Block, int]]  # the memory that was there before, at the version that was read
+    length: int | None = None  # of the inputs' second axis, if that is free too
 
 
 class Tracer(Observer):

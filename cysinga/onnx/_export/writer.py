@@ -1,7 +1,7 @@
 """One ONNX graph from the traces of several batch sizes.
 
 The traces are walked side by side, from the outputs. They must have the same operators, and each
-number that differs among them must be a simple function of the batch size.
+number that differs among them must be a simple function of the batch size, or of a text's length.
 """
 
 from collections.abc import Generator, Sequence
@@ -34,6 +34,7 @@ HINT = "fixed_batch=True exports it for the example's batch size alone"
 class Writer:
     def __init__(self, traces: Sequence[Trace]) -> None:
         self._traces, self._sizes = traces, [trace.batch for trace in traces]
+        self._lengths = [trace.length for trace in traces]
         self._nodes: list[NodeProto] = []
         self._initializers: dict[str, Any] = {}  # arrays, and the model's own tensors
         self._names: dict[Versions, str] = {}
@@ -85,9 +86,10 @@ class Writer:
     def _signature(self, name: str, versions: list[Value]) -> ValueInfoProto:
         if len({value.ndim for value in versions}) > 1:
             raise ExportError(f"the rank of {name} depends on the batch size; {HINT}")
+        names = {tuple(self._lengths): "length", tuple(self._sizes): "batch"}
         shape = [
-            lengths[0] if len(set(lengths)) == 1 else "batch" if lengths == self._sizes else None
-            for lengths in map(list, zip(*(value.shape for value in versions), strict=True))
+            lengths[0] if len(set(lengths)) == 1 else names.get(lengths)
+            for lengths in zip(*(value.shape for value in versions), strict=True)
         ]
         element = helper.np_dtype_to_tensor_dtype(versions[0].dtype)
         return helper.make_tensor_value_info(name, element, shape)
@@ -189,7 +191,7 @@ class Writer:
             if len({array.shape for array in arrays}) > 1:
                 if versions := _stretched(arrays):
                     return versions
-            elif formula := self._formula(arrays):
+            elif formula := self._formula(arrays) or self._formula_of_length(arrays):
                 return (formula,) * len(arrays)
         shown = "an array"
         if all(array.size <= 8 for array in arrays):
@@ -225,6 +227,27 @@ class Writer:
             result = result if slope.shape == () and slope == 1 else result * literal(slope)
             return cast(result + literal(base) if base.any() else result, dtype)
         return None
+
+    def _formula_of_length(self, arrays: list[NDArray[Any]]) -> Value | None:
+        """Integers that are linear in the batch size, the length and their product."""
+        if None in self._lengths or is_float(arrays[0].dtype):
+            return None
+        pairs = zip(self._sizes, self._lengths, strict=True)
+        terms = np.array([(1, n, m, n * m) for n, m in pairs if m])
+        found = np.stack(arrays).reshape(len(arrays), -1)
+        factors = np.linalg.lstsq(terms, found)[0].round().astype(int64)
+        if (terms @ factors != found).any():
+            return None
+        source = next(iter(self._traces[0].inputs.values()))
+        batch, length = (
+            reshape(Value("Shape", (source,), int64, start=n, end=n + 1), ()) for n in (0, 1)
+        )
+        result, *slopes = (literal(it.reshape(arrays[0].shape)) for it in factors)
+        for term, slope, used in zip(
+            (batch, length, batch * length), slopes, factors[1:].any(1), strict=True
+        ):
+            result = result + term * slope if used else result
+        return cast(result, arrays[0].dtype)
 
 
 def _settings(value: Value) -> str:
