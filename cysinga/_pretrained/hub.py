@@ -36,8 +36,15 @@ def folder_of(name: str, files: list[str]) -> Path:
             )
         return folder
     hub, errors = imported("huggingface_hub", "hub"), imported("huggingface_hub.errors", "hub")
+
+    class Bar(imported("huggingface_hub.utils", "hub").tqdm):  # type: ignore[misc]
+        """Files that are here already should show none."""
+
+        def __init__(self, *arguments: object, **options: object) -> None:
+            super().__init__(*arguments, **options | {"delay": 0.5})
+
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=files))
+        return Path(hub.snapshot_download(name, allow_patterns=files, tqdm_class=Bar))
     except errors.GatedRepoError:
         raise PermissionError(
             f"{name}: it is gated; accept its terms on its page of the hub, and run hf auth login"
