@@ -41,7 +41,7 @@ def folder_of(name: str, files: list[str]) -> Path:
         """Files that are here already should show none."""
 
         def __init__(self, *arguments: object, **options: object) -> None:
-            super().__init__(*arguments, **options | {"delay": 0.5})
+            super().__init__(*arguments, **options | {"delay": 0.5, "leave": False})
 
     try:
         return Path(hub.snapshot_download(name, allow_patterns=files, tqdm_class=Bar))
