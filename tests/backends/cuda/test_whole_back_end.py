@@ -23,6 +23,7 @@ def test_every_kernel_of_the_cpu_has_one_on_the_gpu_or_a_composite():
     optional = {name for name, op in OPS.items() if op.composite} - PLANNERS.keys()
     missing = {n for n in names - PLANNERS.keys() if n.removesuffix("_gradient") not in optional}
     missing -= {"solve", "determinant", "cholesky", "qr", "svd", "eigh"}  # CuPy has its own
+    missing -= {"put_add_float32"}  # without it, the values are widened for put_add
     # Graph mode does without packed weights and sparse gradients.
     assert {name for name in missing if not re.search("_prepare$|^sparse_", name)} == set()
 
@@ -69,6 +70,12 @@ def test_every_kernel_has_been_run(emulated, counts, request):
         pytest.skip("only after all the other tests")
     text = "".join(path.read_text() for path in PACKAGE.glob("_backends/cuda/kernels/*.cu*"))
     assert set(re.findall(r"^KERNEL\([^)]+\)\s+(\w+)", text, re.M)) - emulated.launched == set()
+
+
+def test_loops_are_unrolled_by_powers_of_two():
+    """On an H200, NVRTC 13.0's code for pooling gave wrong results when it was unrolled by 3."""
+    sources = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.cu*"))
+    assert {int(it).bit_count() for it in re.findall(r"unroll (\d+)", sources)} == {1}
 
 
 def test_only_the_back_end_imports_cupy():

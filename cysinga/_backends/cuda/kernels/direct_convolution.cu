@@ -56,7 +56,7 @@ DEVICE void convolve_runs(const Convolution &job, const Item *__restrict__ x,
             for (int channel = 0; channel < channels; channel++) {
                 Site term = site_of_tap(p, row, 0, channel);
                 const T *weight = weights + (row * p.columns.tap_count * channels + channel) * line;
-                _Pragma("unroll 3") for (int column = 0; column < p.columns.tap_count; column++) {
+                _Pragma("unroll 4") for (int column = 0; column < p.columns.tap_count; column++) {
                     Run<N> seen = gather<N>(p, from, site, term), factor = read<N>(weight);
                     UNROLLED_FOR (int e = 0; e < N; e++) sum.at[e] += seen.at[e] * factor.at[e];
                     term.offset += next.offset, term.w += next.w, weight += channels * line;

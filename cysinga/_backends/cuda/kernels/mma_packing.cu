@@ -27,7 +27,7 @@ mma_pack_filters(const Convolution job, const Packing packing, Operand *__restri
                         p.columns.filter_start;
         Operand *to =
             packed + p.terms_before * job.all_filters.value + (i64)place * p.terms + channel;
-        _Pragma("unroll 9") for (u32 tap = 0; tap < p.rows.tap_count * p.columns.tap_count; tap++) {
+        _Pragma("unroll 8") for (u32 tap = 0; tap < p.rows.tap_count * p.columns.tap_count; tap++) {
             u32 row = quotient(tap, p.columns.taps), column = tap - row * p.columns.tap_count;
             i64 at = row * p.rows.filter_stride + column * p.columns.filter_stride;
             T value = channel < packing.channels ? from[at] : 0;

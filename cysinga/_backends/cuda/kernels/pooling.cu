@@ -65,7 +65,7 @@ DEVICE void pool_runs(const Pool &pool, Item *__restrict__ y, Argmax *__restrict
         for (int h = rows.first; h < rows.end; h++) {
             Run<N> row = {}; /* row by row, so that a large window loses no digits */
             int end = h * width + columns.end;
-            _Pragma("unroll 3") for (int pixel = h * width + columns.first; pixel < end; pixel++) {
+            _Pragma("unroll 4") for (int pixel = h * width + columns.first; pixel < end; pixel++) {
                 Run<N> seen = read<N>(from + pixel * channels);
                 add_to(row, seen);
                 UNROLLED_FOR (int e = 0; e < N; e++)
