@@ -12,7 +12,7 @@ from cysinga._model import History, Model
 from cysinga._model.scores import ScoreKind, checked_kind
 from cysinga._utils import validate
 from cysinga.data._samples import Column, Samples, as_batch
-from cysinga.data._streams import Stream, labelled_source
+from cysinga.data._streams import labelled_source
 from cysinga.device import Device
 from cysinga.layer import Layer, Linear
 from cysinga.layer._composed import composed
@@ -158,8 +158,7 @@ class Pretrained(Model):
         inputs = self._inputs(caller, x)
         y = list(y) if isinstance(y, tuple) and y and np.isscalar(y[0]) else y
         if keeps_features and y is not None and self._frozen_version() is not None:
-            if isinstance(source := labelled_source(caller, inputs, y), Stream):
-                return source, None
+            labelled_source(caller, inputs, y)  # which checks that they belong together
             inputs = _Features(self, Samples(caller, inputs))
         return inputs, y
 

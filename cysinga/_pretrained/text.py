@@ -17,8 +17,6 @@ from cysinga.layer import Buffer, Layer
 from cysinga.layer._composed import composed
 from cysinga.tensor import Tensor
 
-POOLINGS = ("cls", "max", "mean", "mean_sqrt_len", "last")
-
 
 @composed
 class TextTransformer(Layer):
