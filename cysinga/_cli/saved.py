@@ -1,5 +1,7 @@
 """A trained model from any kind of file, with what is known of the inputs that it takes."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,7 +55,11 @@ def model_file(name: str) -> Path:
 
 def is_published(name: str) -> bool:
     """Whether it is a name on the hub, or a folder like those there."""
-    return is_hub_name(name) or Path(name, "config.json").exists()
+    if not (config := Path(name, "config.json")).exists():
+        return is_hub_name(name)
+    with suppress(ValueError, TypeError):  # one that is damaged is for the reader to report
+        return bool({"model_type", "architecture"} & set(json.loads(config.read_bytes())))
+    return True
 
 
 def open_published(name: str) -> Saved:

@@ -129,3 +129,9 @@ def test_a_table_of_texts_needs_no_header(run):
         "40 texts; 2 classes of 'column 2'"
         in run("train --weights encoder --data bare.csv --epochs 1").out
     )
+
+
+def test_a_config_of_the_users_own_does_not_make_a_run_a_published_model(run):
+    run("train mlp --epochs 1 --out run")
+    Path("run/config.json").write_text('{"notes": "mine"}')
+    assert "kept the classifier" in run("train --weights run --epochs 1").out
