@@ -55,6 +55,16 @@ class Settings(NamedTuple):
     p: float
 
 
+def kernel_inputs(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, generator: Any
+) -> tuple[Any, ...]:
+    scores = (*query.shape[:-1], key.shape[-2])
+    if mask is not None:
+        mask = with_dense_rows(broadcast_to(mask, (*mask.shape[:-1], scores[-1])))
+        mask = broadcast_to(mask, scores)
+    return *map(with_dense_rows, (query, key, value)), mask, generator
+
+
 def _forward(
     context: Any,
     query: Tensor,
@@ -64,11 +74,7 @@ def _forward(
     generator: Any,
     settings: Settings,
 ) -> Tensor:
-    scores = (*query.shape[:-1], key.shape[-2])
-    if mask is not None:
-        mask = with_dense_rows(broadcast_to(mask, (*mask.shape[:-1], scores[-1])))
-        mask = broadcast_to(mask, scores)
-    inputs = *map(with_dense_rows, (query, key, value)), mask, generator
+    inputs = kernel_inputs(query, key, value, mask, generator)
     y = empty_rows_like(query, value.shape[-1])
     context.settings = settings[:1], settings[1:]
     launch("attention", (y,), inputs, settings[:1], settings[1:])
@@ -76,12 +82,12 @@ def _forward(
     return y
 
 
-def attention_backward(
-    context: Any, dy: Tensor, kernel: str = "attention_gradient"
+def attention_gradients(
+    dy: Tensor, inputs: tuple[Any, ...], numbers: Any, kernel: str = "attention_gradient"
 ) -> tuple[Tensor, ...]:
-    inputs = context.saved_tensors
+    """`numbers` are the kernel's ints and reals."""
     gradients = tuple(empty_rows_like(x, x.shape[-1]) for x in inputs[:3])
-    launch(kernel, gradients, (*inputs, with_dense_rows(dy)), *context.settings)
+    launch(kernel, gradients, (*inputs, with_dense_rows(dy)), *numbers)
     return gradients
 
 
@@ -103,7 +109,7 @@ def _composite(
 ATTENTION = Op(
     "attention",
     _forward,
-    attention_backward,
+    lambda context, dy: attention_gradients(dy, context.saved_tensors, context.settings),
     composite=_composite,
     upcast=(0, 1, 2),
     supports=_supports,
@@ -140,7 +146,7 @@ def attention_weights(
     return dropout(where(fully_masked, 0, softmax(scores + where(fully_masked, 0, mask))), p)
 
 
-def _in_groups(
+def in_groups(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """With the heads as (groups, heads of a group), so that the keys broadcast without a copy."""
@@ -202,7 +208,7 @@ def scaled_dot_product_attention(
             "(..., L, E), (..., S, E) and (..., S, V)"
         )
     if enable_gqa and key.shape[-3:-2] != query.shape[-3:-2]:
-        grouped = _in_groups(query, key, value, attn_mask)
+        grouped = in_groups(query, key, value, attn_mask)
         y = scaled_dot_product_attention(*grouped, dropout_p, is_causal, scale=scale)
         return y.flatten(-4, -3)
     batch = broadcast_shapes(_NAME, *(x.shape[:-2] for x in operands))

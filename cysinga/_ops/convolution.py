@@ -57,7 +57,7 @@ def _bias_gradient(context: Any, dy: Tensor) -> Tensor | None:
     return SUM(dy, (0, *range(2, dy.ndim)), compute_dtype(dy.dtype), 1, False)
 
 
-class _FilterGradient(Function):
+class FilterGradient(Function):
     """It, the convolution and its transpose are the gradients of one another."""
 
     backward_is_ops = True
@@ -88,7 +88,7 @@ def _backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), (x_shape, weight_shape, geometry) = context.saved_tensors, context.settings
     dy, (wants_x, wants_weight, *_) = channels_last(dy), context.needs_input_grad
     dx, dbias = None, _bias_gradient(context, dy)
-    dweight = _FilterGradient.apply(x, dy, weight_shape, geometry) if wants_weight else None
+    dweight = FilterGradient.apply(x, dy, weight_shape, geometry) if wants_weight else None
     if wants_x and is_grad_enabled():
         dx = CONV_TRANSPOSE(dy, weight, None, x_shape, geometry)
     elif wants_x:
@@ -114,7 +114,7 @@ def _transpose_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (wants_x, wants_weight, *_), dbias = context.needs_input_grad, _bias_gradient(context, dy)
     if wants_weight and is_grad_enabled():
         x = context._as_input(0, x)
-    dweight = _FilterGradient.apply(dy, x, weight_shape, geometry) if wants_weight else None
+    dweight = FilterGradient.apply(dy, x, weight_shape, geometry) if wants_weight else None
     return CONV(dy, weight, None, x_shape, geometry) if wants_x else None, dweight, dbias
 
 

@@ -59,26 +59,41 @@ def as_vector(given: Tensor | None, default: float, rows: Tensor) -> Tensor:
     return reshape(contiguous(given), -1)
 
 
+def layer_norm_rows(
+    rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of a row-major matrix. Also gives each row's mean and 1 / std."""
+    sizes = rows.shape, len(rows), len(rows)
+    y, mean, scale = (empty(size, rows.dtype, rows.device) for size in sizes)
+    inputs = rows, as_vector(weight, 1, rows), as_vector(bias, 0, rows)
+    launch("layer_norm", (y, mean, scale), inputs, (), (eps,))
+    return y, mean, scale
+
+
+def layer_norm_gradients(
+    dy: Tensor, rows: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, shape: Shape
+) -> tuple[Tensor, ...]:
+    allocate, weight = empty_like if rows.size else zeros_like, as_vector(weight, 1, rows)
+    dx, dweight, dbias = empty(rows.shape, dy.dtype, dy.device), allocate(weight), allocate(weight)
+    if rows.size:
+        inputs = rows, mean, scale, weight, as_matrix(dy, shape)
+        launch("layer_norm_gradient", (dx, dweight, dbias), inputs)
+    return reshape(dx, dy.shape), reshape(dweight, shape), reshape(dbias, shape)
+
+
 def _forward(
     context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float
 ) -> Tensor:
-    rows = as_matrix(x, shape)
-    weight, bias = as_vector(weight, 1, rows), as_vector(bias, 0, rows)
-    y, mean, scale = (empty(size, x.dtype, x.device) for size in (rows.shape, len(rows), len(rows)))
-    launch("layer_norm", (y, mean, scale), (rows, weight, bias), (), (eps,))
+    rows, context.shape = as_matrix(x, shape), shape
+    weight = as_vector(weight, 1, rows)
+    y, mean, scale = layer_norm_rows(rows, weight, bias, eps)
     context.save_for_backward(rows, mean, scale, weight)
-    context.shape = shape
     return reshape(y, x.shape)
 
 
 def _backward(context: Any, dy: Tensor) -> tuple[Tensor, ...]:
-    (x, _, _, weight), shape = context.saved_tensors, context.shape
-    allocate = empty_like if x.size else zeros_like
-    dx, dweight, dbias = empty(x.shape, x.dtype, x.device), allocate(weight), allocate(weight)
-    if x.size:
-        inputs = *context.saved_tensors, as_matrix(dy, shape)
-        launch("layer_norm_gradient", (dx, dweight, dbias), inputs)
-    return reshape(dx, dy.shape), reshape(dweight, shape), reshape(dbias, shape)
+    rows, mean, scale, weight = context.saved_tensors
+    return layer_norm_gradients(dy, rows, mean, scale, weight, context.shape)
 
 
 LAYER_NORM = Op("layer_norm", _forward, _backward, composite=_composite, upcast=ALL)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cysinga._core import Tensor, alias, compute_dtype, empty, empty_like, launch
@@ -93,31 +94,40 @@ class Statistics(NamedTuple):
 def _normalize_forward(
     context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Statistics
 ) -> Tensor:
-    mean, scale, context.width, _, context.part = statistics
+    (mean, scale), context.settings = statistics[:2], statistics[2:]
     y, (weight, bias) = _result_like(x), (v if v is None else contiguous(v) for v in (weight, bias))
     launch("batch_norm", (y,), (x, mean, scale, weight, bias))
     context.save_for_backward(x, weight, mean, scale)
     return y
 
 
-def _normalize_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, mean, scale = context.saved_tensors
+def normalize_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor | None, statistics: Statistics, wanted: Sequence[bool]
+) -> tuple[Any, ...]:
+    """For x, the weight and the bias. Those two have the shape of the mean."""
+    mean, scale, width, _, part = statistics
     dy, dx, dweight, dbias = channels_last(dy), None, empty_like(mean), empty_like(mean)
     if not x.size:
         return dy, zeros_like(mean), zeros_like(mean)
-    if context.width or any(context.needs_input_grad[1:]):
+    if width or any(wanted[1:]):
         launch("batch_norm_parameter_gradients", (dweight, dbias), (x, dy, mean, scale))
-    if context.needs_input_grad[0]:
+    if wanted[0]:
         dx = _result_like(x)
-        if context.width:
+        if width:
             sums = [dweight, dbias]
-            if context.part is not None and parallel.active is not None:
-                sums = parallel.active.batch_gradients(context.part, *sums)
+            if part is not None and parallel.active is not None:
+                sums = parallel.active.batch_gradients(part, *sums)
             inputs = x, mean, scale, weight, dy, *sums
-            launch("batch_norm_input_gradient", (dx,), inputs, (context.width,))
+            launch("batch_norm_input_gradient", (dx,), inputs, (width,))
         else:
             launch("batch_norm", (dx,), (dy, zeros_like(mean), scale, weight, None))
     return dx, dweight, dbias
+
+
+def _normalize_backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, mean, scale = context.saved_tensors
+    statistics = Statistics(mean, scale, *context.settings)
+    return normalize_gradients(dy, x, weight, statistics, context.needs_input_grad)
 
 
 def _normalize_composite(
@@ -218,12 +228,12 @@ def _batch_norm_training(
     if is_shard and parallel.active is not None:
         mean, scale, part = parallel.active.batch_statistics(x, running, *constants)
     else:
-        mean, scale = _statistics(x, x.shape[1], 1, running, constants)
+        mean, scale = batch_statistics(x, x.shape[1], 1, running, constants)
     return NORMALIZE(x, weight, bias, Statistics(mean, scale, 1, constants[1], part))
 
 
 @primitive("batch_statistics")
-def _statistics(
+def batch_statistics(
     x: Tensor, shape: ShapeLike, width: int, running: list[Tensor], constants: tuple[float, float]
 ) -> tuple[Tensor, Tensor]:
     """The mean and 1 / std. `constants` are the momentum of the `running` ones, and eps."""
@@ -243,7 +253,7 @@ def normalize_groups(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
 ) -> Tensor:
     x, width = channels_last(x), x.shape[1] // groups
-    mean, scale = _statistics(x, x.shape[:2], width, [], (0, eps))
+    mean, scale = batch_statistics(x, x.shape[:2], width, [], (0, eps))
     return NORMALIZE(x, weight, bias, Statistics(mean, scale, width, eps))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from cysinga._core import Tensor, empty, empty_like, launch
 from cysinga._engine.autograd import linear_map
 from cysinga._engine.op import ALL, Op
-from cysinga._ops.arguments import Shape, ShapeLike, float64, int32, int64, require_floats
+from cysinga._ops.arguments import DType, Shape, ShapeLike, float64, int32, int64, require_floats
 from cysinga._ops.copies import channels_last
 from cysinga._ops.reductions import mean
 from cysinga._ops.selection import gather
@@ -38,29 +38,46 @@ class Window(NamedTuple):
     count_padding: bool = False
 
 
-def _forward(context: Any, x: Tensor, kind: str, sizes: Shape, window: Window) -> Tensor:
-    x = channels_last(as_images(x))
-    y = empty((*x.shape[:2], *as_pair(sizes, 1)), x.dtype, x.device, channels_last=True)
-    outputs: tuple[Tensor | None, ...] = (y,)
-    if kind == "max":
-        wanted = context.needs_input_grad[0]
-        outputs = y, empty_like(y, int64 if y.dtype is float64 else int32) if wanted else None
+def _kernel_ints(window: Window) -> Shape:
     size, strides, pads, count_padding = window
     height = int(any(strides))
-    ints = *as_pair(strides, height), *as_pair(pads, 0), *as_pair(size, height), count_padding
-    launch(f"{kind}_pool2d", outputs, (x,), ints)
-    context.save_for_backward(*outputs[1:])
-    context.settings = kind, sizes, window, x.shape, ints
-    return from_images(y, len(sizes))
+    return *as_pair(strides, height), *as_pair(pads, 0), *as_pair(size, height), count_padding
+
+
+def pool_with_argmax(
+    x: Tensor, kind: str, sizes: Shape, window: Window, wants_argmax: bool
+) -> tuple[Tensor, ...]:
+    """The result and, for "max", None or the place in its image of each maximum."""
+    x = channels_last(as_images(x))
+    y = empty((*x.shape[:2], *as_pair(sizes, 1)), x.dtype, x.device, channels_last=True)
+    argmax: tuple[Any, ...] = ()
+    if kind == "max":
+        argmax = (empty_like(y, argmax_dtype(y)) if wants_argmax else None,)
+    launch(f"{kind}_pool2d", (y, *argmax), (x,), _kernel_ints(window))
+    return from_images(y, len(sizes)), *argmax
+
+
+def argmax_dtype(values: Tensor) -> DType:
+    return int64 if values.dtype is float64 else int32
+
+
+def pool_gradient(kind: str, shape: Shape, window: Window, dy: Tensor, *argmax: Tensor) -> Tensor:
+    dx = empty((*shape[:2], *as_pair(shape[2:], 1)), dy.dtype, dy.device, channels_last=True)
+    inputs = channels_last(as_images(dy)), *argmax
+    launch(f"{kind}_pool2d_gradient", (dx,), inputs, _kernel_ints(window))
+    return from_images(dx, len(shape) - 2)
+
+
+def _forward(context: Any, x: Tensor, kind: str, sizes: Shape, window: Window) -> Tensor:
+    y, *argmax = pool_with_argmax(x, kind, sizes, window, context.needs_input_grad[0])
+    context.save_for_backward(*argmax)
+    context.settings = kind, sizes, window, x.shape
+    return y
 
 
 def _backward(context: Any, dy: Tensor) -> Tensor:
-    kind, sizes, window, shape, ints = context.settings
-
-    def spread(values: Tensor, *argmax: Tensor) -> Tensor:
-        dx = empty(shape, values.dtype, values.device, channels_last=True)
-        launch(f"{kind}_pool2d_gradient", (dx,), (channels_last(as_images(values)), *argmax), ints)
-        return from_images(dx, len(sizes))
+    kind, sizes, window, shape = context.settings
+    spread = functools.partial(pool_gradient, kind, shape, window)
 
     def pooled(x: Tensor, argmax: Tensor | None = None) -> Tensor:
         if argmax is None:
@@ -76,6 +93,20 @@ POOL = Op("pool", _forward, _backward, upcast=ALL, activations=(0,), backward_is
 def _require_few_pixels(name: str, x: Tensor) -> None:
     if math.prod(x.shape[2:]) >= 2**31:
         raise ValueError(f"{name}: x of shape {x.shape} has over 2**31 - 1 pixels")
+
+
+def pooled_sizes(name: str, shape: Shape, window: Window, ceil_mode: bool) -> Shape:
+    sizes, (reaches, strides, pads, _) = [], window
+    for size, reach, step, pad in zip(shape[2:], reaches, strides, pads, strict=True):
+        if 2 * pad > reach:
+            raise ValueError(f"{name}: padding {pads} is more than half of the window {reaches}")
+        count = (size + 2 * pad - reach + (step - 1 if ceil_mode else 0)) // step + 1
+        sizes.append(count - ((count - 1) * step >= size + pad))  # none starts in the padding
+    if min(sizes) < 1:
+        raise ValueError(
+            f"{name}: the window {reaches} does not fit in shape {shape} with padding {pads}"
+        )
+    return tuple(sizes)
 
 
 def pool(
@@ -97,20 +128,11 @@ def pool(
     pads = per_axis(name, "padding", padding, 0, axes)
     require_layout(name, x, axes)
     _require_few_pixels(name, x)
-    sizes = []
-    for size, reach, step, pad in zip(x.shape[2:], window, strides, pads, strict=True):
-        if 2 * pad > reach:
-            raise ValueError(f"{name}: padding {pads} is more than half of the window {window}")
-        count = (size + 2 * pad - reach + (step - 1 if ceil_mode else 0)) // step + 1
-        sizes.append(count - ((count - 1) * step >= size + pad))  # none starts in the padding
-    if min(sizes) < 1:
-        raise ValueError(
-            f"{name}: the window {window} does not fit in shape {x.shape} with padding {pads}"
-        )
+    sizes = pooled_sizes(name, x.shape, Window(window, strides, pads), ceil_mode)
 
     def along(part: slice) -> Callable[[Tensor], Tensor]:
         settings = Window(window[part], strides[part], pads[part], bool(count_padding))
-        return lambda x: POOL(x, kind, tuple(sizes[part]), settings)
+        return lambda x: POOL(x, kind, sizes[part], settings)
 
     if axes == 3:
         return separably(x, along(slice(1, 3)), along(slice(1)))

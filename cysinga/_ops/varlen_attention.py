@@ -24,7 +24,7 @@ from cysinga._engine.op import Op
 from cysinga._ops import reductions, table
 from cysinga._ops.attention import (
     Settings,
-    attention_backward,
+    attention_gradients,
     attention_weights,
     empty_rows_like,
     scaled_dot_product_attention,
@@ -82,7 +82,9 @@ def _composite(
 VARLEN_ATTENTION = Op(
     "varlen_attention",
     _forward,
-    lambda context, dy: attention_backward(context, dy, "varlen_attention_gradient"),
+    lambda context, dy: attention_gradients(
+        dy, context.saved_tensors, context.settings, "varlen_attention_gradient"
+    ),
     composite=_composite,
     upcast=(0, 1, 2),
 )
