@@ -65,6 +65,9 @@ static struct {
     share shares[CS_MAX_THREADS];
 } pool;
 
+static _Thread_local cs_team team;
+static int is_forked;
+
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake_up = PTHREAD_COND_INITIALIZER;
 
@@ -127,6 +130,8 @@ static void *work(void *number) {
 /* A forked child has none of the workers, and may have copied the pool in the middle of a job. */
 static void forget_workers(void) {
     memset(&pool, 0, sizeof pool);
+    is_forked = 1;
+    team.parallel = NULL;
     pthread_mutex_init(&sleep_lock, NULL);
     pthread_cond_init(&wake_up, NULL);
 }
@@ -150,23 +155,22 @@ static void hire_workers(int count) {
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
-void cs_parallel(int threads, int64_t count, cs_task task, void *job) {
-    if (threads > count) threads = (int)count;
-    if (threads <= 1 || atomic_exchange(&pool.busy, 1)) {
-        for (int64_t index = 0; index < count; index++) task(job, index, 0);
-        return;
-    }
-    if (pool.workers < threads - 1) hire_workers(threads - 1);
+/* OpenMP's threads do not survive a fork, and it would wait for them. */
+void cs_use_team(cs_team wanted) {
+    if (!is_forked) team = wanted;
+}
 
-    pool.threads = threads;
-    pool.task = task;
-    pool.job = job;
-    pool.float_mode = float_mode();
-    for (int thread = 0; thread < threads; thread++) {
-        atomic_store_explicit(&pool.shares[thread].next, count * thread / threads,
-                              memory_order_relaxed);
-        pool.shares[thread].end = count * (thread + 1) / threads;
-    }
+static void work_in_team(void *callers_team) {
+    int thread = ((const cs_team *)callers_team)->thread_number();
+    if (thread >= pool.threads) return;
+    uint64_t mode = float_mode();
+    cs_set_float_mode(pool.float_mode);
+    run_shares(thread);
+    cs_set_float_mode(mode);
+}
+
+static void run_with_workers(void) {
+    if (pool.workers < pool.threads - 1) hire_workers(pool.threads - 1);
     atomic_store(&pool.entry, OPEN);
     atomic_fetch_add(&pool.generation, 1);
     if (atomic_load(&pool.sleepers)) {
@@ -182,5 +186,25 @@ void cs_parallel(int threads, int64_t count, cs_task task, void *job) {
         relax();
         if (spin % SPINS_PER_YIELD == 0) sched_yield();
     }
+}
+
+void cs_parallel(int threads, int64_t count, cs_task task, void *job) {
+    if (threads > count) threads = (int)count;
+    if (threads <= 1 || atomic_exchange(&pool.busy, 1)) {
+        for (int64_t index = 0; index < count; index++) task(job, index, 0);
+        return;
+    }
+    pool.threads = threads;
+    pool.task = task;
+    pool.job = job;
+    pool.float_mode = float_mode();
+    for (int thread = 0; thread < threads; thread++) {
+        atomic_store_explicit(&pool.shares[thread].next, count * thread / threads,
+                              memory_order_relaxed);
+        pool.shares[thread].end = count * (thread + 1) / threads;
+    }
+    /* Always the whole team: a smaller one would end its spare threads. */
+    if (team.parallel) team.parallel(work_in_team, &team, (unsigned)team.threads, 0);
+    else run_with_workers();
     atomic_store(&pool.busy, 0);
 }

@@ -8,12 +8,22 @@ from cysinga._dtypes import TABLE
 
 cdef extern from "cysinga/_backends/cpu/kernel.h" nogil:
     void cs_parallel(int threads, int64_t count, cs_task task, void* job)
+    ctypedef struct cs_team:
+        void* parallel
+        void* thread_number
+        int threads
+    void cs_use_team(cs_team team)
     uint64_t cs_flush_denormals()
     void cs_set_float_mode(uint64_t mode)
     bint cs_takes_dtypes(const cs_kernel* kernel, const cs_launch* launch)
     const cs_variant* cs_runnable_variant(int index)
     void cs_start_followers(cs_followers* followers)
     void cs_end_followers(cs_followers* followers, int threads)
+
+cdef extern from *:
+    "static _Thread_local int cs_local_threads, cs_local_precision;"
+    int local_threads "cs_local_threads"  # 0 unless this thread has settings of its own
+    int local_precision "cs_local_precision"
 
 
 @cython.final
@@ -107,7 +117,8 @@ cdef dict build_table(const cs_variant* chosen):
 
 cdef const cs_kernel* choose_kernel(str name, cs_launch* launch, int64_t* workspace) except NULL:
     cdef Candidate candidate = candidates.get(name)
-    launch.threads, launch.precision = threads, precision
+    launch.threads = local_threads or threads
+    launch.precision = local_precision if local_threads else precision
     launch.workspace, launch.followers = NULL, NULL
     while candidate is not None:
         if cs_takes_dtypes(&candidate.kernel, launch):
@@ -168,3 +179,12 @@ FLOAT32_PRODUCTS, INT16_IF_QUICKER, INT16_ALWAYS = range(3)  # as in kernel.h
 def set_precision(int allowed):
     global precision
     precision = allowed
+
+
+def set_local(int count, int allowed, size_t gomp_parallel, size_t omp_get_thread_num):
+    """Give this thread its own settings, and the team of an OpenMP runtime. Zeros undo that."""
+    global local_threads, local_precision
+    cdef cs_team team
+    local_threads, local_precision, team.threads = min(count, CS_MAX_THREADS), allowed, count
+    team.parallel, team.thread_number = <void*>gomp_parallel, <void*>omp_get_thread_num
+    cs_use_team(team)
