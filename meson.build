@@ -128,8 +128,8 @@ endforeach
 not_shipped = ['_backends/cpu/simd', '__pycache__']
 foreach package : [
   '_backends', '_backends/cpu', '_backends/cuda', '_backends/cuda/kernels', '_cli', '_cli/tasks',
-  '_distributed', '_engine', '_graph', '_io', '_model', '_ops', '_pretrained', '_utils', 'data',
-  'layer', 'loss', 'onnx', 'onnx/_export', 'onnx/_operators', 'opt',
+  '_distributed', '_engine', '_graph', '_io', '_model', '_ops', '_pretrained', '_torch',
+  '_torch/aten', '_utils', 'data', 'layer', 'loss', 'onnx', 'onnx/_export', 'onnx/_operators', 'opt',
 ]
   not_shipped += package / '__pycache__'
 endforeach

@@ -25,6 +25,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     try:
         exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "example"})
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        pytest.skip(str(error))
     except OSError as error:
         if "the hub" not in str(error):
             raise

@@ -52,6 +52,9 @@ class Observer:
     def on_host(self, action: Callable[[], object]) -> None:
         action()
 
+    def ran_in_torch(self, operation: str, start: float, end: float) -> None:
+        """A compiled PyTorch graph has left an operation to PyTorch."""
+
     def going_back(self, scope: Scope | None) -> None:
         self._before_backward = self._before_backward or self.scope
         self.scope = Scope(scope.owner if scope else "", backward=True)

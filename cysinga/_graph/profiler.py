@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
-from cysinga._core import Device, launch, set_observer
+from cysinga._core import Device, host_device, launch, set_observer
 from cysinga._engine.observer import Observer, Scope, graph_break, unobserved
 from cysinga._graph.gradients import UPDATES
 from cysinga._graph.nodes import Node
 from cysinga._graph.recording import Plan
+
+IN_TORCH = "PyTorch: "
 
 
 class Event(NamedTuple):
@@ -66,6 +68,9 @@ class _Timer(Observer):
             device.synchronize()
             end = time.perf_counter()
         self._add(device, Node(kernel, outputs, inputs, scope=self.scope), start, end)
+
+    def ran_in_torch(self, operation: str, start: float, end: float) -> None:
+        self._add(host_device(), Node(IN_TORCH + operation, scope=self.scope), start, end)
 
     def stopwatch(self, plan: Plan) -> Callable[[Node, float, float], None]:
         return functools.partial(self._add, plan.device)
@@ -148,6 +153,10 @@ class Profile:
             f"{total * 1e3:.3f} ms in kernels, of {(self._end - self._start) * 1e3:.3f} ms; "
             f"at most {peak / 1e6:.1f} MB in tensors"
         )
+        if left := [event for event in self._events if event.operation.startswith(IN_TORCH)]:
+            share = sum(event.seconds for event in left) / total
+            names = sorted({event.operation.removeprefix(IN_TORCH) for event in left})
+            lines.append(f"{share:.1%} of the kernels' time in PyTorch: {', '.join(names)}")
         return "\n".join(lines)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:

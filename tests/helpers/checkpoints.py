@@ -101,7 +101,7 @@ def from_transformers(folder, family, task="", **settings):
 
 
 def from_timm(folder, architecture, **changes):
-    torch, timm = pytest.importorskip("torch"), _timm()
+    torch, timm = pytest.importorskip("torch"), imported_timm()
     torch.manual_seed(0)
     peer = disturbed(timm.create_model(architecture, num_classes=5, **changes))
     folder.mkdir(exist_ok=True)
@@ -112,7 +112,7 @@ def from_timm(folder, architecture, **changes):
     return peer
 
 
-def _timm():
+def imported_timm():
     """Its models need nothing of torchvision, whose wheel does not suit PyTorch's CPU build."""
     parts = "", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets"
     stubs = {f"torchvision{part}": mock.MagicMock() for part in parts}

@@ -1,0 +1,1 @@
+"""The back end for ``torch.compile``. Nothing else imports PyTorch."""
