@@ -28,6 +28,7 @@ docs: .venv/has-docs
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/published.py
+	$(BIN)/python benchmarks/torch_compile.py --inductor
 	$(BIN)/python benchmarks/products.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/training.py --others
