@@ -50,6 +50,7 @@ def trace(
         inference_compiler=for_inference,
         partition_fn=partition,
         decompositions=decompositions,
+        keep_inference_input_mutations=True,  # or recomputing would find its inputs changed
     )
     return backend(module, inputs)
 

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from cysinga._core import Tensor, compute_dtype
 from cysinga._engine.op import upcast
-from cysinga._ops.arguments import DType, bool_, uint8
+from cysinga._ops.arguments import DType, bool_
 from cysinga._ops.copies import as_type
 from cysinga._ops.views import broadcast_to
 from cysinga._torch import internals
@@ -103,9 +104,12 @@ def _find_rule(node: Node) -> Rule | None:
         tensors = [x for x in inputs if isinstance(x, Traced)]
         if not _is_exempt(node) and any(0 in x.shape for x in tensors + results[:1] if x):
             return None
-        is_unsigned = getattr(results[0], "dtype", None) is uint8
-        if is_unsigned and any(isinstance(x, int) and not 0 <= x < 256 for x in inputs):
-            return None  # PyTorch wraps the number
+        dtype = getattr(results[0], "dtype", None)
+        dtype = _promoted_dtype(node, dtype) if rule.kind == "pointwise" else dtype
+        if dtype is not None and dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            if any(type(x) is int and not limits.min <= x <= limits.max for x in inputs):
+                return None  # PyTorch wraps the number
         # A result with gaps keeps them only for `as_strided`, or for the caller, to see.
         has_gaps = any(isinstance(x, Traced) and x.order is None for x in results)
         if has_gaps and not all(map(_computes, node.users)):
@@ -138,7 +142,8 @@ def lower(node: Node) -> Call:
     result, function = describe(node), rule.function
     keywords["dtype"] = getattr(_leaves(result)[0], "dtype", None)
     if rule.kind == "pointwise":
-        function = _on_promoted(function, _promoted_dtype(node, keywords["dtype"]))
+        scales = name_of(node.target) in ("aten::mul.Tensor", "aten::div.Tensor")
+        function = _on_promoted(function, _promoted_dtype(node, keywords["dtype"]), scales)
     elif rule.kind == "compute" and any(map(_has_16_bits, node.all_input_nodes)):
         function = _on_upcast(function)
     if rule.kind != "view" and not is_number(node):
@@ -151,7 +156,7 @@ def _has_16_bits(node: Node) -> bool:
     return isinstance(found, Traced) and found.dtype is not compute_dtype(found.dtype)
 
 
-def _promoted_dtype(node: Node, result: DType) -> DType | None:
+def _promoted_dtype(node: Node, result: DType | None) -> DType | None:
     if "logical" in name_of(node.target):
         return None
     if result is not bool_ or len(node.args) != 2:
@@ -165,16 +170,22 @@ def _promoted_dtype(node: Node, result: DType) -> DType | None:
     return OUR_DTYPES.get(torch.result_type(*map(stand_in, node.args)))
 
 
-def _on_promoted(function: Callable[..., Any], dtype: DType | None) -> Callable[..., Any]:
+def _on_promoted(
+    function: Callable[..., Any], dtype: DType | None, scales: bool
+) -> Callable[..., Any]:
+    """If it `scales`, a single factor or divisor is not rounded to 16 bits."""
+
     def run(*arguments: Any, **keywords: Any) -> Tensor:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         # The gradient of a mean stays a broadcast, and so leaves the layout to other operands.
         is_repeated = len(tensors) == 1 and 0 in tensors[0]._strides
-        operands = []
+        operands: list[Any] = []
         for x in arguments:
             if isinstance(x, Tensor):
                 x = x[tuple([slice(None if n else 1) for n in x._strides])] if is_repeated else x
-                x = x if dtype is None else as_type(x, dtype)
+                if dtype is not None:
+                    is_factor = scales and operands and x.size == 1
+                    x = as_type(x, compute_dtype(dtype) if is_factor else dtype)
             operands.append(x)
         y: Tensor = function(*operands, **keywords)
         return broadcast_to(y, tensors[0].shape) if is_repeated else y
@@ -215,3 +226,13 @@ def is_view(node: Node) -> bool:
 
 def is_computation(node: Node) -> bool:
     return node.op == "call_function" and not (is_item(node) or is_number(node) or is_view(node))
+
+
+def with_ancestors(node: Node, is_wanted: Callable[[Node], bool]) -> list[Node]:
+    """The wanted nodes that lead to it, in the graph's order, and then itself."""
+    found, pending = {node}, [node]
+    while pending:
+        more = {x for x in pending.pop().all_input_nodes if x not in found and is_wanted(x)}
+        found |= more
+        pending += more
+    return sorted(found)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from torch.fx import Node
 
 from cysinga._torch import internals
-from cysinga._torch.lowering import Call, is_item, is_number, is_view, rule_for
+from cysinga._torch.lowering import Call, is_item, is_number, is_view, rule_for, with_ancestors
 from cysinga._torch.program import Program
 from cysinga._torch.segment import Segment
 
@@ -19,12 +19,8 @@ Step: TypeAlias = Node | list[Node]  # PyTorch's, or a segment's
 
 
 def _sources(nodes: Iterable[Node]) -> list[Node]:
-    """What these nodes come from, looking through views."""
-    return [
-        source
-        for node in nodes
-        for source in (_sources(node.all_input_nodes) if is_view(node) else [node])
-    ]
+    """What these nodes come from, looking through views. `_schedule` has noted that on each."""
+    return [source for node in nodes for source in node.meta["cysinga_sources"]]
 
 
 def _schedule(graph: Any) -> list[Step]:
@@ -43,9 +39,10 @@ def _schedule(graph: Any) -> list[Step]:
         waiting.clear()
 
     for node in graph.nodes:
+        sources = list(dict.fromkeys(_sources(node.all_input_nodes)))
+        node.meta["cysinga_sources"] = sources if is_view(node) else [node]
         if node.op in ("placeholder", "output") or is_view(node):
             continue
-        sources = _sources(node.all_input_nodes)
         follows_us, must_wait = (any(x in it for x in sources) for it in (segment, waiting))
         if is_item(node) and sources[0] in owners:
             owners[node] = owners[sources[0]]
@@ -83,8 +80,9 @@ def _with_views(nodes: Iterable[Node], known: dict[Node, None]) -> list[Node]:
     found: list[Node] = []
     for node in nodes:
         if node not in known:
-            found += [*_with_views(filter(is_view, node.all_input_nodes), known), node]
-            known[node] = None
+            more = with_ancestors(node, lambda x: x not in known and is_view(x))
+            known.update(dict.fromkeys(more))
+            found += more
     return found
 
 

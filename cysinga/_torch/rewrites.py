@@ -7,9 +7,18 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from cysinga._torch import internals
-from cysinga._torch.lowering import describe, is_item, is_view, name_of, named_arguments, rule_for
+from cysinga._torch.lowering import (
+    describe,
+    is_item,
+    is_view,
+    name_of,
+    named_arguments,
+    rule_for,
+    with_ancestors,
+)
 
 aten = torch.ops.aten
 
@@ -64,13 +73,15 @@ def _is_cheap(node: Node) -> bool:
 def _recompute_inputs(node: Node, copies: dict[Node, Node]) -> None:
     """Saving the base of a view lets it keep our layout. The rest is to save memory: eager mode
     frees activations as it makes gradients, where a segment holds both."""
-    for cheap in node.all_input_nodes:
-        if not internals.is_backward(cheap) and _is_cheap(cheap):
-            if cheap not in copies:
-                copies[cheap] = _insert(node, cheap.target, cheap.args, cheap)
-                copies[cheap].kwargs = cheap.kwargs
-                _recompute_inputs(copies[cheap], copies)
-            node.replace_input_with(cheap, copies[cheap])
+
+    def is_wanted(x: Node) -> bool:
+        return x not in copies and not internals.is_backward(x) and _is_cheap(x)
+
+    for each in with_ancestors(node, is_wanted):
+        arguments, keywords = map_arg((each.args, each.kwargs), lambda x: copies.get(x, x))
+        if each is not node:
+            copies[each] = _insert(node, each.target, arguments, each)
+        copies.get(each, node).args, copies.get(each, node).kwargs = arguments, keywords
 
 
 def normalized(x: Any, weight: Any, bias: Any, mean: Any, scale: Any) -> Any:
@@ -86,7 +97,10 @@ def _normalize_again(gradient: Node) -> None:
         return
     items = {user.args[1]: user for user in norm.users}
     if y is items.get(0) and 1 in items and 2 in items:
-        again = _insert(gradient, normalized, (*norm.args[:3], items[1], items[2]), y)
+        x, weight, bias = norm.args[:3]
+        # Eager mode does not save the bias, so it may change before backward.
+        bias = bias and _insert(norm, aten.clone.default, (bias,), bias)
+        again = _insert(gradient, normalized, (x, weight, bias, items[1], items[2]), y)
         gradient.update_arg(1, again)
 
 
@@ -115,6 +129,18 @@ def padded_convolution_backward(
     return aten.constant_pad_nd(dx, [-n for n in widths]) if wanted[0] else None, *others
 
 
+def _is_visible(node: Node) -> bool:
+    """Whether the caller may have its memory, as an input or a result."""
+    while is_view(node) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    aliases = [node]
+    for alias in aliases:
+        aliases += [x for x in alias.users if x.op == "output" or is_view(x)]
+    return rule_for(node.args[0] if is_item(node) else node) is None or any(
+        x.op == "output" for x in aliases
+    )
+
+
 def _fold_padding(pad: Node) -> None:
     """Models that come from TensorFlow pad with zeros, unevenly, and then convolve."""
     x, widths, value = named_arguments(pad)[0].values()
@@ -124,6 +150,8 @@ def _fold_padding(pad: Node) -> None:
     if not all(isinstance(n, int) and n >= 0 for n in widths) or len(users) > 2:
         return
     conv, *gradients = users
+    if gradients and _is_visible(x):  # which may be written to, unlike the padded copy
+        return
     if not _is(conv, "aten::convolution") or any(pad is each for each in conv.args[1:3]):
         return
     _, weight, bias, stride, padding, dilation, is_transposed, _, groups = conv.args

@@ -1,5 +1,6 @@
 """A run of a graph's nodes that our kernels compute, recorded once for each set of shapes."""
 
+import functools
 import math
 import re
 import time
@@ -71,9 +72,14 @@ class Segment:
         def as_traced(call: Call, arguments: Any, keywords: Any) -> Any:
             return _with_traced_strides(run_in_torch(call, arguments, keywords), call.node)
 
+        return self._torchs_program(
+            list(map(_with_traced_strides, values, self._inputs)), as_traced
+        )
+
+    @functools.cached_property
+    def _torchs_program(self) -> Program:
         calls = [Call(node, node.target, node.args, node.kwargs) for node in self._nodes]
-        program = Program(self._inputs, calls, list(self._outputs))
-        return program(list(map(_with_traced_strides, values, self._inputs)), as_traced)
+        return Program(self._inputs, calls, list(self._outputs))
 
 
 def scope_of(node: Node, is_backward: bool) -> Scope:

@@ -50,4 +50,5 @@ def assert_same_as_eager(model, script, tolerance=5e-5, **options):
 
 
 def left_to_torch(names):
-    return {name.split("::")[-1] for name in names if name.startswith("PyTorch")}
+    """But for its writing of inputs and buffers."""
+    return {name.split("::")[-1] for name in names if name.startswith("PyTorch")} - {"copy_"}

@@ -167,6 +167,59 @@ def test_changing_a_saved_weight_is_noticed():
         y.sum().backward()
 
 
+def test_what_eager_mode_does_not_save_may_change_before_backward():
+    def streaming(model, x, state):
+        y = model(F.pad(state, (1, 2))).sin()
+        state.copy_(x)
+        return y + model(F.pad(x, (1, 2)))
+
+    def script(forward, model):
+        x, state = torch.randn(2, 3, 4, 9)
+        y = forward(x, state)
+        x.numpy()[:] = 0
+        with torch.no_grad():
+            model.linear[1].bias += 1
+        y.square().sum().backward()
+        return y, state
+
+    model = Wrapped(streaming)
+    model.linear = nn.Sequential(nn.Conv1d(4, 4, 4), nn.BatchNorm1d(4), nn.SiLU())
+    assert_same_as_eager(model, script)
+
+
+def test_batch_norm_that_is_recomputed():
+    def recomputed(body, x):
+        return torch.utils.checkpoint.checkpoint(body, x, use_reentrant=False)
+
+    model = Wrapped(recomputed)
+    model.linear = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6, momentum=1), nn.SiLU())
+    model.linear[1].num_batches_tracked = None  # which eager mode would count twice
+    assert_same_as_eager(model, forward_and_back(5, 6))
+
+
+@pytest.mark.parametrize(
+    ("function", "operands"),
+    [
+        (torch.mul, (torch.tensor([1e-3]).half(), torch.tensor(65536.0))),
+        (torch.div, (torch.tensor([6e4]).half(), torch.tensor(100_000))),
+        (lambda x: (x < 256, x > -1, x == 257, x - 300), (torch.ones(2, dtype=torch.uint8),)),
+        (lambda x: x * 2654435761, (torch.arange(3, dtype=torch.int32),)),
+    ],
+)
+def test_numbers_beyond_a_dtype(function, operands):
+    torch.testing.assert_close(compiled(function)(*operands), function(*operands))
+
+
+def test_a_long_chain_of_views():
+    def function(linear, x):
+        x = linear(x)
+        for _ in range(520):
+            x = x[1:]
+        return x.sin()
+
+    assert_same_as_eager(Wrapped(function), forward_and_back(523, 6))
+
+
 def test_autocast():
     def script(forward, _):
         with torch.autocast("cpu", torch.bfloat16):

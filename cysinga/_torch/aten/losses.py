@@ -31,7 +31,7 @@ def _labels(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> t
     return axis, labels, kept, weights
 
 
-@rule("nll_loss_forward nll_loss2d_forward")
+@rule("nll_loss_forward nll_loss2d_forward", when=lambda target: target.dtype is tensor.int64)
 def _nll_loss(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> tuple[Tensor, Tensor]:

@@ -39,10 +39,16 @@ Lengths = Sequence[int]
 Wanted = Sequence[bool]
 Optional = Tensor | None
 
-rule("mm bmm mv dot", when=gives_floats)(tensor.matmul)
+
+def _has_one_float_dtype(**arguments: Any) -> bool:
+    dtypes = {x.dtype for x in arguments.values() if isinstance(x, Traced)}
+    return len(dtypes) == 1 and arguments["result"].is_float
 
 
-@rule("addmm baddbmm", when=gives_floats)
+rule("mm bmm mv dot", when=_has_one_float_dtype)(tensor.matmul)
+
+
+@rule("addmm baddbmm", when=_has_one_float_dtype)
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> Any:
     if beta == alpha == 1 and bias.shape == b.shape[1:] and b.ndim == 2:
         return product(a, b, bias)
