@@ -109,6 +109,7 @@ foreach folder, modules : {
   'cysinga/_graph': ['guards', 'recording'],
   'cysinga/_distributed': ['exit_hook'],
   'cysinga/_ops': ['elementwise', 'host', 'shapes'],
+  'cysinga/data': ['_warp'],
   'cysinga/layer': ['_mode'],
 }
   foreach module : modules
@@ -128,7 +129,7 @@ endforeach
 not_shipped = ['_backends/cpu/simd', '__pycache__']
 foreach package : [
   '_backends', '_backends/cpu', '_backends/cuda', '_backends/cuda/kernels', '_cli', '_cli/tasks',
-  '_distributed', '_engine', '_graph', '_io', '_model', '_ops', '_pretrained', '_torch',
+  '_distributed', '_engine', '_graph', '_io', '_model', '_ops', '_pretrained', '_tabular', '_torch',
   '_torch/aten', '_utils', 'data', 'layer', 'loss', 'onnx', 'onnx/_export', 'onnx/_operators', 'opt',
 ]
   not_shipped += package / '__pycache__'

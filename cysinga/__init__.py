@@ -45,6 +45,7 @@ from cysinga._engine.autocast import autocast
 from cysinga._graph.profiler import profile
 from cysinga._model import FeedForwardNet, History, Model, load
 from cysinga._model.quantization import quantize
+from cysinga._model.report import Report
 from cysinga._model.singa_states import read_singa_states
 from cysinga._ops.random import seed
 from cysinga._utils.moved import MovedModules as _MovedModules
@@ -59,6 +60,7 @@ __all__ = [
     "History",
     "Model",
     "Preprocessing",
+    "Report",
     "autocast",
     "autograd",
     "callback",

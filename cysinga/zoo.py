@@ -1,4 +1,4 @@
-"""Published models, and well-known nets with fresh weights. None is compiled yet."""
+"""Published models, and well-known nets with fresh weights. Only `tabular` comes compiled."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from cysinga._model import FeedForwardNet
 from cysinga._pretrained.language import LanguageModel
 from cysinga._pretrained.loading import pretrained
 from cysinga._pretrained.model import Pretrained
+from cysinga._tabular.model import Tabular, tabular
 from cysinga._utils import validate
 from cysinga.initializer import Constant, Gaussian
 from cysinga.layer._parameter import Spec
@@ -17,6 +18,7 @@ from cysinga.layer._parameter import Spec
 __all__ = [
     "LanguageModel",
     "Pretrained",
+    "Tabular",
     "alexnet",
     "convnet",
     "mlp",
@@ -24,6 +26,7 @@ __all__ = [
     "quicknet",
     "resnet18",
     "resnet50",
+    "tabular",
     "vgg",
 ]
 

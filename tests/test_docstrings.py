@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cysinga as cs
+import cysinga.sklearn
 
 MODULES = {name: member for name in cs.__all__ if inspect.ismodule(member := getattr(cs, name))}
 IMPORTED = {"np": np, "cs": cs, **MODULES}  # docs/api.md states these
@@ -44,7 +45,7 @@ def public_names(module):
 
 def examples():
     """Each docstring comes once, under the shortest of the names that have it."""
-    names = [*public_names(cs), *public_names(cs.onnx.backend)]
+    names = [*public_names(cs), *public_names(cs.onnx.backend), *public_names(cysinga.sklearn)]
     found = {}
     for name, member in sorted(names, key=lambda pair: pair[0].count(".")):
         if has_example(member):

@@ -13,7 +13,7 @@ CORE = ["_dtypes", "_launch", "_layout", "_blas", "_core"]
 ORDER = f"""
     _utils {" ".join(CORE)} _engine _ops _graph _backends tensor _distributed device autograd
     functional linalg graph distributed _io initializer opt layer loss metric data callback _model
-    _pretrained zoo onnx _torch _cli __main__
+    _pretrained _tabular zoo sklearn onnx _torch _cli __main__
 """.split()
 
 # Taking in a CUDA array loads the GPU.
@@ -78,8 +78,10 @@ def test_importing_cysinga_loads_no_extra():
             "jinja2",
             "matplotlib",
             "mpi4py",
+            "narwhals",
             "onnx",
             "PIL",
+            "sklearn",
             "tokenizers",
             "torch",
         ]

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import cysinga
+import cysinga.sklearn
 from cysinga import _cli
 from cysinga._utils.hints import Instead
 
@@ -36,7 +37,8 @@ def class_lines(name, cls, public_classes):
     for member in sorted(members):
         value = inspect.getattr_static(cls, member, None)
         explains = f"{name}.{member}" in ONLY_EXPLAIN or isinstance(value, Instead)
-        if not member.startswith("_") and not explains:
+        is_inherited = member.endswith("_request")  # scikit-learn adds these
+        if not member.startswith("_") and not explains and not is_inherited:
             is_function = inspect.isfunction(inspect.unwrap(value))
             yield f"{name}.{member}{signature(value) if is_function else ''}"
 
@@ -64,6 +66,7 @@ def command_lines():
 
 def surface():
     members = dict(public_members(cysinga)) | dict(public_members(cysinga.onnx.backend))
+    members |= dict(public_members(cysinga.sklearn))
     classes = {member for member in members.values() if inspect.isclass(member)}
     lines = list(command_lines())
     for name, member in members.items():

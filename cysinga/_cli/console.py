@@ -5,12 +5,12 @@ import io
 import os
 import re
 import sys
-import unicodedata
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from cysinga._utils.progress import report
+from cysinga._utils.tables import printable, text_table
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -52,13 +52,6 @@ def print_error(message: str) -> None:
         report("cysinga: " + printable(" ".join(message.splitlines())), sys.stderr)
 
 
-def printable(text: str) -> str:
-    """With line breaks and terminal codes spelt out."""
-    return "".join(
-        ascii(each)[1:-1] if unicodedata.category(each) in ("Cc", "Cs") else each for each in text
-    )
-
-
 def listed(names: Sequence[str], most: int = 12) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return printable(", ".join(names[:most])) + rest
@@ -76,15 +69,7 @@ def shape(lengths: Iterable[object]) -> str:
 
 
 def table(rows: Iterable[Sequence[str]], numeric: Collection[int] = ()) -> None:
-    """Print aligned columns. Those whose places are in `numeric` go to the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = []
-        for place, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            gap = " " * (width - _width(cell))
-            padded.append(gap + cell if place in numeric else cell + gap)
-        print("  ".join(padded).rstrip())
+    report(text_table(rows, numeric))
 
 
 def csv_rows(rows: Iterable[Sequence[str]], numeric: Collection[int] = ()) -> None:
@@ -107,10 +92,3 @@ def is_formula(cell: str) -> bool:
 
 def _as_text(cell: str) -> str:
     return f"'{cell}" if is_formula(cell) else cell
-
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    spacing = (each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf"))
-    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in spacing)

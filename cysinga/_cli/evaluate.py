@@ -1,6 +1,7 @@
 """Measure a saved model on labelled data: on their test part if they have one, or else on all."""
 
 import argparse
+import dataclasses
 import json
 from typing import Any
 
@@ -11,8 +12,10 @@ from cysinga import loss, metric
 from cysinga._cli import console, options
 from cysinga._cli.problem import count, read_dataset, read_problem
 from cysinga._cli.saved import Saved, for_files, open_model, run_settings
-from cysinga._cli.scores import BY_CLASS, kind_of, sum_to_one
 from cysinga._cli.tasks import task_of
+from cysinga._cli.tasks.targets import show_report
+from cysinga._engine.pytree import tree_map
+from cysinga._model.scores import BY_CLASS, kind_of, sum_to_one
 from cysinga.data._dataset import Part
 from cysinga.data._preprocessing import warn_of_other_range
 
@@ -45,12 +48,19 @@ def run(given: argparse.Namespace) -> None:
         origin = f"{'all' if dataset.test is None else 'the test part'} of {given.data}"
         warn_of_other_range(given.data, part[0], saved.expects)
     results = model.evaluate(*_prepared(saved, part, has_classes), batch_size=given.batch_size)
+    report = task_of(saved.expects, saved.shape, has_classes).target.report(model, part)
     if given.json:
-        finite = {name: value if np.isfinite(value) else None for name, value in results.items()}
-        console.say(json.dumps({"samples": len(part[0]), **finite}))
+        more = {"report": dataclasses.asdict(report)} if report else {}
+        console.say(json.dumps(tree_map(_in_json, {"samples": len(part[0]), **results, **more})))
     else:
         console.say(f"{count(part)}: {origin}")
         console.table([(name, console.number(value)) for name, value in results.items()], [1])
+    if report:
+        show_report(report, warns_only=given.json)
+
+
+def _in_json(value: float) -> float | None:
+    return value if np.isfinite(value) else None
 
 
 def _data_of_run(saved: Saved) -> tuple[Part, str, bool]:

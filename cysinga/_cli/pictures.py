@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cysinga._cli import console
 from cysinga._model.history import new_figure
+from cysinga._utils.tables import printable
 
 _MAX_CLASSES, _MAX_WITH_COUNTS, _MAX_NAME_LENGTH = 100, 20, 28
 _MAX_OUTPUTS, _MAX_POINTS = 9, 20_000
@@ -86,7 +87,7 @@ def _labels(names: Sequence[str], fallbacks: Sequence[str]) -> tuple[list[str], 
     """Short names, and the fonts that draw them. One that no font can draw gets its fallback."""
     from matplotlib import font_manager
 
-    labels = [_shortened(console.printable(name)) for name in names]
+    labels = [_shortened(printable(name)) for name in names]
     missing, families = set("".join(labels)), []
     default = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     upright = (each for each in font_manager.fontManager.ttflist if each.style == "normal")

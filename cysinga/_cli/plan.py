@@ -19,9 +19,11 @@ from cysinga._cli.tasks.targets import Target
 from cysinga._cli.weights import Weights
 from cysinga._io.config import decode, encode
 from cysinga._model import FeedForwardNet, Model
+from cysinga._model.sample_weights import weights_of_classes
+from cysinga._model.scores import BY_CLASS
 from cysinga._ops import random
+from cysinga.data._column_kinds import FreeTextError
 from cysinga.data._preprocessing import Preprocessing, warn_of_other_range
-from cysinga.data._table import FreeTextError
 
 _TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -68,8 +70,8 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     if settings.patience and problem.validation is None:
         raise ValueError("--patience needs validation data")
     recipe = _recipe(model, settings, problem, weights)
-    if recipe.subtracts_pixel_mean:
-        problem = problem.with_preprocessing(mean=_pixel_mean(problem), scale=None)
+    if recipe.preprocessing is not None:
+        problem = problem._replace(preprocessing=recipe.preprocessing(problem))
     if resumed is not None and resumed != encode(problem.preprocessing):
         # Another release may have read the files by other rules. Other data are noticed by fit.
         trained = decode(resumed, Preprocessing)
@@ -81,6 +83,7 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     augments = recipe.always_augments or (problem.class_names and modality.augments_by_default(x))
     chosen = (recipe.augment if augments else ()) if settings.augment is None else settings.augment
     augment = [name for name in AUGMENTATIONS if name in chosen]
+    problem = problem._replace(augment=tuple(augment))
     augmentation = modality.augmentation(augment, x) if chosen else {}
     console.say(f"data: {problem.describe()}")
     for note in modality.notes(x, problem.preprocessing):
@@ -97,6 +100,8 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
         net = _built(weights.net(problem, fresh), problem, str(weights.path))
     net.class_names = problem.class_names
     criterion = _loss(net, recipe, target)
+    if settings.class_weight is not None:
+        criterion.weight = _class_weights(settings.class_weight, problem, criterion)
     net.compile(
         None, criterion, target.metrics(criterion), mixed_precision=settings.mixed_precision
     )
@@ -154,6 +159,9 @@ def _recipe(
     modality = problem.task.modality
     base, changes = modality.recipe_for_layers if named is None else (named, {})
     recipe = replace(RECIPES[base], **changes)
+    if recipe.length is not None:
+        epochs, batch_size = recipe.length(len(problem.train[0]))
+        recipe = replace(recipe, epochs=epochs, batch_size=batch_size)
     if weights is not None:
         recipe = weights.recipe(recipe, problem)
         if named == "vgg":
@@ -202,14 +210,11 @@ def _loss(net: Model, recipe: Recipe, target: Target) -> Any:
     return target.default_loss(recipe.label_smoothing, after_softmax=after_softmax)
 
 
-def _pixel_mean(problem: Problem) -> Any:
-    images = problem.train[0]
-    total = sum(
-        np.asarray(images[start : start + 1024]).sum(axis=0, dtype=np.float64)
-        for start in range(0, len(images), 1024)
-    )
-    mean = tensor.from_numpy(np.asarray(total)[None] / len(images))
-    return tensor.to_numpy(problem.preprocessing._framed(mean))[0]
+def _class_weights(given: str | dict[str, float], problem: Problem, criterion: Any) -> list[float]:
+    if not (problem.class_names and isinstance(criterion, BY_CLASS)):
+        raise ValueError("--class-weight is for classes, with a cross-entropy as the loss")
+    counts = np.bincount(np.ravel(problem.train[1]), problem.sample_weight, problem.outputs)
+    return list(weights_of_classes("--class-weight", given, counts, problem.class_names).tolist())
 
 
 def _usable_batch_size(asked: int, samples: int, net: Model) -> int:

@@ -19,7 +19,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="images, folders of them, CSV tables, NumPy or IDX arrays, or texts and files of them",
+        help="images, folders of them, tables, NumPy or IDX arrays, or texts and files of them",
     )
     add("--top", type=integer(1), metavar="K", help="show the K likeliest classes (default: 1)")
     add("--csv", action="store_true", help="print CSV in place of a table")

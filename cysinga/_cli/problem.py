@@ -27,6 +27,7 @@ class Problem(NamedTuple):
         validation: What is evaluated after each epoch, and `origin` where it comes from.
         is_split_off: Whether that was split off the training part.
         test: A further part, which is evaluated once at the end.
+        augment: The augmentations of the training part.
     """
 
     task: Task
@@ -37,6 +38,8 @@ class Problem(NamedTuple):
     test: Part | None
     class_names: list[str] | None
     preprocessing: Preprocessing
+    sample_weight: Any = None
+    augment: tuple[str, ...] = ()
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -81,7 +84,10 @@ def read_dataset(source: str, **arguments: Any) -> Dataset:
     if source not in NAMED_DATA:
         return data.load(source, **arguments)
     if unused := [name for name in arguments if name not in ("preprocessing", "class_names")]:
-        raise ValueError(f"--{unused[0]} does not apply to {source}; give the files with --data")
+        raise ValueError(
+            f"--{unused[0].replace('_', '-')} does not apply to {source}; give the files with "
+            "--data"
+        )
     dataset = data.load_digits() if source == "digits" else data.load_cifar10(None)
     if (names := arguments.get("class_names")) is not None and list(names) != dataset.class_names:
         raise ValueError(f"{source}: its classes are not the model's: {console.listed(names)}")
@@ -101,6 +107,7 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
     is_new = preprocessing is None and source not in NAMED_DATA and not reading
     if size and is_new and holds_image_files(source):
         how = {"size": size}  # which leaves the reader to learn the rest, such as their bit depth
+    how |= {"sample_weight": settings.sample_weight} if settings.sample_weight else {}
     dataset = read_dataset(source, **how, **reading)
     _check_targets(source, dataset)
     with naming(source):
@@ -133,7 +140,9 @@ def read_problem(settings: Settings, preprocessing: Preprocessing | None = None)
         elif task.modality.is_encoded_by_split:
             test = read_like(source, dataset).test
     train, names, own = dataset.train, dataset.class_names, dataset.preprocessing
-    problem = Problem(task, train, validation, origin, is_split_off, test, names, own)
+    problem = Problem(
+        task, train, validation, origin, is_split_off, test, names, own, dataset.sample_weight
+    )
     changes = task.modality.size_arguments(source, size) if size else {}
     # Arrays of images come at their own size.
     return problem.with_preprocessing(**changes) if size and preprocessing is None else problem

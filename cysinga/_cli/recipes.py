@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from cysinga import layer, opt, zoo
+import numpy as np
+
+from cysinga import layer, opt, tensor, zoo
 from cysinga._cli.problem import Problem
 from cysinga._cli.tasks.modalities import Images, Modality, Text
 from cysinga._model import FeedForwardNet, Model
+from cysinga._tabular import model as tabular
+from cysinga.data._preprocessing import Preprocessing
 from cysinga.opt._optimizer import Rate
 
 _MAX_EPOCH_FACTOR = 10
@@ -58,7 +62,8 @@ class Recipe:
     label_smoothing: float = 0.0
     augment: tuple[str, ...] = ()
     always_augments: bool = False  # and not only the data that it is likely to suit
-    subtracts_pixel_mean: bool = False  # in place of standardizing each channel
+    preprocessing: Callable[[Problem], Preprocessing] | None = None  # in place of the data's
+    length: Callable[[int], tuple[int, int]] | None = None  # epochs and batch size, by the samples
 
     def epochs_for(self, steps_per_epoch: int) -> int:
         wanted = math.ceil(self.min_steps / steps_per_epoch)
@@ -76,11 +81,45 @@ def _language_model(problem: Problem) -> Model:
     )
 
 
+def _less_pixel_mean(problem: Problem) -> Preprocessing:
+    images = problem.train[0]
+    total = sum(
+        np.asarray(images[start : start + 1024]).sum(axis=0, dtype=np.float64)
+        for start in range(0, len(images), 1024)
+    )
+    mean = tensor.from_numpy(np.asarray(total)[None] / len(images))
+    framed = tensor.to_numpy(problem.preprocessing._framed(mean))[0]
+    return problem.preprocessing.replace(mean=framed, scale=None)
+
+
+def _tabular(problem: Problem) -> Model:
+    return tabular.untrained(problem.preprocessing, np.asarray(problem.train[0]), problem.outputs)
+
+
+def _robustly_scaled(problem: Problem) -> Preprocessing:
+    if len(problem.shape) != 1:
+        raise ValueError(
+            f"tabular is for rows of values, and the samples have shape {problem.shape}; try mlp"
+        )
+    return tabular.robust_preprocessing(problem.preprocessing, np.asarray(problem.train[0]))
+
+
 def _deep(net: Callable[[Problem], Model], lr: float = 0.05) -> Recipe:
     return Recipe(net=net, epochs=30, batch_size=128, lr=lr, augment=("flip", "crop"))
 
 
 RECIPES = {
+    "tabular": Recipe(
+        net=_tabular,
+        takes=(Modality.name,),
+        epochs=1,
+        batch_size=1,
+        length=tabular.default_length,
+        lr=tabular.LR,
+        optimizer=partial(opt.AdamW, weight_decay=tabular.WEIGHT_DECAY),
+        schedule=lambda lr, _: lr,
+        preprocessing=_robustly_scaled,
+    ),
     "mlp": Recipe(
         net=lambda problem: zoo.mlp(problem.outputs),
         takes=(Modality.name, Images.name),
@@ -117,7 +156,7 @@ RECIPES = {
         lr=1e-3,
         optimizer=partial(opt.SGD, momentum=0.9, weight_decay=0.004),
         schedule=_singa_steps,
-        subtracts_pixel_mean=True,
+        preprocessing=_less_pixel_mean,
     ),
     "vgg": _deep(lambda problem: zoo.vgg(problem.outputs, image_shape=problem.shape), 0.02),
     "resnet18": _deep(lambda problem: zoo.resnet18(problem.outputs, in_channels=problem.shape[0])),

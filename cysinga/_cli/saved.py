@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from cysinga import data, layer, load, onnx, zoo
 from cysinga._cli.folder import RunFolder
-from cysinga._cli.scores import BY_CLASS
 from cysinga._cli.settings import Settings
 from cysinga._model import Model, fileformat
+from cysinga._model.scores import BY_CLASS
 from cysinga._pretrained.hub import is_hub_name
 from cysinga.data._images import _implied
 from cysinga.data._paths import existing

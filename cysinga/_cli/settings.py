@@ -33,6 +33,8 @@ class Settings:
     mixed_precision: str | None = None
     validation: float | str | None = None
     patience: int | None = None
+    class_weight: str | dict[str, float] | None = None
+    sample_weight: str | None = None
     freeze: bool | None = None
     lora: int | None = None
     compress: dict[str, Any] | None = None  # the options of DistOpt

@@ -21,11 +21,13 @@ from cysinga._cli.recipes import RECIPES
 from cysinga._cli.saved import is_published, model_file
 from cysinga._cli.settings import Settings
 from cysinga._cli.tasks.modalities import AUGMENTATIONS
+from cysinga._cli.tasks.targets import show_report
 from cysinga._distributed import process_group
 from cysinga._distributed.buckets import Compression
 from cysinga._engine.autocast import AUTOCAST_DTYPES
 from cysinga._model import History, Model
 from cysinga._model.history import save_figure
+from cysinga._tabular.model import MONITORED
 from cysinga.data._paths import warn
 
 SUMMARY = "train a model and save it"
@@ -40,13 +42,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=_model,
         metavar="MODEL",
         help=f"{', '.join(RECIPES)}, or a .toml or .json file of layers (default: convnet for "
-        "images, mlp for a table, lstm for text)",
+        "images, tabular for a table, mlp for arrays of rows, lstm for text)",
     )
     add(
         "--data",
         metavar="PATH",
-        help="a folder of images or texts by class, a CSV table, a text, or NumPy, IDX or CIFAR "
-        "files; cifar10, to download that once; or digits, which come with cysinga (default)",
+        help="a folder of images or texts by class, a CSV or Parquet table, a text, or NumPy, IDX "
+        "or CIFAR files; cifar10, to download that once; or digits, which come with cysinga "
+        "(default)",
     )
     add(
         "--epochs", type=integer(1), metavar="N", help="scales the recipe's schedule to this length"
@@ -73,6 +76,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="stop after N epochs without a lower validation loss, and keep the best model",
     )
+    add(
+        "--class-weight",
+        type=_class_weight,
+        metavar="LIST",
+        help="how much each class counts in the loss: balanced, or such as fraud=20,refund=2",
+    )
+    add("--sample-weight", metavar="COLUMN", help="the column that says how much each row counts")
     add("--image-size", type=_image_size, metavar="N", help="a side, or HEIGHTxWIDTH")
     add(
         "--augment",
@@ -205,6 +215,7 @@ def _fit(
         epochs=plan.epochs,
         batch_size=plan.batch_size,
         validation=plan.problem.validation,
+        sample_weight=plan.problem.sample_weight,
         callbacks=[*stopping, *more],
         checkpoint=checkpoint,
         resume=True,
@@ -223,11 +234,14 @@ def _train(plan: Plan, folder: RunFolder) -> None:
     record = history[(best.best_epoch or 0) - 1]
     if patience:
         console.say(f"kept the model of epoch {record['epoch']}, whose validation loss is lowest")
+    elif MONITORED in record:
+        record = min(history, key=lambda record: record[MONITORED])
+        console.say(f"kept the model of epoch {record['epoch']}, whose out-of-fold loss is lowest")
     if problem.validation is not None:
         results = {name[4:]: value for name, value in record.items() if name.startswith("val_")}
         console.say(f"validation: {_formatted(results)}")
-    if problem.validation is not None:
-        problem.task.target.review(net, problem.validation)
+        if report := problem.task.target.report(net, problem.validation):
+            show_report(report)
     console.say(f"saved as {folder.model}")
 
 
@@ -294,6 +308,15 @@ def _compression(text: str) -> dict[str, Any]:
             f"expected float16, and one of top_k=FRACTION and threshold=SIZE, or none, not {text!r}"
         ) from None
     return chosen
+
+
+def _class_weight(text: str) -> str | dict[str, float]:
+    if text == "balanced":
+        return text
+    pairs = [part.rpartition("=") for part in text.split(",")]
+    if not all(name for name, _, _ in pairs):
+        raise ArgumentTypeError(f"expected balanced, or such as fraud=20,refund=2, not {text!r}")
+    return {name.strip(): options.positive(weight) for name, _, weight in pairs}
 
 
 def _image_size(text: str) -> list[int]:

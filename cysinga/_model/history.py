@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cysinga._utils.files import write_atomically
+from cysinga._utils.tables import html_table
 
 _MOST_COLUMNS = 3
 _MOST_MARKERS = 40
+_MOST_ROWS = 30
 
 
 class History(list[dict[str, float]]):
@@ -34,6 +36,15 @@ class History(list[dict[str, float]]):
                     f"a History is a list of epochs; write [epoch[{index!r}] for epoch in history]"
                 )
             return super().__getitem__(index)
+
+    def _repr_html_(self) -> str | None:
+        """Of a long run, evenly spaced epochs and the last."""
+        if not self:
+            return None
+        names = list(dict.fromkeys(name for record in self for name in record))
+        shown = self[:: -(len(self) // _MOST_ROWS + 1)][::-1]
+        rows = [[f"{record[it]:.4g}" if it in record else "" for it in names] for record in shown]
+        return html_table([names, *rows])
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the loss, each metric and the learning rate, and return matplotlib's Figure.

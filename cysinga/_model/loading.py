@@ -89,10 +89,12 @@ def _load(
     config = description.get("preprocessing")
     preprocessing = None if config is None else decode(config, Preprocessing)
     class_names = fileformat.checked_class_names(description.get("class_names"))
+    column_names = fileformat.checked_class_names(description.get("column_names"))
     objective = model._objective or _objective(description)
 
     model.load_state_dict(state)  # the last thing that can fail, and the first to change the model
     model.preprocessing, model.class_names, model._objective = preprocessing, class_names, objective
+    model._column_names = column_names
     if preprocessing is not None:
         preprocessing._follow(model._input_device())
     return model

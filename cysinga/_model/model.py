@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from cysinga import autograd, tensor
 from cysinga._distributed.shards import count_of
 from cysinga._engine import parallel
@@ -17,17 +19,23 @@ from cysinga._graph.replayer import Replayer, WarnOnce
 from cysinga._model import fileformat
 from cysinga._model import mixed_precision as mixed
 from cysinga._model.class_names import ClassNames
+from cysinga._model.frames import from_frame
 from cysinga._model.history import History
 from cysinga._model.objective import Criterion, Means, Metrics, Objective, Totals
 from cysinga._model.outputs import as_arrays, concatenated
-from cysinga._model.scores import ScoreKind, kind_trained_by
+from cysinga._model.report import Report, of_classes, of_numbers
+from cysinga._model.sample_weights import ClassWeight, weighted
+from cysinga._model.scores import BY_CLASS, ScoreKind, kind_trained_by, probabilities
 from cysinga._model.state import TrainState
-from cysinga._model.summary import output_shapes, table
+from cysinga._model.summary import layer_rows, output_shapes
 from cysinga._model.trainer import Trainer
 from cysinga._utils import validate
 from cysinga._utils.hints import with_hints
+from cysinga._utils.tables import html_table, text_table
 from cysinga.callback import Callback
-from cysinga.data._encodings import Columns, Vocabulary
+from cysinga.data._encodings import Vocabulary
+from cysinga.data._frames import is_frame
+from cysinga.data._paths import warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._samples import Samples, as_batch, one_batch
 from cysinga.data._streams import BatchSource, input_source, labelled_source, with_validation
@@ -36,6 +44,7 @@ from cysinga.device import Device
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._mode import ModeSwitch, is_mode_held
 from cysinga.layer._tree import TreeCache, walk
+from cysinga.loss import NLL, BinaryCrossEntropy, BinaryCrossEntropyWithLogits
 from cysinga.opt import DistOpt, Optimizer
 from cysinga.tensor import Tensor
 
@@ -50,7 +59,8 @@ class Model(Layer):
     Inputs are an array, a Tensor or a lazy source such as an HDF5 dataset, with one row per sample.
     A tuple of them becomes the positional arguments of `forward`, and a dict its keyword arguments.
     Only a batch at a time is read, converted and sent to the device. An iterable of (x, y) batches
-    can stand for both inputs and targets.
+    can stand for both inputs and targets. The columns of a DataFrame are found by name, and `y`
+    may then name one.
 
     Attributes:
         preprocessing: Applied to the input whenever the model is called, and saved with it.
@@ -75,12 +85,13 @@ class Model(Layer):
     preprocessing: Preprocessing | None = None
     use_graph: bool | None = None
     _class_names: ClassNames | None = None
+    _column_names: list[str] | None = None  # of a DataFrame of numbers that it was fitted to
     _optimizer: Optimizer | None = None
     _objective: Objective | None = None
     _tree_cache: TreeCache | None = None
     _warn_once: WarnOnce
     _replayers: dict[object, Replayer]
-    _unwatched = ("_tree_cache", "_class_names", "_optimizer", "_objective")
+    _unwatched = ("_tree_cache", "_class_names", "_column_names", "_optimizer", "_objective")
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         model = super().__new__(cls)
@@ -214,6 +225,8 @@ class Model(Layer):
         batch_size: int = 32,
         validation: Any = None,
         shuffle: bool = True,
+        sample_weight: Any = None,
+        class_weight: ClassWeight = None,
         callbacks: Callback | Iterable[Callback] | None = (),
         checkpoint: str | os.PathLike[str] | None = None,
         resume: bool = False,
@@ -230,6 +243,9 @@ class Model(Layer):
             validation: An (x, y) pair or batches to evaluate after each epoch, or the fraction of
                 the samples to hold out for that. They are scattered, and the same on every call.
             shuffle: Whether to take the samples in a new order each epoch.
+            sample_weight: How much each sample counts in the loss. Only their ratios matter.
+            class_weight: The same for each class: a list, a dict by index or name, or "balanced"
+                to have all the classes count alike.
             callbacks: From `cysinga.callback`. They are called in order.
             checkpoint: A file with all that is needed to carry on. It is written after each epoch,
                 every five minutes within one, and before Ctrl-C or SIGTERM takes effect.
@@ -259,13 +275,28 @@ class Model(Layer):
         epochs = validate.integer("fit", "epochs", epochs, minimum=0)
         if validate.flag("fit", "resume", resume) and checkpoint is None:
             raise ValueError("fit: resume needs the path of a checkpoint")
-        self._check_columns("fit", x)
-        sources = with_validation(labelled_source("fit", x, y), validation)
+        x, y = from_frame(self, "fit", x, y, labelled=True)
+        if is_frame(validation):
+            validation = validation, None
+        if (
+            isinstance(validation, tuple | list)
+            and len(validation) == 2
+            and is_frame(validation[0])
+        ):
+            validation = from_frame(self, "fit: validation", *validation, labelled=True)
+        y = weighted(y, sample_weight, class_weight, self.class_names)
+        training, held_out = with_validation(labelled_source("fit", x, y), validation)
         batch_size = validate.integer("fit", "batch_size", batch_size)
         callbacks = () if callbacks is None else callbacks
         listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-        state = TrainState(self, optimizer, objective, *sources, batch_size, bool(shuffle), listed)
+        state = TrainState(
+            self, optimizer, objective, training, held_out, batch_size, bool(shuffle), listed
+        )
+        self._before_fit(state)
         return Trainer(state, verbose=verbose).fit(epochs, checkpoint, resume)
+
+    def _before_fit(self, state: TrainState) -> None:
+        """For a model that adds to how it is trained."""
 
     def train_on_batch(self, x: Any, y: Any) -> tuple[Tensor, Any]:
         """Take one optimizer step on one batch, in training mode.
@@ -315,8 +346,48 @@ class Model(Layer):
             {'loss': 2.0, 'mae': 1.0}
         """
         batch_size = validate.integer("evaluate", "batch_size", batch_size)
-        self._check_columns("evaluate", x)
+        x, y = from_frame(self, "evaluate", x, y, labelled=True)
         return self._evaluate(labelled_source("evaluate", x, y), batch_size)
+
+    def report(self, x: Any, y: Any = None, *, batch_size: int = 128) -> Report:
+        """Scores that one mean would hide: each class's, and those of always guessing the same.
+
+        The arguments are those of `evaluate`, with one class or one row of numbers for each sample.
+        A class that the model never gets right gives a `data.DataWarning`.
+
+        Example:
+            >>> net = cs.FeedForwardNet([layer.Identity()]).compile(None, loss.MSE())
+            >>> net.report(np.float32([[1], [2], [4]]), np.float32([[1], [2], [3]]))
+                   model  always the mean
+            mae   0.3333           0.6667
+            rmse  0.5774           0.8165
+            r2    0.5000           0.0000
+        """
+        found = self._report(*from_frame(self, "report", x, y, labelled=True), batch_size)
+        if problem := found._warning('class_weight="balanced"'):
+            warn(f"report: {problem}")
+        return found
+
+    def _report(self, x: Any, y: Any, batch_size: int = 128) -> Report:
+        if y is None:
+            raise TypeError("report: give y too")
+        outputs, targets = self.predict(x, batch_size=batch_size), np.asarray(y)
+        if not isinstance(outputs, np.ndarray) or (self._classifies() and outputs.ndim != 2):
+            raise ValueError("report: the model must give one row of outputs for each sample")
+        if not self._classifies():
+            return of_numbers(outputs, targets)
+        if targets.dtype.kind in "OUT" and self.class_names:
+            places = {name: label for label, name in enumerate(self.class_names)}
+            targets = np.array([places.get(name, -1) for name in targets.tolist()])
+        if targets.shape == outputs.shape:
+            is_one_hot = outputs.shape[1] > 1 and np.allclose(targets.sum(1), 1)
+            targets = targets.argmax(1) if is_one_hot else np.squeeze(targets)
+        return of_classes(probabilities(outputs, self), targets, self.class_names)
+
+    def _classifies(self) -> bool:
+        criterion = self._objective and self._objective.loss
+        is_binary = isinstance(criterion, BinaryCrossEntropy | BinaryCrossEntropyWithLogits)
+        return bool(self.class_names) or is_binary or isinstance(criterion, (*BY_CLASS, NLL))
 
     def predict(self, x: Any, *, batch_size: int = 128) -> Any:
         """The raw outputs in evaluation mode, without gradients.
@@ -343,8 +414,7 @@ class Model(Layer):
         with self._mode(training=False) as mode, autograd.no_grad():
             if (inputs := one_batch(x, batch_size, device)) is not None:
                 return as_arrays(self._run(step, inputs), len(inputs))
-            self._check_columns(caller, x)
-            source = input_source(caller, x)
+            source = input_source(caller, from_frame(self, caller, x, labelled=False)[0])
             with closing(source.batches(batch_size, device)) as batches:
                 parts = ((n, as_arrays(self._run(step, *x), n)) for n, x in mode.between(batches))
                 return concatenated(parts, len(source) if isinstance(source, Samples) else None)
@@ -367,7 +437,8 @@ class Model(Layer):
         with self._mode():
             outputs = {} if input_shape is None else output_shapes(self, input_shape, dtype)
             self._require_built("summary")
-            print(table(self, outputs))
+            rows, totals = layer_rows(self, outputs)
+            print(text_table(rows, [len(rows[0]) - 1]), totals, sep="\n")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file for `cysinga.load`. It appears whole or not at all.
@@ -394,9 +465,11 @@ class Model(Layer):
             if parallel.active is None or parallel.active.group.rank == 0:
                 fileformat.write(path, *contents)
 
-    def _check_columns(self, caller: str, x: Any) -> None:
-        if isinstance(columns := self._expects, Columns):
-            columns._require_order(caller, x)
+    def _repr_html_(self) -> str | None:
+        if not all(layer._built for layer in self._layers()):
+            return None
+        rows, totals = layer_rows(self, {})
+        return f"{html_table(rows)}<p>{type(self).__name__}: {totals}</p>"
 
     def _named_members(self) -> list[tuple[str, Any]]:
         """The model itself, whose name is empty, and every layer and tensor below it."""
@@ -410,7 +483,8 @@ class Model(Layer):
         return {name: member for name, member in walk(self) if isinstance(member, Tensor)}
 
     def _description(self) -> dict[str, Any]:
-        return fileformat.describe(self, self.preprocessing, self.class_names, self._objective)
+        found = fileformat.describe(self, self.preprocessing, self.class_names, self._objective)
+        return found | ({"column_names": self._column_names} if self._column_names else {})
 
     def _score_kind(self) -> ScoreKind | None:
         """What its outputs stand for if it is a classifier, where that is known."""
@@ -453,11 +527,15 @@ class Model(Layer):
         self, objective: Objective, x: Any, y: Any, mixed_precision: str | None = None
     ) -> Means:
         if mixed_precision is None:
-            outputs = self._predict_step(x)
+            outputs, y = self._outputs_for_loss(x, y)
         else:
             with autocast(mixed_precision):
-                outputs = mixed.in_float32(self._predict_step(x))
+                outputs, y = self._outputs_for_loss(x, y)
+                outputs = mixed.in_float32(outputs)
         return objective.compute(outputs, y, self._target_scaling())
+
+    def _outputs_for_loss(self, x: Any, y: Any) -> tuple[Any, Any]:
+        return self._predict_step(x), y
 
     def _target_scaling(self) -> Preprocessing | None:
         scaling = self.preprocessing

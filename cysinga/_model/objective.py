@@ -10,6 +10,7 @@ from cysinga import tensor
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._engine.observer import running_as
 from cysinga._engine.pytree import tree_map
+from cysinga._model.sample_weights import Weighted, weighted_loss
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.device import Device
 from cysinga.loss._base import BuiltInCriterion, Sums
@@ -53,10 +54,16 @@ class Objective:
         If any of them has `Sums`, a dict of those by name comes last.
         """
         sums: dict[str, Sums] = {}
+        targets, weights = targets if isinstance(targets, Weighted) else (targets, None)
         with running_as(self.loss):
             pair = (outputs, targets)
-            for_loss = pair if scaling is None else map(scaling._for_loss, pair)
-            means: Means = [_batch_mean("loss", self.loss, sums, *for_loss)]
+            scores, wanted = pair if scaling is None else map(scaling._for_loss, pair)
+            if weights is None:
+                mean = _batch_mean("loss", self.loss, sums, scores, wanted)
+            else:
+                mean, own = weighted_loss(self.loss, scores, wanted, weights)
+                sums |= {"loss": own} if own else {}
+        means: Means = [mean]
         if self.metrics:
             detached = tree_map(_detached, outputs, data=True)
             for name, metric in self.metrics.items():

@@ -35,8 +35,8 @@ def output_shapes(model: Layer, input_shape: Any, dtype: Any) -> dict[int, str]:
             vars(layer).pop("forward", None)
 
 
-def table(model: Layer, outputs: dict[int, str]) -> str:
-    """A row for each layer that has parameters of its own or no layers below it."""
+def layer_rows(model: Layer, outputs: dict[int, str]) -> tuple[list[list[str]], str]:
+    """A row for each layer that has parameters of its own or no layers below it, and the totals."""
     rows = [["layer", "type", "output", "weights", "parameters"]]
     counted: dict[int, Parameter] = {}
     for name, layer in [("", model), *walk(model)]:
@@ -60,10 +60,8 @@ def table(model: Layer, outputs: dict[int, str]) -> str:
         )
     if not outputs:
         rows = [row[:2] + row[3:] for row in rows]
-    *widths, last = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([*map(str.ljust, row, widths), row[-1].rjust(last)]) for row in rows]
     total = sum(parameter.size for parameter in counted.values())
     trained = sum(parameter.size for parameter in counted.values() if parameter.requires_grad)
     size = sum(state.size * state.dtype.itemsize for state in model._cached_tree().tensors)
     shown = f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size:,} bytes"
-    return "\n".join([*lines, f"{total:,} parameters, {trained:,} trainable, {shown}"])
+    return rows, f"{total:,} parameters, {trained:,} trainable, {shown}"

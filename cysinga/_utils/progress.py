@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TextIO, TypeVar
@@ -14,11 +15,15 @@ _T = TypeVar("_T")
 def progress_bar(
     items: Iterable[_T], total: int | None, title: str | None, unit: str, done: int = 0
 ) -> Iterator[Iterable[_T]]:
-    """`items`, with a bar that is wiped afterwards. No bar without a title or a terminal."""
-    if title is None or sys.stderr is None or not sys.stderr.isatty():
+    """`items`, with a bar that is wiped afterwards, if there is a title and somebody to see it."""
+    in_notebook = hasattr(
+        getattr(sys.modules.get("IPython"), "get_ipython", type(None))(), "kernel"
+    )
+    if title is None or not (in_notebook or (sys.stderr is not None and sys.stderr.isatty())):
         yield items
         return
-    from tqdm import tqdm
+    with warnings.catch_warnings(action="ignore"):  # without ipywidgets, the bar is text
+        from tqdm.auto import tqdm
 
     with tqdm(
         items, desc=title, total=total, initial=done, unit=unit, leave=False, dynamic_ncols=True

@@ -1,27 +1,29 @@
 """Shuffled and augmented batches, made ahead on a thread."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cysinga import tensor
 from cysinga._distributed.shards import rows_of
 from cysinga._utils import validate
 from cysinga._utils.prefetch import prefetched
+from cysinga.data import _augment
 from cysinga.data._rows import Rows
 from cysinga.data._samples import fingerprint
+from cysinga.data._warp import warped, warped_masks
 
 _Array = NDArray[Any]
 _Shard = tuple[int, tuple[_Array, _Array]]  # the size of the whole batch, and some of its rows
 # Each sample gets this many random numbers, whichever of them it uses.
 _DRAWS = 9
 _ZOOM, _SHIFT, _FLIP, _CUTOUT = slice(0, 4), slice(4, 6), 6, slice(7, 9)
-_WIDEST_STRETCH = 4 / 3
+# These come from a generator of their own, so that the others do not depend on them.
+_MORE_DRAWS = 7
+_ROTATE, _JITTER, _CHOICE, _PASTE = 9, slice(10, 13), 13, slice(14, 16)
 
 
 class Batches:
@@ -32,14 +34,21 @@ class Batches:
     augmentation follow `cysinga.seed`.
 
     The augmentations are for (samples, channels, height, width) images, whose shape and dtype they
-    keep. They are applied in the order below.
+    keep. They are applied in the order below. Targets of shape (samples, height, width) or
+    (samples, channels, height, width) are masks, and move with their images, by the nearest pixel.
 
     Args:
         scale_crop: Cut out a random part of at least this fraction of the area, stretched by up to
             4:3, and scale it to the whole. It suits photos.
         pad_crop: Pad each side with this many zeros, and crop at a random place.
         flip: Mirror half of the images, left to right.
+        rotate: Turn each by up to this many degrees either way, with zeros in the corners.
+        color_jitter: Change saturation, contrast and brightness, each by up to this fraction.
         cutout: Fill a square of this side, about a random pixel, with the data's mean colour.
+        mixup: Blend each sample and its target with another of the batch. Its own share is drawn
+            from Beta(mixup, mixup). Class indices become probabilities, of (batch, classes).
+        cutmix: Likewise, but paste in a box of the other. With both, each batch gets one.
+        mask_fill: What comes into a mask from outside, such as the loss's `ignore_index`.
         prefetch: How many batches a thread makes ahead. With 0 there is no thread.
 
     Example:
@@ -51,6 +60,10 @@ class Batches:
         (242, 1, 8, 8) (242,)
     """
 
+    # For pickles that were made without them.
+    _degrees = _jitter = _mixup = _cutmix = _mask_fill = 0.0
+    _has_masks = False
+
     def __init__(
         self,
         x: Rows,
@@ -61,7 +74,12 @@ class Batches:
         scale_crop: float | None = None,
         pad_crop: int = 0,
         flip: bool = False,
+        rotate: float = 0,
+        color_jitter: float = 0,
         cutout: int = 0,
+        mixup: float = 0,
+        cutmix: float = 0,
+        mask_fill: float = 0,
         prefetch: int = 2,
     ) -> None:
         self._x, self._y = _as_rows("x", x), _as_rows("y", y)
@@ -82,21 +100,47 @@ class Batches:
         self._flip = validate.flag("Batches", "flip", flip)
         self._cutout = validate.integer("Batches", "cutout", cutout, minimum=0)
         self._prefetch = validate.integer("Batches", "prefetch", prefetch, minimum=0)
-        moves = self._least_area < 1 or self._padding > 0 or self._flip
-        self._augments = moves or self._cutout > 0
+        self._degrees = validate.real("Batches", "rotate", rotate, high=180)
+        self._jitter = validate.real("Batches", "color_jitter", color_jitter, high=1)
+        self._mixup = validate.real("Batches", "mixup", mixup)
+        self._cutmix = validate.real("Batches", "cutmix", cutmix)
+        moves = self._least_area < 1 or self._padding > 0 or self._flip or self._degrees > 0
+        self._augments = moves or self._cutout > 0 or any(self._more())
         if self._augments and (len(shapes[0]) != 4 or shapes[0][1] > shapes[0][3] in (1, 3, 4)):
             raise ValueError(
                 "Batches: augmentation needs (samples, channels, height, width) images, "
                 f"not {shapes[0]}"
             )
-        if moves and len(shapes[1]) > 2:
+        self._has_masks = len(shapes[1]) in (3, 4) and shapes[1][-2:] == shapes[0][2:]
+        if (moves or self._cutmix) and len(shapes[1]) > 2 and not self._has_masks:
             raise ValueError(
-                f"Batches: targets of shape {shapes[1]} would not move with their images"
+                f"Batches: targets of shape {shapes[1]} would not move with their images, as masks "
+                "of their height and width would"
             )
+        if self._has_masks:
+            self._mask_fill = validate.real("Batches", "mask_fill", mask_fill, low=-math.inf)
+            if self._y.dtype.kind != "f" and np.array(mask_fill).astype(self._y.dtype) != mask_fill:
+                raise ValueError(f"Batches: masks of {self._y.dtype} cannot hold {mask_fill}")
+        if self._mixup or self._cutmix:
+            self._classes = self._classes_to_mix()
         if self._cutout:
             some = np.asarray(self._x[np.arange(0, len(self._x), len(self._x) // 256 + 1)])
             mean = some.mean((0, 2, 3), np.float64)[:, None, None]
             self._colour = (mean if some.dtype.kind == "f" else np.rint(mean)).astype(some.dtype)
+
+    def _more(self) -> list[float]:
+        return [self._degrees, self._jitter, self._mixup, self._cutmix, self._mask_fill]
+
+    def _classes_to_mix(self) -> int:
+        """0 for targets that are mixed as they are."""
+        if self._y.dtype.kind == "f" or (self._has_masks and not self._mixup):
+            return 0
+        if self._y.dtype.kind not in "iu" or len(self._y.shape) > 1 or np.min(self._y) < 0:
+            raise ValueError(
+                f"Batches: it blends class indices or floats, not targets of {self._y.dtype} and "
+                f"shape {tuple(self._y.shape)}"
+            )
+        return int(np.max(self._y)) + 1
 
     def __len__(self) -> int:
         return math.ceil(len(self._x) / self._size)
@@ -110,6 +154,7 @@ class Batches:
     def _fingerprint(self) -> list[Any]:
         """What a resumed run must find unchanged."""
         augmentation = [self._least_area, self._padding, self._flip, self._cutout]
+        augmentation += self._more() if any(self._more()) else []
         return [fingerprint(self._x), fingerprint(self._y), self._size, self._shuffle, augmentation]
 
     def _shards(self, index: int, count: int, skip: int = 0) -> Iterator[_Shard]:
@@ -127,25 +172,68 @@ class Batches:
         for number, start in enumerate(range(0, total, self._size)):
             rows = order[start : start + self._size]
             shard = rows_of(len(rows), index, count)
-            draws = rng.random((len(rows), _DRAWS))[shard] if self._augments else None
-            if number >= skip:
-                x, y = _copy_of_rows(self._x, rows[shard]), _copy_of_rows(self._y, rows[shard])
-                yield len(rows), (x if draws is None else self._augmented(x, draws), y)
+            draws = rng.random((len(rows), _DRAWS * self._augments))
+            if number < skip:
+                continue
+            if any(self._more()):
+                own = np.random.default_rng([seed, number])
+                draws = np.hstack([draws, own.random((len(rows), _MORE_DRAWS))])
+            if self._mixup or self._cutmix:  # with samples from outside the shard
+                x, y = self._mixed(*self._augmented(rows, draws), draws, own)
+                yield len(rows), (x[shard], y[shard])
+            else:
+                yield len(rows), self._augmented(rows[shard], draws[shard])
 
-    def _augmented(self, images: _Array, draws: _Array) -> _Array:
+    def _augmented(self, rows: _Array, draws: _Array) -> tuple[_Array, _Array]:
+        images, y = _copy_of_rows(self._x, rows), _copy_of_rows(self._y, rows)
+        moves, size, ones = [], np.array(images.shape[2:]), np.ones((len(rows), 2))
         if self._least_area < 1:
-            _zoom(images, draws[:, _ZOOM], self._least_area)
+            boxes = _augment.zoom_boxes(draws[:, _ZOOM], self._least_area)
+            _augment.zoom(images, boxes)
+            starts, scales = boxes[:, 1::-1], (boxes[:, 2:] - boxes[:, :2])[:, ::-1]
+            moves.append((scales, starts * size + (scales - 1) / 2))
         if self._padding:
-            images = _shifted(images, draws[:, _SHIFT], self._padding)
+            images = _augment.shifted(images, draws[:, _SHIFT], self._padding)
+            moves.append(
+                (ones, np.floor(draws[:, _SHIFT] * (2 * self._padding + 1)) - self._padding)
+            )
         if self._flip:
-            chosen = np.flatnonzero(draws[:, _FLIP] < 0.5)
-            images[chosen] = _mirrored(images[chosen])
+            is_flipped = draws[:, _FLIP] < 0.5
+            images[is_flipped] = _augment.mirrored(images[is_flipped])
+            across = is_flipped[:, None] * [0, 1]
+            moves.append((1 - 2 * across, across * (size - 1)))
+        matrices = [_augment.scaling(*move) for move in moves] if self._has_masks else []
+        if self._degrees:
+            matrices.append(_augment.rotation(draws[:, _ROTATE], self._degrees, images.shape))
+            images = warped(images, matrices[-1])
+        for each in matrices if self._has_masks and len(rows) else ():
+            y = warped_masks(y.reshape(len(y), -1, *size), each, self._mask_fill).reshape(y.shape)
+        if self._jitter and len(rows):
+            images = _augment.jittered(images, draws[:, _JITTER], self._jitter)
         if self._cutout:
             corners = (draws[:, _CUTOUT] * images.shape[2:]).astype(np.int64) - self._cutout // 2
-            boxes = np.hstack([corners.clip(0), corners + self._cutout]).tolist()
-            for image, (top, left, bottom, right) in zip(images, boxes, strict=True):
+            squares = np.hstack([corners.clip(0), corners + self._cutout]).tolist()
+            for image, (top, left, bottom, right) in zip(images, squares, strict=True):
                 image[:, top:bottom, left:right] = self._colour
-        return images
+        return images, y
+
+    def _mixed(
+        self, images: _Array, y: _Array, draws: _Array, rng: np.random.Generator
+    ) -> tuple[_Array, _Array]:
+        pastes = not self._mixup or (self._cutmix > 0 and draws[0, _CHOICE] < 0.5)
+        alpha = self._cutmix if pastes else self._mixup
+        shares = rng.beta(alpha, alpha, len(images))
+        if self._classes:
+            y = (y[:, None] == np.arange(self._classes)).astype(np.float32)
+        if not pastes:
+            return _augment.blended(images, shares), _augment.blended(y, shares)
+        boxes = _augment.boxes_to_paste(draws[:, _PASTE], shares, images.shape)
+        _augment.paste(images, boxes)
+        if self._has_masks:
+            _augment.paste(y, boxes)
+            return images, y
+        pasted = (boxes[:, 2:] - boxes[:, :2]).prod(1) / math.prod(images.shape[2:])
+        return images, _augment.blended(y, 1 - pasted)
 
 
 def _as_rows(name: str, value: Any) -> Rows:
@@ -161,55 +249,3 @@ def _as_rows(name: str, value: Any) -> Rows:
 def _copy_of_rows(source: Rows, rows: _Array) -> _Array:
     """A lazy source may read the next batch into the same memory."""
     return np.array(source[rows], copy=None if isinstance(source, np.ndarray) else True)
-
-
-def _shifted(images: _Array, draws: _Array, padding: int) -> _Array:
-    """Move each image's memory as one piece, and then zero what came in over its edges.
-
-    That is several times quicker than padding and cropping, which copy a row at a time.
-    """
-    count, channels, height, width = images.shape
-    size, margin = channels * height * width, padding * width + padding
-    line = np.empty(count * size + 2 * margin, images.dtype)
-    line[margin : margin + count * size].reshape(images.shape)[:] = images
-    down, across = (draws * (2 * padding + 1)).astype(np.int64).T
-    starts = np.arange(count) * size + down * width + across
-    moved: _Array = np.asarray(sliding_window_view(line, size)[starts])
-    rows, columns = _inside(height, width, padding)
-    bits = moved.reshape(count, channels, height * width).view(f"u{images.itemsize}")
-    bits *= (rows[down] & columns[across])[:, None]  # as integers, since 0 times NaN is not 0
-    return moved.reshape(images.shape)
-
-
-@functools.lru_cache(4)
-def _inside(height: int, width: int, padding: int) -> tuple[_Array, _Array]:
-    """For each shift down, and each across: 1 at the pixels that come from within the image."""
-    shifts = np.arange(-padding, padding + 1)[:, None]
-    rows, columns = (shifts + places.ravel() for places in np.indices((height, width)))
-    inside = (rows >= 0) & (rows < height), (columns >= 0) & (columns < width)
-    return inside[0].view(np.uint8), inside[1].view(np.uint8)
-
-
-def _mirrored(images: _Array) -> _Array:
-    word = math.gcd(images.shape[3], 8)
-    if images.itemsize > 1 or not images.flags.c_contiguous:
-        return images[..., ::-1]
-    # Several pixels at a time: reverse the words of a row, and the bytes of each word.
-    words = images.view(f"u{word}").byteswap()
-    return words.take(np.arange(words.shape[3])[::-1], 3).view(images.dtype)
-
-
-def _zoom(images: _Array, draws: _Array, least_area: float) -> None:
-    from PIL import Image
-
-    height, width = images.shape[2:]
-    area = least_area + draws[:, 0] * (1 - least_area)
-    # As far as the part still fits.
-    stretch = np.minimum(_WIDEST_STRETCH, 1 / area) ** (2 * draws[:, 1] - 1)
-    sizes = np.sqrt([area * stretch, area / stretch]).T.clip(max=1)
-    corners = draws[:, 2:] * (1 - sizes)
-    boxes = np.hstack([corners, corners + sizes]).clip(max=1) * (width, height, width, height)
-    for image, box in zip(images, boxes.tolist(), strict=True):
-        for plane in image:
-            source = Image.fromarray(plane if plane.dtype == np.uint8 else plane.astype(np.float32))
-            plane[:] = np.asarray(source.resize((width, height), Image.Resampling.BILINEAR, box))

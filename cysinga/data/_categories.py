@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from cysinga.data._numbers import is_number
 from cysinga.data._paths import listed, plain, warn
 from cysinga.data._table_file import Table
 
@@ -40,7 +41,12 @@ def respelt(table: Table, name: str) -> dict[str, str]:
     return spellings
 
 
-def codes_of(table: Table, name: str, known: Sequence[str]) -> NDArray[np.float64]:
+def could_be_numbers(known: Sequence[str]) -> bool:
+    """Whether a reader might give these categories, or some of them, as numbers."""
+    return any(map(is_number, known)) or all(_spelling(each) in _ANSWERS for each in known if each)
+
+
+def codes_among(cells: Sequence[str], known: Sequence[str]) -> dict[str, int]:
     """The place of each cell among the known categories, or -1."""
     answers = all(_spelling(each) in _ANSWERS for each in known if each)
 
@@ -49,14 +55,18 @@ def codes_of(table: Table, name: str, known: Sequence[str]) -> NDArray[np.float6
         key = _spelling(cell)
         return _ANSWERS.get(key, key) if answers else re.sub(r"^0+(?=[0-9]+$)", "", key)
 
-    cells = table.columns[name]
     exact = {each: code for code, each in enumerate(known)}
     spelt = {_spelling(each): code for each, code in exact.items()}
     loose = {loosely(each): code for each, code in exact.items()}
-    codes = {
+    return {
         cell: exact.get(category(cell), spelt.get(_spelling(cell), loose.get(loosely(cell), -1)))
         for cell in dict.fromkeys(cells)
     }
+
+
+def codes_of(table: Table, name: str, known: Sequence[str]) -> NDArray[np.float64]:
+    cells = table.columns[name]
+    codes = codes_among(cells, known)
     if unseen := [cell for cell, code in codes.items() if code < 0 and category(cell)]:
         warn(
             f"{table.where(name, unseen[0])}: taken as none of the categories from training: "
@@ -66,7 +76,7 @@ def codes_of(table: Table, name: str, known: Sequence[str]) -> NDArray[np.float6
 
 
 def warn_of_numeric_text(table: Table, name: str, found: Collection[str]) -> None:
-    """Many categories that start with a digit are more likely dates, or numbers with a unit."""
+    """Many categories that start with a digit are more likely numbers with a unit."""
     numeric = [each for each in found if re.match(r"\W{0,2}\d", each)]
     if len(numeric) > max(10, len(found) // 2):
         warn(

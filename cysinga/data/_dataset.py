@@ -28,6 +28,7 @@ class Dataset:
         test: Likewise, or None. `split` makes one.
         validation: A third part, where the files have both that and a test part.
         class_names: The name that goes with each label, or None if the targets are numbers.
+        sample_weight: How much each training sample counts, if a table's column says.
 
     Example:
         >>> x, y = np.array([[1.0, 10.0], [3.0, 50.0]]), np.array([0, 1])
@@ -42,6 +43,7 @@ class Dataset:
     test: Part | None = None
     validation: Part | None = None
     class_names: list[str] | None = None
+    sample_weight: Any = None
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
@@ -104,7 +106,11 @@ class Dataset:
         x, y = self.train
         kept, out = np.flatnonzero(~held), np.flatnonzero(held)
         return dataclasses.replace(
-            self, train=(subset(x, kept), y[kept]), test=(subset(x, out), y[out]), validation=None
+            self,
+            train=(subset(x, kept), y[kept]),
+            test=(subset(x, out), y[out]),
+            validation=None,
+            sample_weight=None if self.sample_weight is None else self.sample_weight[kept],
         )
 
     def _learn(self) -> Preprocessing:

@@ -1,5 +1,6 @@
 """The preprocessing of tables and of text: how their values become numbers."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -10,25 +11,34 @@ from numpy.typing import ArrayLike, NDArray
 
 from cysinga import tensor
 from cysinga._io.config import saveable
+from cysinga._utils import validate
+from cysinga.data._dates import FORMATS
 from cysinga.data._preprocessing import Preprocessing, _as_floats, _constants
 from cysinga.tensor import Tensor
 
 _WORD = re.compile(r"\w+(?:['\u2019]\w+)*|\S|\n")
+TEXT = "text"
+_SEASONS = (365.2425, 7, 1)  # in days
 
 
 @saveable
 class Columns(Preprocessing):
     """The preprocessing of a table, which `load_csv` learns.
 
-    Its input has a number for each column: the value, NaN if that is missing, or the index of the
-    category, -1 if that is unknown. It fills in missing values, computes ``(x - mean) * scale``,
-    and gives each category a one-hot column.
+    Its input has a number for each column: the value, a date's days since 1970, NaN for either
+    if it is missing, or the index of the category, -1 if that is unknown. It fills in missing
+    values, computes ``(x - mean) * scale``, and gives each category a one-hot column. For each
+    date, six more columns come last: the sine and cosine of its time of year, of week and of day.
 
     Args:
         names: The input columns, in order.
         categories: For each column, its categories, or None if it holds numbers.
         fill: For each column, what stands in for a missing number.
         target: The name of the column that is predicted.
+        formats: For each column, `strptime`'s format if it holds dates, "text" if it holds numbers
+            that a DataFrame may have as text, or None.
+        one_hot: If False, the indices of categories and missing values pass as they are, for a
+            net that embeds them.
 
     Example:
         >>> columns = data.Columns(
@@ -37,6 +47,10 @@ class Columns(Preprocessing):
         >>> columns(tensor.from_numpy([[80, 1], [np.nan, -1]])).tolist()
         [[80.0, 0.0, 1.0], [50.0, 0.0, 0.0]]
     """
+
+    # For pickles that were made without them.
+    _formats: tuple[str | None, ...] = ()
+    _one_hot: bool = True
 
     def __init__(
         self,
@@ -49,6 +63,8 @@ class Columns(Preprocessing):
         target: str | None = None,
         target_mean: ArrayLike | None = None,
         target_scale: ArrayLike | None = None,
+        formats: Sequence[str | None] | None = None,
+        one_hot: bool = True,
     ) -> None:
         super().__init__(mean=mean, scale=scale, target_mean=target_mean, target_scale=target_scale)
         self._names = _distinct("Columns", "names", names)
@@ -60,7 +76,17 @@ class Columns(Preprocessing):
             raise ValueError(f"Columns: {len(names)} names, but {len(categories)} categories")
         self._target = target
         self._constants |= _constants(fill=fill)
-        if any(known is not None for known in self._categories):
+        self._formats, self._one_hot = (
+            tuple(formats or ()),
+            validate.flag("Columns", "one_hot", one_hot),
+        )
+        if len(self.formats) != len(names) or not set(self.formats) <= {None, TEXT, *FORMATS}:
+            raise ValueError(f"Columns: each name needs a known format or None, unlike {formats}")
+        if dates := [place for place, form in enumerate(self.formats) if form in FORMATS]:
+            self._constants["dates"] = tensor.from_numpy(np.repeat(dates, 2 * len(_SEASONS)))
+            periods = np.tile(np.repeat(_SEASONS, 2), len(dates))
+            self._constants |= _constants(period=periods, phase=np.arange(len(periods)) % 2 / 4)
+        if one_hot and any(known is not None for known in self._categories):
             # For each output: the column that it comes from, and its category or -1.
             codes = [[-1] if known is None else range(len(known)) for known in self._categories]
             source = np.repeat(np.arange(len(codes)), list(map(len, codes)))
@@ -76,6 +102,10 @@ class Columns(Preprocessing):
         return self._categories
 
     @property
+    def formats(self) -> tuple[str | None, ...]:
+        return self._formats or (None,) * len(self._names)
+
+    @property
     def fill(self) -> NDArray[np.float64] | None:
         return self._read("fill")
 
@@ -89,16 +119,25 @@ class Columns(Preprocessing):
             raise ValueError(
                 f"Columns: expected rows of {len(self._names)} values, not a batch of {x.shape}"
             )
-        filled = tensor.where(tensor.isnan(x), self._aligned("fill", x), x)
+        filled = tensor.where(tensor.isnan(x), self._aligned("fill", x), x) if self._one_hot else x
+        if "dates" not in self._constants:
+            return self._encoded(filled)
+        days = tensor.take(filled, self._constant("dates", x), axis=1)
+        period, phase = (self._constant(name, x).as_type(x.dtype) for name in ("period", "phase"))
+        turns = days / period + phase
+        seasons = tensor.sin((turns - tensor.floor(turns)) * (2 * math.pi))
+        return tensor.concatenate([self._encoded(filled), seasons], axis=1)
+
+    def _encoded(self, x: Tensor) -> Tensor:
         if "source" not in self._constants:
-            return super().__call__(filled)
+            return super().__call__(x)
         source, code = self._constant("source", x), self._constant("code", x).as_type(x.dtype)
         one_hot = (tensor.take(x, source, axis=1) == code).as_type(x.dtype)
-        numbers = tensor.take(super().__call__(filled), source, axis=1)
+        numbers = tensor.take(super().__call__(x), source, axis=1)
         return tensor.where(code >= 0, one_hot, numbers)
 
     def _require_order(self, caller: str, x: object) -> None:
-        """A DataFrame is taken as an array, so its columns must be in their places."""
+        """For a table that is taken as an array, whose columns must be in their places."""
         given = list(getattr(x, "columns", ()))
         for name, ours in zip(given, self._names, strict=False):
             if name != ours and (name in self._names or ours in given):
@@ -109,8 +148,10 @@ class Columns(Preprocessing):
 
     def __repr__(self) -> str:
         shown = [
-            name if known is None else f"{name} ({len(known)} categories)"
-            for name, known in zip(self._names, self._categories, strict=True)
+            name + " (dates)" * (form in FORMATS)
+            if known is None
+            else f"{name} ({len(known)} categories)"
+            for name, known, form in zip(self._names, self._categories, self.formats, strict=True)
         ]
         if len(shown) > 20:
             shown[20:] = [f"and {len(shown) - 20} more"]
@@ -122,6 +163,8 @@ class Columns(Preprocessing):
             "categories": self._categories,
             "target": self._target,
             **self._lists("fill", "mean", "scale", "target_mean", "target_scale"),
+            **({"formats": self._formats} if any(self._formats) else {}),
+            **({} if self._one_hot else {"one_hot": False}),
         }
 
 

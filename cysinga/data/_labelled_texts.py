@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cysinga.data import _table
+from cysinga.data import _column_kinds, _table
 from cysinga.data._dataset import Dataset, Part, target_scaling
 from cysinga.data._images import _class_name, _matched
 from cysinga.data._numbers import mostly_numbers
@@ -41,17 +41,17 @@ def load_text_table(
     how, target = (encoding, separator, decimal, header), target or preprocessing.target
     columns: Sequence[str] = preprocessing.columns or ()
     table = _table._open(path, *how, [*columns, *filter(None, [target])])
-    ignore = _table._require(table, ignore)
+    ignore = _column_kinds.require(table, ignore)
     if target is None:  # the last column may well be the text
-        prose = [name for name, cells in table.columns.items() if _table.is_free_text(cells)]
+        prose = [name for name, cells in table.columns.items() if _column_kinds.is_free_text(cells)]
         target = _table._target_of(table, [*ignore, *prose])
         if header is None and target in table.columns[target]:  # the first row is a sample
             how = encoding, separator, decimal, 0
             place, table = list(table.columns).index(target), _table._open(path, *how, ())
             target = list(table.columns)[place]
-    (target,) = _table._require(table, [target])
+    (target,) = _column_kinds.require(table, [target])
     columns = columns or _text_columns(table, [target, *ignore])
-    numeric = task == "regression" or _table._has_numeric_target(table, target, task)
+    numeric = task == "regression" or _column_kinds.has_numeric_target(table, target, task)
     tables = {"train": table} | _table.held_out_tables(test, validation, how, [*columns, target])
     parts: dict[str, Part] = {}
     for role, each in tables.items():
@@ -61,18 +61,20 @@ def load_text_table(
         )
         rows, y = _table._samples(numbered, {"\0": None}, target, numeric, decimal)
         parts[role] = texts_of(each, columns)[rows[:, 0].astype(np.int64)], y
-    found = dataset_of(path, parts if numeric else _table.spelt_alike(parts), task, target)
+    found = dataset_of(table.path, parts if numeric else _table.spelt_alike(parts), task, target)
     return _Texts(**vars(found), _tokenizer=preprocessing.replace(columns=columns, target=target))
 
 
 def texts_of(table: Table, columns: Sequence[str]) -> NDArray[np.object_]:
-    rows = zip(*(table.columns[name] for name in _table._require(table, columns)), strict=True)
+    rows = zip(
+        *(table.columns[name] for name in _column_kinds.require(table, columns)), strict=True
+    )
     texts = np.empty(len(table.lines), object)
     for place, (first, *rest) in enumerate(rows):  # any after the second are joined to it
         texts[place] = (first, "\n".join(filter(None, rest))) if rest else first
     if (blank := np.flatnonzero([not any(text) for text in texts])).size:
         others = f", like {len(blank) - 1} more" * (len(blank) > 1)
-        warn(f"{table.path}, line {table.lines[blank[0]]}: the row has no text{others}")
+        warn(f"{table.at(blank[0])}: the row has no text{others}")
     return texts
 
 
@@ -95,8 +97,8 @@ def _text_columns(table: Table, left_out: Collection[str]) -> list[str]:
         raise ValueError(
             f"{table.path}: the model takes text, and no column but the target has any"
         )
-    chosen = [name for name in worded if _table.is_free_text(others[name])]
-    chosen = chosen or [max(worded, key=lambda name: _table.words_per_cell(others[name]))]
+    chosen = [name for name in worded if _column_kinds.is_free_text(others[name])]
+    chosen = chosen or [max(worded, key=lambda name: _column_kinds.words_per_cell(others[name]))]
     unused = [name for name in others if name not in chosen]
     if unused or len(chosen) > 1:
         rest = f"; left out {listed(unused)}" * bool(unused)

@@ -11,36 +11,50 @@ import numpy as np
 
 from cysinga.data._arrays import idx_files, load_idx, load_numpy, numpy_files
 from cysinga.data._cifar import holds_cifar, load_any_cifar
+from cysinga.data._column_kinds import FreeTextError
 from cysinga.data._dataset import Dataset
 from cysinga.data._encodings import Columns, Vocabulary
+from cysinga.data._frames import PARQUET_ENDINGS, is_frame
 from cysinga.data._images import has_image_name, holds_images, load_images
 from cysinga.data._labelled_texts import holds_texts, load_text_folders, load_text_table
 from cysinga.data._numbers import is_number
 from cysinga.data._paths import PathLike, entries, existing, listed, part_named, spelt_like, warn
 from cysinga.data._preprocessing import Preprocessing
-from cysinga.data._table import FreeTextError, load_csv
+from cysinga.data._table import load_csv
 from cysinga.data._text import load_text
 from cysinga.data._tokenizer import Tokenizer
 
 _Reader = Callable[..., Dataset]
 
-TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".psv", ".data", ".dat")
-_TABLE_OPTIONS = {"target", "separator", "decimal", "header", "categorical", "ignore", "task"}
+TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".psv", ".data", ".dat", *PARQUET_ENDINGS)
+_TABLE_OPTIONS = {
+    "target",
+    "separator",
+    "decimal",
+    "header",
+    "categorical",
+    "ignore",
+    "task",
+    "sample_weight",
+}
 _WINDOW = 128  # tokens, for a published language model
 _KINDS = (
-    "a folder of images by class, a CSV table, a .txt text, .npy or .npz arrays, IDX files, or "
+    "a folder of images by class, a CSV or Parquet table, a .txt text, .npy or .npz arrays, IDX "
+    "files, or "
     "CIFAR-10 or CIFAR-100"
 )
 
 
 def load(
-    path: PathLike,
+    path: PathLike | Any,
     *,
     preprocessing: Preprocessing | None = None,
     class_names: Sequence[str] | None = None,
     **options: Any,
 ) -> Dataset:
     r"""The data at `path`, by whichever of the ``load_`` functions suits its name and contents.
+
+    A DataFrame is read as `load_csv` would read its file.
 
     To evaluate a model on new data, pass its `preprocessing` and its `class_names`.
 
@@ -60,7 +74,12 @@ def load(
     """
     given = {name: value for name, value in options.items() if value is not None}
     is_table = isinstance(preprocessing, Columns) or bool(given.keys() & _TABLE_OPTIONS)
-    if isinstance(preprocessing, Tokenizer):
+    source: Any
+    found: dict[str, Any]
+    if is_frame(path):
+        source, path, found = path, "DataFrame", {}
+        reader: _Reader = load_text_table if isinstance(preprocessing, Tokenizer) else load_csv
+    elif isinstance(preprocessing, Tokenizer):
         source, reader, found = _recognise_texts(existing(path), is_table, preprocessing)
     else:
         source, reader, found = _recognise(existing(path), is_table)

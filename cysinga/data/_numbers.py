@@ -40,6 +40,11 @@ def is_number(cell: str) -> bool:
     return bool(_SIMPLE.fullmatch(cell) or _readings(cell)[0])
 
 
+def is_plain(cells: Sequence[str]) -> bool:
+    """Whether they are all numbers as programs write them."""
+    return all(cells) and not _NOT_PLAIN.search("".join(cells)) and is_number(cells[0])
+
+
 def mostly_numbers(cells: Sequence[str]) -> bool:
     """Whether at least half of the cells that are not missing are numbers."""
     counts = Counter(cells[:: len(cells) // 500 + 1])

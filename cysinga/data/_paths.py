@@ -26,7 +26,12 @@ _PART_NAMES = {
 }
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the last is Excel's on a Western Windows
 _MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-_WITHIN = (f"{__package__}.", "contextlib")  # the modules of a reader's own frames
+_WITHIN = (
+    f"{__package__}.",
+    "cysinga._model.",
+    "cysinga._utils.",
+    "contextlib",
+)  # the modules of a reader's own frames
 _CHUNK = 1 << 20
 
 

@@ -14,7 +14,7 @@ from cysinga.device import Device
 from cysinga.tensor import Tensor
 
 INTERPOLATIONS = ("bilinear", "bicubic")
-_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
+LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
 
 
 @saveable
@@ -308,7 +308,7 @@ def _recoloured(x: Tensor) -> Tensor:
             "Preprocessing: expected (batch, channels, height, width) images with 1 or 3 channels, "
             f"not {x.shape}"
         )
-    return x[:, :1] * _LUMA[0] + x[:, 1:2] * _LUMA[1] + x[:, 2:] * _LUMA[2]
+    return x[:, :1] * LUMA[0] + x[:, 1:2] * LUMA[1] + x[:, 2:] * LUMA[2]
 
 
 def _resampling(old: int, new: int, kept: slice, like: Tensor, interpolation: str) -> Tensor:

@@ -1,9 +1,7 @@
-"""CSV tables: from cells to inputs and targets, and what is learnt on the way."""
+"""Tables: from cells to inputs and targets, and what is learnt on the way."""
 
 import dataclasses
-import functools
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -12,10 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga._utils import validate
-from cysinga.data._categories import category, codes_of, respelt, warn_of_numeric_text
+from cysinga.data._categories import category, respelt
+from cysinga.data._column_kinds import (
+    IDENTIFIER,
+    Kinds,
+    encoded,
+    has_numeric_target,
+    inputs_of,
+    kinds_of,
+    require,
+)
 from cysinga.data._dataset import Dataset, Part, mean_and_scale, target_scaling
-from cysinga.data._encodings import Columns
-from cysinga.data._numbers import NumberColumn, is_missing, is_number, mostly_numbers
+from cysinga.data._encodings import TEXT, Columns
+from cysinga.data._frames import PARQUET_ENDINGS, frame_table, is_frame, read_parquet
+from cysinga.data._numbers import is_missing
 from cysinga.data._paths import PathLike, existing, listed, spelt_like, warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._table_file import Table, numbered_name, read_table
@@ -24,34 +32,22 @@ from cysinga.data._targets import check_task, dataset_of
 if TYPE_CHECKING:
     from cysinga._model import Model
 
-_Categories = Mapping[str, Sequence[str] | None]  # None for a column of numbers
 
 _MOST_CATEGORIES = 256
 _TARGET_NAMES = ("target", "label", "class")
-_IDENTIFIER = re.compile(
-    r"(?i:(.*[ _.-])?(u?u?id|index|idx|no\.?|nr\.?)|#|row[ _.]?(id|num|number|names)?|unnamed: 0"
-    r"|column 1)|.*[a-z]I[Dd]"
-)
-_POSTCODE = re.compile(r"(?i)(.*[ _.-])?(zip([ _-]?code)?|post(al)?[ _-]?code|plz)")
-_WORD = re.compile(r"[\u0e00-\u0e7f]{4}|[\u2e80-\u9fff]{2}|[^\W\d]{2,}")
-_SAMPLED = 300
 _FAR_OUT = 50  # standard deviations
-_WORDS_OF_PROSE = 6  # more than in a name or an address
-
-
-class FreeTextError(ValueError):
-    """The samples are texts, which take a model that has a tokenizer."""
 
 
 def load_csv(
-    path: PathLike,
+    path: PathLike | Any,
     target: str | None = None,
     *,
     task: str | None = None,
-    test: PathLike | None = None,
-    validation: PathLike | None = None,
+    test: PathLike | Any = None,
+    validation: PathLike | Any = None,
     categorical: Collection[str] = (),
     ignore: Collection[str] = (),
+    sample_weight: str | None = None,
     encoding: str | None = None,
     separator: str | None = None,
     decimal: str | None = None,
@@ -64,6 +60,7 @@ def load_csv(
     left out, such as a column of identifiers, is reported by a `DataWarning`.
 
     Args:
+        path: A CSV or Parquet file, or a DataFrame of pandas, Polars or PyArrow.
         target: The column to predict. The default is one named target, label or class, or the
             only one that `test` lacks, or else the last.
         task: ``"classification"`` or ``"regression"``. By default the target is classes if it is
@@ -73,6 +70,7 @@ def load_csv(
         validation: Likewise.
         categorical: Columns to take as categories, whatever they hold.
         ignore: Columns to leave out.
+        sample_weight: The column that says how much each training row counts.
         encoding: That of a file which is neither UTF-8 nor cp1252, and has no byte-order mark.
         separator: The character between values. It is found if left out.
         decimal: ``"."`` or ``","``, for a file whose numbers do not tell.
@@ -95,34 +93,40 @@ def load_csv(
             f"load_csv: target is a name, such as 'price' or 'column 1', not {target!r}"
         )
     if not isinstance(preprocessing, Columns | None):
-        raise ValueError(f"{path}: it is a table, which does not suit {preprocessing!r}")
+        raise ValueError(f"{_name_of(path)}: it is a table, which does not suit {preprocessing!r}")
     if preprocessing is not None:
         target = target or preprocessing.target
         task = task or ("regression" if preprocessing._scales_targets else "classification")
     expected = [*(preprocessing.names if preprocessing else ()), *([target] if target else ())]
     table = _open(path, encoding, separator, decimal, header, expected)
-    categorical, ignore = _require(table, categorical), _require(table, ignore)
+    categorical, ignore = require(table, categorical), require(table, ignore)
+    weighing = require(table, [] if sample_weight is None else [sample_weight])
+    ignore += weighing
     is_named = any(name and name not in ignore for name in map(table.find, _TARGET_NAMES))
     if target is None and not is_named and test is not None and table.header_line is not None:
         tested = _open(test, encoding, separator, decimal, header, list(table.columns))
         target = _withheld(table, tested, ignore)
-    target = _target_of(table, ignore) if target is None else _require(table, [target])[0]
+    target = _target_of(table, ignore) if target is None else require(table, [target])[0]
     task = task or ("classification" if target in categorical else None)
     if preprocessing is None:
-        categories = _inputs_of(table, target, categorical, ignore)
+        categories = inputs_of(table, target, categorical, ignore)
     else:
-        categories = dict(zip(preprocessing.names, preprocessing.categories, strict=True))
+        categories = kinds_of(preprocessing)
         inputs = set(map(table.find, categories))
         if target in inputs:
             raise ValueError(f"{target!r} is one of the model's inputs, so it cannot be the target")
         for name in inputs.intersection(ignore):
             raise ValueError(f"{name!r} is one of the model's inputs, so it cannot be ignored")
-    numeric = task == "regression" or _has_numeric_target(table, target, task)
+    numeric = task == "regression" or has_numeric_target(table, target, task)
     how = encoding, separator, decimal, header
     tables = {"train": table} | held_out_tables(test, validation, how, [*categories, target])
     parts = {role: _samples(t, categories, target, numeric, decimal) for role, t in tables.items()}
     parts = parts if numeric else spelt_alike(parts)
-    found = dataset_of(path, parts, task, target)
+    found = dataset_of(table.path, parts, task, target)
+    for name in weighing:
+        found = dataclasses.replace(
+            found, sample_weight=_weights(table, name, target, numeric, decimal)
+        )
     if found.class_names and found.test:
         for label in np.setdiff1d(found.test[1], found.train[1])[:1]:
             name = found.class_names[label]
@@ -131,15 +135,50 @@ def load_csv(
     return sheet._with_training_categories()
 
 
+def _weights(table: Table, name: str, target: str, numeric: bool, decimal: str | None) -> Any:
+    weights = encoded(table, {name: TEXT}, decimal)[:, 0]
+    for row in np.flatnonzero(~(weights >= 0))[:1]:
+        raise ValueError(f"{table.at(row)}, column {name!r}: a weight must be a number from 0 up")
+    lacks_target = is_missing if numeric else lambda cell: not category(cell)
+    return weights[[not lacks_target(cell) for cell in table.columns[target]]]
+
+
+def dataset_of_inputs(
+    table: Table, y: NDArray[Any], class_names: list[str] | None, target: str | None
+) -> Dataset:
+    """For targets that come apart from the table, and are ready for a model."""
+    kinds = inputs_of(table, target, (), ())
+    train = encoded(table, kinds, None), y
+    sheet = _Sheet(
+        train=train, class_names=class_names, _categories=kinds, _target=target, _given=None
+    )
+    return sheet._with_training_categories()
+
+
+def dataset_of_numbers(x: NDArray[Any], y: NDArray[Any], class_names: list[str] | None) -> Dataset:
+    """Unlike plain arrays, a table may have missing values."""
+    kinds = dict.fromkeys(map(numbered_name, range(x.shape[1])))
+    return _Sheet(
+        train=(x, y), class_names=class_names, _categories=kinds, _target=None, _given=None
+    )
+
+
+def _name_of(source: Any) -> str:
+    return "DataFrame" if is_frame(source) else str(source)
+
+
 def held_out_tables(
-    test: PathLike | None, validation: PathLike | None, how: Any, expected: Sequence[str]
+    test: Any, validation: Any, how: Any, expected: Sequence[str]
 ) -> dict[str, Table]:
     """By their roles. `how` are the arguments of `_open`, and the target is the last expected."""
     tables: dict[str, Table] = {}
-    for file in filter(None, (test, validation)):
+    for file in (each for each in (test, validation) if is_frame(each) or each):
         other = _open(file, how[0], how[1], how[2], how[3], expected)
         if other.find(expected[-1]) is None:  # as in competitions
-            warn(f"{file}: left out, as it has no column {expected[-1]!r}, which is the target")
+            warn(
+                f"{_name_of(file)}: left out, as it has no column {expected[-1]!r}, which is the "
+                "target"
+            )
         else:
             tables["validation" if "test" in tables else "test"] = other
     return tables
@@ -158,7 +197,7 @@ def spelt_alike(parts: Mapping[str, Part]) -> dict[str, Part]:
 
 
 def read_rows(
-    path: PathLike,
+    path: PathLike | Any,
     model: "Model",
     *,
     encoding: str | None = None,
@@ -184,7 +223,9 @@ def read_rows(
     """
     columns = model._expects
     if not isinstance(columns, Columns):
-        raise ValueError(f"{path}: it is a table, and the model's preprocessing has no columns")
+        raise ValueError(
+            f"{_name_of(path)}: it is a table, and the model's preprocessing has no columns"
+        )
     table = _open_for(path, columns, encoding, separator, decimal, header)
     if empty := table.empty_lines:
         others = f", and {len(empty) - 1} more such rows" if len(empty) > 1 else ""
@@ -197,7 +238,11 @@ def read_rows(
             columns=dict(zip(columns.names, table.columns.values(), strict=True)),
             numbers=dict(zip(columns.names, table.numbers.values(), strict=False)),
         )
-    rows = _encoded(table, dict(zip(columns.names, columns.categories, strict=True)), decimal)
+    return rows_of(table, columns, decimal)
+
+
+def rows_of(table: Table, columns: Columns, decimal: str | None = None) -> NDArray[np.float64]:
+    rows = encoded(table, kinds_of(columns), decimal)
     _warn_of_other_units(table, rows, columns)
     return rows
 
@@ -205,7 +250,7 @@ def read_rows(
 def read_column(path: PathLike, columns: Columns, name: str, **options: Any) -> list[str]:
     """The cells of any column, for the rows that `read_rows` gives."""
     table = _open_for(path, columns, **options)
-    return list(table.columns[_require(table, [name])[0]])
+    return list(table.columns[require(table, [name])[0]])
 
 
 def _open_for(
@@ -231,7 +276,7 @@ def _warn_of_other_units(table: Table, rows: NDArray[np.float64], columns: Colum
     for place in np.flatnonzero(far.mean(0) > 0.5)[:1]:
         row = far[:, place].argmax()
         warn(
-            f"{table.path}, line {table.lines[row]}, column {columns.names[place]!r}: "
+            f"{table.at(row)}, column {columns.names[place]!r}: "
             f"{rows[row, place]:g} is far from the {mean[place]:.3g} ± {1 / scale[place]:.3g} of "
             "training; is it in other units?"
         )
@@ -239,8 +284,8 @@ def _warn_of_other_units(table: Table, rows: NDArray[np.float64], columns: Colum
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class _Sheet(Dataset):
-    _categories: _Categories
-    _target: str
+    _categories: Kinds
+    _target: str | None
     _given: Columns | None
 
     def _learn(self) -> Preprocessing:
@@ -248,10 +293,12 @@ class _Sheet(Dataset):
             return self._given
         x, y = self.train
         fill, mean, scale = zip(*map(column_statistics, x.T), strict=True)
-        numeric = [known is None for known in self._categories.values()]
+        kinds = self._categories.values()
+        numeric = [not isinstance(kind, list) for kind in kinds]
         return Columns(
             names=list(self._categories),
-            categories=list(self._categories.values()),
+            categories=[kind if isinstance(kind, list) else None for kind in kinds],
+            formats=[None if isinstance(kind, list) else kind for kind in kinds],
             fill=np.where(numeric, fill, -1),
             mean=np.where(numeric, mean, 0),
             scale=np.where(numeric, scale, 1),
@@ -266,7 +313,7 @@ class _Sheet(Dataset):
         """Renumber, in place, so that the categories are the training part's commonest."""
         categories = dict(self._categories)
         for place, (name, known) in enumerate(self._categories.items()):
-            if known is None or self._given is not None:
+            if not isinstance(known, list) or self._given is not None:
                 continue
             counts = np.bincount(self.train[0][:, place].astype(np.int64) + 1, minlength=2)[1:]
             commonest = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
@@ -303,6 +350,10 @@ def _open(
     expected: Sequence[str],
     categories: Collection[str] = (),
 ) -> Table:
+    if is_frame(path):
+        return frame_table(path)
+    if str(path).lower().endswith(PARQUET_ENDINGS):
+        return read_parquet(existing(path))
     if decimal not in (None, ".", ","):
         raise ValueError(f"the decimal mark must be '.' or ',', not {decimal!r}")
     if header is not None:
@@ -310,18 +361,6 @@ def _open(
     elif _are_numbered(expected):
         header = 0
     return read_table(existing(path), encoding, separator, header, expected, categories)
-
-
-def _require(table: Table, names: Collection[str]) -> list[str]:
-    """The table's own spelling of the names."""
-    found = {name: table.find(name) for name in ([names] if isinstance(names, str) else names)}
-    if absent := [name for name, ours in found.items() if ours is None]:
-        place = "" if table.header_line is None else f", line {table.header_line}"
-        raise ValueError(
-            f"{table.path}{place}: there is no column {listed(absent)}; "
-            f"it has {listed(table.columns)}"
-        )
-    return list(filter(None, found.values()))
 
 
 def _target_of(table: Table, ignore: Collection[str]) -> str:
@@ -333,161 +372,36 @@ def _target_of(table: Table, ignore: Collection[str]) -> str:
 def _withheld(table: Table, tested: Table, ignore: Collection[str]) -> str | None:
     """A competition's test part lacks just the answers."""
     lacking = [name for name in table.columns if not tested.find(name) and name not in ignore]
-    lacking = [name for name in lacking if not _IDENTIFIER.fullmatch(name)]
+    lacking = [name for name in lacking if not IDENTIFIER.fullmatch(name)]
     return lacking[0] if len(lacking) == 1 else None
 
 
-def _mostly_unique(cells: Sequence[str]) -> bool:
-    present = [cell for cell in cells if not is_missing(cell)]
-    return len(set(present)) > max(10, len(present) // 2)
-
-
-def words_per_cell(cells: Sequence[str]) -> float:
-    """Addresses on the web have none, nor do dates. Some scripts put no spaces between theirs."""
-    some = cells[:: len(cells) // _SAMPLED + 1]
-    worded = (cell for cell in some if 4 * sum(map(str.isdigit, cell)) < len(cell))
-    return sum(len(_WORD.findall(re.sub(r"\S*/\S*", "", cell))) for cell in worded) / len(some)
-
-
-def is_free_text(cells: Sequence[str], words: int = 3) -> bool:
-    """Whether they often differ, and have this many words."""
-    some = cells[:: len(cells) // _SAMPLED + 1]
-    return len(set(some)) > len(some) // 4 and words_per_cell(cells) >= words
-
-
-def _has_numeric_target(table: Table, target: str, task: str | None) -> bool:
-    cells = table.columns[target]
-    distinct = set(filter(category, cells))
-    if task == "classification" or len(distinct) <= min(20, len(cells) // 2):
-        # As numbers, these would lose their spelling or be merged: 007, 1.10 beside 1.1, long ids.
-        fractions = [
-            cell.rstrip("0") for cell in distinct if re.fullmatch(r"\d+\.0*[1-9]\d*", cell)
-        ]
-        if task and len(set(fractions)) < len(fractions):
-            return False
-        if any(re.fullmatch(r"0\d+|\d{16,}", cell) for cell in distinct):
-            return False
-    if task == "classification":  # classes such as 1, 2 and "other" are text
-        return all(map(is_number, distinct))
-    if mostly_numbers(cells):
-        return True
-    if _mostly_unique(cells):
-        raise (FreeTextError if is_free_text(cells, 2) else ValueError)(
-            f"{table.where(target, cells[0])}: the target is text such as {cells[0]!r}, and "
-            "different in most rows; choose another target, or give the task as classification"
-        )
-    warn_of_numeric_text(table, target, sorted(distinct))
-    return False
-
-
-def _inputs_of(
-    table: Table, target: str, categorical: Collection[str], ignore: Collection[str]
-) -> _Categories:
-    categories: dict[str, list[str] | None] = {}
-    for name in table.columns:
-        if name == target or name in ignore:
-            continue
-        numeric = name not in categorical and _holds_numbers(table, name)
-        if name not in categorical and (reason := _why_useless(table, name, numeric)):
-            is_prose = is_free_text(table.columns[name], _WORDS_OF_PROSE)
-            advice = "; to learn from it, start from a published model of text" * is_prose
-            warn(f"{table.path}: left out the column {name!r}, {reason}{advice}")
-        elif numeric:
-            categories[name] = None
-        else:
-            categories[name] = known = sorted(set(respelt(table, name).values()))
-            if name not in categorical and not _POSTCODE.fullmatch(name):
-                warn_of_numeric_text(table, name, known)
-    if not categories:
-        has_text = any(is_free_text(it, 2) for name, it in table.columns.items() if name != target)
-        raise (FreeTextError if has_text else ValueError)(
-            f"{table.path}: besides the target {target!r} it has no column to learn from, with "
-            f"{table.separator!r} as the separator"
-        )
-    return categories
-
-
-def _holds_numbers(table: Table, name: str) -> bool:
-    """Text among numbers is a fault for `NumberColumn` to report, unless there is system in it."""
-    cells = table.columns[name]
-    if _POSTCODE.fullmatch(name):
-        return False
-    if name in table.numbers:
-        return True
-    if not mostly_numbers(cells):
-        return False
-    counts = Counter(cells[:: len(cells) // 2000 + 1])
-    if sum(not is_missing(cell) for cell in counts) < 2 and _is_ticked(cells):
-        return False
-    text = {cell: n for cell, n in counts.items() if not (is_number(cell) or is_missing(cell))}
-    codes = [cell for cell in text if re.match(r"[^\W\d]", cell)]  # "A/5 21171" beside "113803"
-    if len(codes) > 10 and 10 * len(codes) > len(counts) and _mostly_unique(cells):
-        return False
-    grades = [cell for cell, n in text.items() if n > 2 and re.search(r"\d", cell)]  # 1, 2 and "3+"
-    if text and len(grades) == len(text) and len(counts) <= 10:
-        warn(f"{table.where(name, grades[0])}: taken as categories, because of {grades[0]!r}")
-        return False
-    return True
-
-
-def _is_ticked(cells: Sequence[str]) -> bool:
-    """Whether it has just one number, and gaps. The median would make every row the same."""
-    counts = Counter(cells)
-    numbers = [cell for cell in counts if not is_missing(cell)]
-    return len(numbers) == 1 and 1 < counts[numbers[0]] < len(cells)
-
-
-def _why_useless(table: Table, name: str, numeric: bool) -> str | None:
-    cells = table.columns[name]
-    if numeric and name in table.numbers:
-        values = table.numbers[name][:_SAMPLED]
-        if len(np.unique(values)) < len(values) or (values % 1).any():
-            return None
-    if all(map(is_missing, cells)):
-        return "which is empty"
-    if not numeric and _mostly_unique(cells):
-        return f"whose text, such as {next(filter(category, cells))!r}, is different in most rows"
-    if len(cells) < 3 or any(len(set(some)) < len(some) for some in (cells[:_SAMPLED], cells)):
-        return None
-    whole = [int(m[1]) for cell in cells if (m := re.fullmatch(r"(\d{1,30})([.,]0+)?", cell))]
-    if numeric and len(whole) < len(cells):
-        return None
-    counts_rows = numeric and max(whole) - min(whole) == len(cells) - 1
-    is_nameless = table.header_line is None and name == numbered_name(0)
-    is_measure = numeric and re.fullmatch(r"(?i)(?!row).+index", name)  # "price index"
-    may_be_data = is_nameless or (is_measure and whole != sorted(whole))
-    if _IDENTIFIER.fullmatch(name) and (counts_rows or not may_be_data):
-        return "which identifies the rows"
-    if counts_rows and len(cells) >= 20:
-        warn(f"{table.path}: the column {name!r} numbers the rows; unless that matters, ignore it")
-    return None
-
-
 def _samples(
-    table: Table, categories: _Categories, target: str, numeric: bool, decimal: str | None
+    table: Table, categories: Kinds, target: str, numeric: bool, decimal: str | None
 ) -> tuple[NDArray[np.float64], NDArray[Any]]:
     """The inputs and the raw targets of the rows that have a target."""
-    (target,) = _require(table, [target])
+    (target,) = require(table, [target])
     y: NDArray[Any]
     if numeric:
-        x = _encoded(table, {**categories, target: None}, decimal)
+        x = encoded(table, {**categories, target: TEXT}, decimal)
         x, y = x[:, :-1], x[:, -1]
         absent = np.isnan(y)
     else:
-        x, spellings = _encoded(table, categories, decimal), respelt(table, target)
+        x, spellings = encoded(table, categories, decimal), respelt(table, target)
         y = np.array([spellings[cell] for cell in table.columns[target]])
         absent = y == ""
         _warn_of_lone_class(table, target, y[~absent])
     if absent.all():
         raise ValueError(f"{table.path}: the target column {target!r} is empty")
     if absent.any():
-        first, cell = (each[int(absent.argmax())] for each in (table.lines, table.columns[target]))
+        first = int(absent.argmax())
+        cell = table.columns[target][first]
         others = f", and {absent.sum() - 1} more such rows" if absent.sum() > 1 else ""
         if cell and not numeric:
             others += f"; if {cell!r} is a class, give it another name"
-        warn(f"{table.path}, line {first}: left out a row with no {target!r}{others}")
+        warn(f"{table.at(first)}: left out a row with no {target!r}{others}")
     if numeric and not absent[-1] and len(y) > 5:
-        _refuse_totals(table, x, y, [known is None for known in categories.values()])
+        _refuse_totals(table, x, y, [kind in (None, TEXT) for kind in categories.values()])
     return (x[~absent], y[~absent]) if absent.any() else (np.ascontiguousarray(x), y)
 
 
@@ -506,39 +420,4 @@ def _refuse_totals(
         return bool(np.all(np.isclose(np.nansum(numbers[:-1], 0), last, 1e-4) | np.isnan(last)))
 
     if np.count_nonzero(y[:-1]) > 3 and ends_with_sums(y) and ends_with_sums(x[:, numeric]):
-        raise ValueError(
-            f"{table.path}, line {table.lines[-1]}: it is the sum of the rows above; delete it"
-        )
-
-
-def _encoded(table: Table, categories: _Categories, decimal: str | None) -> NDArray[np.float64]:
-    """As `Columns` takes them."""
-    wanted = dict(zip(_require(table, categories), categories.values(), strict=True))
-    numeric = [name for name, known in wanted.items() if known is None]
-    numbers = (
-        table.numbers if table.numbers and decimal != "," else _numbers(table, numeric, decimal)
-    )
-    columns = [
-        numbers[name] if known is None else codes_of(table, name, known)
-        for name, known in wanted.items()
-    ]
-    rows = np.empty((len(table.lines), len(columns)))
-    for start in range(0, len(rows), 1024):  # a block at a time, as wide rows outrun the cache
-        rows[start : start + 1024] = np.array([each[start : start + 1024] for each in columns]).T
-    return rows
-
-
-def _numbers(table: Table, names: Sequence[str], decimal: str | None) -> dict[str, NDArray[Any]]:
-    def refuse(name: str, cell: str, fault: str) -> ValueError:
-        return ValueError(f"{table.where(name, cell)}: {cell!r} {fault}")
-
-    columns = {n: NumberColumn(table.columns[n], functools.partial(refuse, n)) for n in names}
-    marks = {mark for column in columns.values() for mark in column.marks}
-    has_commas = any("," in "".join(table.columns[name]) for name in names)
-    if not marks and not has_commas and table.separator != ";":
-        marks = {"."}
-    for name, column in columns.items():
-        if word := column.possible_zero:
-            warn(f"{table.where(name, word)}: {word!r} is taken as missing; if it means 0, write 0")
-    mark = decimal or (marks.pop() if len(marks) == 1 else None)
-    return {name: column.values(mark, decimal is not None) for name, column in columns.items()}
+        raise ValueError(f"{table.at(-1)}: it is the sum of the rows above; delete it")

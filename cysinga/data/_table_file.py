@@ -56,8 +56,9 @@ class _Row(NamedTuple):
 class Table:
     """The cells of each column, stripped, and the line that each row starts on.
 
-    `numbers` has the columns' values too, if the table is nothing but plain numbers.
+    `numbers` has the values too of columns that are plain numbers, where that came cheaply.
     `empty_lines` are those left out as blank that could be rows with every value missing.
+    `types` say what the columns of a DataFrame hold: numbers, text, categories or dates.
     """
 
     path: Path
@@ -67,15 +68,22 @@ class Table:
     header_line: int | None
     numbers: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     empty_lines: Sequence[int] = ()
+    types: dict[str, str] = field(default_factory=dict)
+    unit: str = "line"
 
     def find(self, name: str) -> str | None:
         """The column of that name, or else the only one that has it in other capitals."""
         ours = spelt_like(name, self.columns)
         return ours if ours in self.columns else None
 
+    def at(self, row: int) -> str:
+        return f"{self.path}, {self.unit} {self.lines[row]}"
+
     def where(self, name: str, cell: str) -> str:
-        line = self.lines[operator.indexOf(self.columns[name], cell)]
-        return f"{self.path}, line {line}, column {name!r}"
+        return f"{self.at(operator.indexOf(self.columns[name], cell))}, column {name!r}"
+
+    def is_all_numbers(self, name: str) -> bool:
+        return name in self.numbers and not np.isnan(self.numbers[name]).any()
 
 
 class _UncutColumn(Sequence[str]):
@@ -160,7 +168,7 @@ def read_table(
     top = rows[0]
     width = top.extent if has_header else max(row.extent for row in _of_usual_length(rows))
     names = [top.cells[0].removeprefix("# "), *top.cells[1:width]] if has_header else [""] * width
-    titles = _distinct_titles(f"{path}, line {top.line}", names)
+    titles = distinct_titles(f"{path}, line {top.line}", names)
     header_line = top.line if has_header else None
     below = lines[top.line - 1 + has_header :]
     while below and not below[-1]:
@@ -211,7 +219,7 @@ def _has_row_names(sample: Sequence[_Row], lines: Sequence[str]) -> bool:
     )
 
 
-def _distinct_titles(where: str, names: Sequence[str]) -> list[str]:
+def distinct_titles(where: str, names: Sequence[str]) -> list[str]:
     """A name that comes again gets ".1", ".2" and so on, as in pandas."""
     wanted = [name or numbered_name(place) for place, name in enumerate(names)]
     taken, seen = set(wanted), Counter[str]()

@@ -125,13 +125,16 @@ def test_an_export_of_an_overwritten_run_is_pointed_out(run):
 
 def test_a_class_that_is_never_found_is_named(run):
     Path("t.csv").write_text("dose,label\n" + ("1,usual\n2,usual\n" * 12 + "1,rare\n") * 10)
-    assert "recall is 0 for rare:" in run("train --data t.csv --epochs 10").err
+    assert (
+        "recall is 0 for 'rare': the model never predicts"
+        in run("train --data t.csv --epochs 10").err
+    )
 
 
 def test_what_is_filled_in_or_ignored_is_said(run):
     rows = (f"{n if n % 5 else ''},7,{n * 1.5}\n" for n in range(20))
     Path("t.csv").write_text("age,fee,y\n" + "".join(rows))
-    out = run("train --data t.csv --epochs 1 --validation 0").out
+    out = run("train mlp --data t.csv --epochs 1 --validation 0").out
     assert "missing: 4 numbers of age, for which the median" in out
     assert "constant, and so ignored: fee" in out
 

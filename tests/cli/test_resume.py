@@ -122,7 +122,7 @@ def test_other_settings_are_refused(houses, run, refusal, monkeypatch):
     stop_at_write(monkeypatch, 2, KeyboardInterrupt)
     assert main(["train", "--data", "houses.csv", "--epochs", "3", "--out", "run"]) == 130
     message = refusal("train --out run --resume --epochs 5 --lr 0.5 --patience 2")
-    assert "--epochs was 3 and is now 5; --lr was 0.002 and is now 0.5; --patience" in message
+    assert "--epochs was 3 and is now 5; --lr was 0.004 and is now 0.5; --patience" in message
     assert "MODEL was mlp and is now convnet" in refusal("train convnet --out run --resume")
 
     os.mkdir("elsewhere")
@@ -174,7 +174,7 @@ def test_a_run_goes_on_by_the_rules_that_it_began_with(run, monkeypatch):
     rows = (f"{n % 7},{'1' * (n % 2)},{'uvw'[n % 3]},{n % 5 + 0.5}\n" for n in range(60))
     Path("t.csv").write_text("a,box,kind,y\n" + "".join(rows))
     with monkeypatch.context() as earlier:
-        earlier.setattr("cysinga.data._table._is_ticked", lambda _: False)
+        earlier.setattr("cysinga.data._column_kinds._is_ticked", lambda _: False)
         run("train --data t.csv --epochs 3 --out whole")
         stop_at_write(earlier, 2, KeyboardInterrupt)
         assert main(["train", "--data", "t.csv", "--epochs", "3", "--out", "run"]) == 130

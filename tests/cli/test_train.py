@@ -185,7 +185,11 @@ def test_augmentation_is_used_and_seeded(photos, run):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        ("convnet --data houses.csv", 1, "convnet is for images, and the data are rows; try mlp"),
+        (
+            "convnet --data houses.csv",
+            1,
+            "convnet is for images, and the data are rows; try tabular",
+        ),
         ("houses.csv", 2, "data go after --data"),
         ("--data houses.csv --target prize", 1, "no column 'prize'"),
         ("--data houses.csv --augment flip", 1, "augmentation is for images"),

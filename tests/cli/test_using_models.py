@@ -72,9 +72,7 @@ def test_rows_get_numbers_in_the_targets_units(houses, run, refusal):
     assert "town: Ayr, Ely" in run("info run").out
     assert "--top is for classes" in refusal("predict run new.csv --top 2")
     Path("new.csv").write_text("town,area\nEly,100\nAyr,\nEly,80\n")
-    assert (
-        "'area' has no number, so its median stands in, in row 2" in run("predict run new.csv").err
-    )
+    assert "'area' has no value in row 2" in run("predict run new.csv").err
     Path("new.csv").write_text("town,acres\nEly,100\n")
     assert "no column 'area'" in refusal("predict run new.csv")
     assert "--overwrite" in refusal("export run")

@@ -196,7 +196,9 @@ def test_a_split_is_stratified_and_seeded():
 def test_load_names_what_it_cannot_place(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         data.load(tmp_path / "nowhere")
-    with pytest.raises(ValueError, match="expected a folder of images by class, a CSV table"):
+    with pytest.raises(
+        ValueError, match="expected a folder of images by class, a CSV or Parquet table"
+    ):
         data.load(tmp_path)
     (tmp_path / "a.txt").write_text("some text")
     assert data.load(tmp_path, window=4, target=None).train[0].shape == (2, 4)

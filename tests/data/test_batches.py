@@ -136,7 +136,7 @@ def test_prefetching_passes_on_an_error_after_the_items_before_it():
         ((4, 3, 5, 5), (3,), "a row for each sample"),
         ((4, 25), (4,), "augmentation needs"),
         ((4, 8, 8, 3), (4,), "augmentation needs"),
-        ((4, 3, 5, 5), (4, 5, 5), "would not move"),
+        ((4, 3, 5, 5), (4, 6, 5), "would not move"),
     ],
 )
 def test_mistakes_are_named(x, y, message):

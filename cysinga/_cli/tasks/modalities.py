@@ -15,6 +15,7 @@ from cysinga._cli.saved import Saved, Shape
 from cysinga._model import Model
 from cysinga.data import _array_files
 from cysinga.data._arrays import _side
+from cysinga.data._dates import FORMATS
 from cysinga.data._images import has_image_name, image_files
 from cysinga.data._paths import existing, warn
 from cysinga.data._preprocessing import Preprocessing, warn_of_other_range
@@ -28,6 +29,10 @@ AUGMENTATIONS: dict[str, Callable[[int], tuple[str, Any]]] = {
     "crop": lambda side: ("pad_crop", max(side // 16, 1)),
     "zoom": lambda side: ("scale_crop", 0.5),
     "cutout": lambda side: ("cutout", max(side // 4, 1)),
+    "rotate": lambda side: ("rotate", 15),
+    "color": lambda side: ("color_jitter", 0.3),
+    "mixup": lambda side: ("mixup", 0.2),
+    "cutmix": lambda side: ("cutmix", 1.0),
 }
 _IMAGE_CHUNK, _DEFAULT_WINDOW = 256, 64
 
@@ -153,13 +158,16 @@ class Modality:
 class Table(Modality):
     """Rows whose columns the model knows by name."""
 
+    recipe = "tabular"
     is_encoded_by_split = True
 
     def notes(self, x: Rows, preprocessing: Preprocessing) -> Iterator[str]:
-        names, gaps = np.array(cast(data.Columns, preprocessing).names), np.isnan(x).sum(0)
+        columns = cast(data.Columns, preprocessing)
+        names, gaps = np.array(columns.names), np.isnan(x).sum(0)
         if gaps.any():
             where = console.listed(names[gaps > 0].tolist())
-            yield f"missing: {gaps.sum():,} numbers of {where}, for which the median stands in"
+            filled = ", for which the median stands in" * columns._one_hot
+            yield f"missing: {gaps.sum():,} numbers of {where}{filled}"
         if (scale := preprocessing.scale) is not None and not scale.all():
             yield f"constant, and so ignored: {console.listed(names[scale == 0].tolist())}"
 
@@ -178,8 +186,11 @@ class Table(Modality):
 
     def facts(self, saved: Saved) -> Iterator[tuple[str, str]]:
         columns = cast(data.Columns, saved.expects)
-        for name, known in zip(columns.names, columns.categories, strict=True):
-            yield "column", f"{name}: {'a number' if known is None else console.listed(known)}"
+        for name, known, form in zip(
+            columns.names, columns.categories, columns.formats, strict=True
+        ):
+            kind = "a date" if form in FORMATS else "a number"
+            yield "column", f"{name}: {kind if known is None else console.listed(known)}"
         yield "target", str(columns.target)
 
     def example(self, saved: Saved, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
@@ -191,6 +202,7 @@ class Table(Modality):
                 rows[:, place] = rng.integers(0, len(categories), len(rows))
         # float32 cannot tell apart numbers that are far from 0 for their spread, such as times.
         is_coarse = scale is not None and (abs(fill * scale) > 1000).any()
+        is_coarse = is_coarse or any(form in FORMATS for form in columns.formats)
         return rows.astype(np.float64 if is_coarse else np.float32)
 
     def _read_table(self, name: str, saved: Saved, reading: Mapping[str, Any]) -> Array:
@@ -200,7 +212,8 @@ class Table(Modality):
         for column, known, values in zip(columns.names, columns.categories, rows.T, strict=True):
             if (gaps := np.flatnonzero(np.isnan(values) if known is None else values < 0)).size:
                 where = console.listed([str(row + 1) for row in gaps], most=5)
-                lack = "number, so its median stands in," if known is None else "known category"
+                number = "number, so its median stands in," if columns._one_hot else "value"
+                lack = number if known is None else "known category"
                 warn(f"{name}: the column {column!r} has no {lack} in row {where}")
         return rows
 

@@ -9,9 +9,10 @@ import numpy as np
 from cysinga import data, loss, metric
 from cysinga._cli import console, options, pictures
 from cysinga._cli.saved import Saved
-from cysinga._cli.scores import BY_CLASS, probabilities
 from cysinga._cli.tasks.modalities import Array, Inputs, Modality
 from cysinga._model import Model
+from cysinga._model.report import Report, of_classes, of_numbers
+from cysinga._model.scores import BY_CLASS, probabilities
 from cysinga.data._dataset import Part, target_scaling
 from cysinga.data._numbers import is_number
 from cysinga.data._paths import warn
@@ -19,7 +20,7 @@ from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
 from cysinga.onnx._model import ImportedModel
 
-_CHUNK = 1024  # samples
+_CHUNK, _BATCH = 1024, 32  # samples
 _Column = tuple[str, Sequence[str], bool]  # its heading, its cells, and whether they are numbers
 
 
@@ -60,9 +61,9 @@ class Target(Protocol):
     def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any] | None:
         """The name of a file, and a Figure of the net's answers against the true ones."""
 
-    def review(self, net: Model, validation: Part) -> None:
-        """Warn of what the metrics would hide."""
-        return
+    def report(self, net: Model, part: Part) -> Report | None:
+        """What the metrics would hide, where there is such a thing."""
+        return None
 
     def predict(self, saved: Saved, modality: Modality, given: Namespace) -> None:
         """Print a table with a row for each input."""
@@ -127,6 +128,11 @@ class Numbers(Target):
         (x, y), column = part, getattr(net.preprocessing, "target", None)
         return "predictions.png", pictures.scatter(np.asarray(y), net.predict(x), column, role)
 
+    def report(self, net: Model, part: Part) -> Report | None:
+        if net._classifies():  # as for tags
+            return None
+        return of_numbers(net.predict(part[0], batch_size=_BATCH), np.asarray(part[1]))
+
     def _answers(self, saved: Saved, outputs: Array, given: Namespace) -> Iterator[_Column]:
         name = getattr(saved.expects, "target", None) or "output"
         for place, column in enumerate(outputs.T):
@@ -158,13 +164,11 @@ class Classes(Target):
         names = [self._labels.get(name, name) for name in net.class_names or ()]
         return "confusion.png", pictures.confusion(np.ravel(y), _labels_of(net, x), names, role)
 
-    def review(self, net: Model, validation: Part) -> None:
-        (x, y), names = validation, net.class_names or ()
-        if missed := [names[label] for label in np.setdiff1d(y, y[_labels_of(net, x) == y])]:
-            warn(
-                f"whatever the accuracy, the recall is 0 for {console.listed(missed)}: the model "
-                "finds none of their validation samples"
-            )
+    def report(self, net: Model, part: Part) -> Report | None:
+        outputs, labels = net.predict(part[0], batch_size=_BATCH), np.asarray(part[1])
+        if labels.ndim != 1 or outputs.ndim != 2:
+            return None
+        return of_classes(probabilities(outputs, net), labels, net.class_names)
 
     def _answers(self, saved: Saved, outputs: Array, given: Namespace) -> Iterator[_Column]:
         if given.top and saved.expects is not None and saved.expects._scales_targets:
@@ -196,7 +200,7 @@ class NextToken(Classes):
     def describe(self, class_names: Sequence[str], column: str | None) -> str:
         return f", of which there are {len(class_names):,} different ones"
 
-    def review(self, net: Model, validation: Part) -> None:
+    def report(self, net: Model, part: Part) -> None:
         """A rare token is seldom the likeliest, and is drawn all the same."""
 
     def checked_loss(self, criterion: Any) -> Any:
@@ -227,10 +231,17 @@ class NextToken(Classes):
         console.prose(vocabulary.decode(ids))
 
 
+def show_report(report: Report, *, warns_only: bool = False) -> None:
+    if not warns_only:
+        console.say(f"\n{report!r}\n")
+    if problem := report._warning("--class-weight balanced"):
+        warn(problem)
+
+
 def _labels_of(net: Model, x: Rows) -> Array:
     # In chunks, as the scores of a whole text would be a great many.
     chunks = (x[start : start + _CHUNK] for start in range(0, len(x), _CHUNK))
-    return np.concatenate([net.predict(c, batch_size=32).argmax(-1) for c in chunks], None)
+    return np.concatenate([net.predict(c, batch_size=_BATCH).argmax(-1) for c in chunks], None)
 
 
 def _outputs(saved: Saved, inputs: Inputs, given: Namespace) -> Array:

@@ -14,7 +14,7 @@ from cysinga._cli.saved import Saved, Shape
 from cysinga._cli.tasks.modalities import Inputs, Modality, Text
 from cysinga._cli.tasks.targets import NextToken
 from cysinga._model import Model
-from cysinga.data import Tokenizer, _table
+from cysinga.data import Tokenizer, _column_kinds
 from cysinga.data._dataset import Part
 from cysinga.data._labelled_texts import open_table, read_texts, text_files
 from cysinga.data._load import TABLE_ENDINGS
@@ -34,7 +34,7 @@ class Texts(Modality):
 
     def cells(self, name: str, saved: Saved, reading: Mapping[str, Any], column: str) -> list[str]:
         table = open_table(name, cast(Tokenizer, saved.expects), **reading)
-        return list(table.columns[_table._require(table, [column])[0]])
+        return list(table.columns[_column_kinds.require(table, [column])[0]])
 
     def fine_tuning_arguments(self, trained: Preprocessing, new: Any, x: Rows) -> dict[str, Any]:
         return {"columns": new.columns, "target": new.target}

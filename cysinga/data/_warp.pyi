@@ -1,0 +1,6 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def warped(images: NDArray[Any], matrices: NDArray[Any]) -> NDArray[Any]: ...
+def warped_masks(masks: NDArray[Any], matrices: NDArray[Any], fill: float) -> NDArray[Any]: ...
