@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cysinga._backends.settings import set_default_threads
 from cysinga._core import host_device
 from cysinga._engine.function import enable_grad
+from cysinga._model.frames import target_name
 from cysinga._model.sample_weights import ClassWeight, checked_weights, weights_of_classes
 from cysinga._model.scores import probabilities
 from cysinga._ops import random
@@ -84,14 +85,25 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             return np.ones(len(y))
         return checked_weights("fit", "sample_weight", sample_weight, (len(y),))
 
-    def _fit(self, X: Any, y: NDArray[Any], weights: NDArray[Any], names: list[str] | None) -> Any:
+    def _fit(
+        self,
+        X: Any,
+        y: NDArray[Any],
+        weights: NDArray[Any],
+        names: list[str] | None,
+        target: object,
+    ) -> Any:
         """Returns the rows, as the model takes them."""
+        self.__dict__.pop("model_", None)  # so that a failure leaves it unfitted
         if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
             set_default_threads(int(limit))  # as joblib asks of its workers
         if is_frame(X):
             validate_data(self, X, skip_check_array=True)
             table = frame_table(X)
-            found, self._table_names = dataset_of_inputs(table, y, names, None), list(table.columns)
+            found, self._table_names = (
+                dataset_of_inputs(table, y, names, target_name(table, target)),
+                list(table.columns),
+            )
         else:
             self._table_names = []
             found = dataset_of_numbers(self._array(X, reset=True), y, names)
@@ -174,13 +186,19 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
-        self.members, self.hidden, self.dropout = members, hidden, dropout
-        self.max_epochs, self.random_state, self.verbose = max_epochs, random_state, verbose
+        super().__init__(
+            members=members,
+            hidden=hidden,
+            dropout=dropout,
+            max_epochs=max_epochs,
+            random_state=random_state,
+            verbose=verbose,
+        )
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """`y` has a class of any type for each sample."""
-        y = column_or_1d(_targets(self, y, None), warn=True)
+        name, y = getattr(y, "name", None), column_or_1d(_targets(self, y, None), warn=True)
         check_classification_targets(y)
         weights = self._weights(X, y, sample_weight)
         classes, labels = np.unique(y, return_inverse=True)
@@ -197,7 +215,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
                 ]
             )
         names = list(map(str, classes.tolist()))
-        x, self.classes_ = self._fit(X, labels.astype(np.int64), weights, names), classes
+        x, self.classes_ = self._fit(X, labels.astype(np.int64), weights, names, name), classes
         some = slice(None, None, len(x) // _CHECKED_ROWS + 1)
         wanted = np.unique(labels[some][weights[some] > 0])
         if never := np.setdiff1d(wanted, self._outputs_of(x[some]).argmax(1)).tolist():
@@ -252,20 +270,14 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """`y` is (samples,) or (samples, outputs), and `predict` gives the same form."""
-        y = _targets(self, y, np.float64)
-        weights, self._target_shape = self._weights(X, y, sample_weight), y.shape[1:]
-        y = y.reshape(len(y), -1)
-        # The model's float32 would lose the digits of targets that are far from 0 for their spread.
-        counted = y[weights > 0]
-        is_far = np.abs(counted).min(0) > 100 * np.ptp(counted, axis=0)
-        self._offset = np.where(is_far, counted.min(0), 0)
-        self._fit(X, y - self._offset, weights, None)
+        name, y = getattr(y, "name", None), _targets(self, y, np.float64)
+        self._fit(X, y.reshape(len(y), -1), self._weights(X, y, sample_weight), None, name)
+        self._target_shape = y.shape[1:]
         return self
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         """The expected target of each sample."""
-        outputs: NDArray[np.float64] = self._outputs(X) + self._offset
-        return outputs.reshape(-1, *self._target_shape)
+        return self._outputs(X).astype(np.float64).reshape(-1, *self._target_shape)
 
 
 def _targets(estimator: _Estimator, y: Any, dtype: Any) -> Any:

@@ -23,9 +23,9 @@ from cysinga._model.frames import from_frame
 from cysinga._model.history import History
 from cysinga._model.objective import Criterion, Means, Metrics, Objective, Totals
 from cysinga._model.outputs import as_arrays, concatenated
-from cysinga._model.report import Report, of_classes, of_numbers
+from cysinga._model.report import Report, report_on
 from cysinga._model.sample_weights import ClassWeight, weighted
-from cysinga._model.scores import BY_CLASS, ScoreKind, kind_trained_by, probabilities
+from cysinga._model.scores import BY_CLASS, ScoreKind, kind_trained_by
 from cysinga._model.state import TrainState
 from cysinga._model.summary import layer_rows, output_shapes
 from cysinga._model.trainer import Trainer
@@ -363,26 +363,13 @@ class Model(Layer):
             rmse  0.5774           0.8165
             r2    0.5000           0.0000
         """
-        found = self._report(*from_frame(self, "report", x, y, labelled=True), batch_size)
+        x, y = from_frame(self, "report", x, y, labelled=True)
+        if y is None:
+            raise TypeError("report: give y too")
+        found = report_on(self, self.predict(x, batch_size=batch_size), np.asarray(y))
         if problem := found._warning('class_weight="balanced"'):
             warn(f"report: {problem}")
         return found
-
-    def _report(self, x: Any, y: Any, batch_size: int = 128) -> Report:
-        if y is None:
-            raise TypeError("report: give y too")
-        outputs, targets = self.predict(x, batch_size=batch_size), np.asarray(y)
-        if not isinstance(outputs, np.ndarray) or (self._classifies() and outputs.ndim != 2):
-            raise ValueError("report: the model must give one row of outputs for each sample")
-        if not self._classifies():
-            return of_numbers(outputs, targets)
-        if targets.dtype.kind in "OUT" and self.class_names:
-            places = {name: label for label, name in enumerate(self.class_names)}
-            targets = np.array([places.get(name, -1) for name in targets.tolist()])
-        if targets.shape == outputs.shape:
-            is_one_hot = outputs.shape[1] > 1 and np.allclose(targets.sum(1), 1)
-            targets = targets.argmax(1) if is_one_hot else np.squeeze(targets)
-        return of_classes(probabilities(outputs, self), targets, self.class_names)
 
     def _classifies(self) -> bool:
         criterion = self._objective and self._objective.loss

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga import metric, tensor
+from cysinga._model.scores import probabilities
 from cysinga._utils.tables import html_table, text_table
 from cysinga.data._paths import listed
 
@@ -83,6 +84,20 @@ def _shown(value: float) -> str:
         if value == 0 or 0.01 <= abs(value) < 1000
         else f"{value:.6g}"
     )
+
+
+def report_on(model: Any, outputs: Any, targets: NDArray[Any]) -> Report:
+    if not isinstance(outputs, np.ndarray) or (model._classifies() and outputs.ndim != 2):
+        raise ValueError("report: the model must give one row of outputs for each sample")
+    if not model._classifies():
+        return of_numbers(outputs, targets)
+    if targets.dtype.kind in "OUT" and model.class_names:
+        places = {name: label for label, name in enumerate(model.class_names)}
+        targets = np.array([places.get(name, -1) for name in targets.tolist()])
+    if targets.shape == outputs.shape:
+        is_one_hot = outputs.shape[1] > 1 and np.allclose(targets.sum(1), 1)
+        targets = targets.argmax(1) if is_one_hot else np.squeeze(targets)
+    return of_classes(probabilities(outputs, model), targets, model.class_names)
 
 
 def of_numbers(outputs: NDArray[Any], targets: NDArray[Any]) -> Report:

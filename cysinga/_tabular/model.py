@@ -62,6 +62,10 @@ class Tabular(Model):
             defaults["epochs"], defaults["batch_size"] = default_length(max(shape[0], 1))
         return super().fit(x, y, **defaults | options)
 
+    def _in_target_units(self, outputs: Any) -> Any:
+        is_far = self.preprocessing is not None and self.preprocessing._has_far_targets
+        return super()._in_target_units(outputs.as_type(tensor.float64) if is_far else outputs)
+
     def _before_fit(self, state: TrainState) -> None:
         if not isinstance(state.training, Samples):
             return
@@ -177,6 +181,8 @@ def tabular(
         raise TypeError(
             f"tabular: expected a Dataset, such as data.load gives, not a {type(dataset).__name__}"
         )
+    if not isinstance(hidden, Sequence):
+        raise TypeError(f"tabular: hidden must be a list of sizes, not {hidden!r}")
     x, y = map(np.asarray, dataset.train)
     if x.ndim != 2 or y.ndim != (1 if dataset.class_names else 2):
         raise ValueError(

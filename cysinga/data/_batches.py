@@ -46,7 +46,7 @@ class Batches:
         color_jitter: Change saturation, contrast and brightness, each by up to this fraction.
         cutout: Fill a square of this side, about a random pixel, with the data's mean colour.
         mixup: Blend each sample and its target with another of the batch. Its own share is drawn
-            from Beta(mixup, mixup). Class indices become probabilities, of (batch, classes).
+            from Beta(mixup, mixup). Class indices become probabilities, up to the largest one.
         cutmix: Likewise, but paste in a box of the other. With both, each batch gets one.
         mask_fill: What comes into a mask from outside, such as the loss's `ignore_index`.
         prefetch: How many batches a thread makes ahead. With 0 there is no thread.

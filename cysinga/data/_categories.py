@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cysinga.data._numbers import is_number
 from cysinga.data._paths import listed, plain, warn
 from cysinga.data._table_file import Table
 
@@ -39,11 +38,6 @@ def respelt(table: Table, name: str) -> dict[str, str]:
     if odd := next((cell for cell, ours in spellings.items() if ours not in (cell, "")), None):
         warn(f"{table.where(name, odd)}: {odd!r} is taken as a spelling of {spellings[odd]!r}")
     return spellings
-
-
-def could_be_numbers(known: Sequence[str]) -> bool:
-    """Whether a reader might give these categories, or some of them, as numbers."""
-    return any(map(is_number, known)) or all(_spelling(each) in _ANSWERS for each in known if each)
 
 
 def codes_among(cells: Sequence[str], known: Sequence[str]) -> dict[str, int]:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from cysinga.data._categories import (
     category,
+    codes_among,
     codes_of,
-    could_be_numbers,
     respelt,
     warn_of_numeric_text,
 )
@@ -47,7 +47,10 @@ def kinds_of(columns: Columns) -> Kinds:
 def require(table: Table, names: Collection[str]) -> list[str]:
     """The table's own spelling of the names."""
     found = {name: table.find(name) for name in ([names] if isinstance(names, str) else names)}
-    if absent := [name for name, ours in found.items() if ours is None]:
+    taken = Counter(found.values())  # as when 'a' would stand in for 'A' too
+    if absent := [
+        name for name, ours in found.items() if not ours or (ours != name and taken[ours] > 1)
+    ]:
         place = f", line {table.header_line}" if table.header_line else ""
         raise ValueError(
             f"{table.path}{place}: there is no column {listed(absent)}; "
@@ -123,8 +126,10 @@ def inputs_of(
     if not categories:
         has_text = any(is_free_text(it, 2) for name, it in table.columns.items() if name != target)
         raise (FreeTextError if has_text else ValueError)(
-            f"{table.path}: besides the target {target!r} it has no column to learn from"
-            + f", with {table.separator!r} as the separator" * (table.unit == "line")
+            f"{table.path}: {f'besides the target {target!r} ' if target else ''}it has no column "
+            "to learn from"
+            + f", with {table.separator!r} as the separator"
+            * (table.unit == "line")
         )
     return categories
 
@@ -218,7 +223,18 @@ def encoded(table: Table, categories: Kinds, decimal: str | None) -> NDArray[np.
 def _require_same_type(table: Table, name: str, kind: list[str] | str | None) -> None:
     found = table.types.get(name)
     if isinstance(kind, list):
-        trained, has_changed = "categories", found == "numbers" and not could_be_numbers(kind)
+        # A new number or date among such categories is just one that training has not seen.
+        is_alike = (
+            any(map(is_number, kind))
+            if found == "numbers"
+            else found == "dates" and kind[-1][:1].isdigit()
+        )
+        is_retyped = found in ("numbers", "dates", "booleans") and not is_alike
+        codes = codes_among(table.columns[name], kind) if is_retyped else {}
+        trained, has_changed = (
+            "categories",
+            is_retyped and all(code < 0 for cell, code in codes.items() if cell),
+        )
     elif kind in (None, TEXT):
         is_retyped = found == "text" and kind is None and is_plain(table.columns[name])
         trained, has_changed = "numbers", is_retyped or found == "dates"

@@ -1,5 +1,6 @@
 """DataFrames and Parquet files as tables, so that the rules for CSV files hold for them too."""
 
+import math
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -21,7 +22,7 @@ def is_frame(value: object) -> bool:
         return False
     import narwhals.stable.v2 as nw
 
-    return isinstance(nw.from_native(value, pass_through=True), nw.DataFrame)
+    return nw.dependencies.is_into_dataframe(value)
 
 
 class _Cells(Sequence[str]):
@@ -44,13 +45,15 @@ class _Cells(Sequence[str]):
         return self._write()
 
 
-def _text(value: object) -> str:
+def as_cell(value: object) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
     return unicodedata.normalize("NFC", str(value)).strip()
 
 
 def _written(column: Any) -> list[str]:
     pairs = zip(column.to_list(), column.is_null().to_list(), strict=True)
-    return ["" if is_null or value != value else _text(value) for value, is_null in pairs]
+    return ["" if is_null else as_cell(value) for value, is_null in pairs]
 
 
 def _numbers(column: Any) -> NDArray[np.float64]:
@@ -63,14 +66,22 @@ def _numbers(column: Any) -> NDArray[np.float64]:
     return values
 
 
+def _as_pandas_writes_it(frame: Any) -> Any:
+    """Arrow has pandas's index as its last columns. One with a name goes first, and others go."""
+    noted = getattr(getattr(frame.to_native(), "schema", None), "pandas_metadata", None) or {}
+    index = [name for name in noted.get("index_columns", ()) if name in frame.columns]
+    named = [name for name in index if not name.startswith("__index_level_")]
+    return frame.select(named + [it for it in frame.columns if it not in index]) if index else frame
+
+
 def frame_table(native: Any, source: str | Path = "DataFrame") -> Table:
     import narwhals.stable.v2 as nw
 
-    frame = nw.from_native(native, eager_only=True)
+    frame = _as_pandas_writes_it(nw.from_native(native, eager_only=True))
     if not len(frame) or not frame.columns:
         raise ValueError(f"{source}: it is empty")
     table = Table(Path(source), ",", {}, range(1, len(frame) + 1), 0, unit="row")
-    names = distinct_titles(str(source), list(map(_text, frame.columns)))
+    names = distinct_titles(str(source), list(map(as_cell, frame.columns)))
     for name, column in zip(names, frame.iter_columns(), strict=True):
         dtype = column.dtype
         if dtype == nw.Duration:
@@ -82,8 +93,10 @@ def frame_table(native: Any, source: str | Path = "DataFrame") -> Table:
             table.types[name], table.numbers[name] = "numbers", _numbers(column)
         elif dtype in (nw.Categorical, nw.Enum):
             table.types[name] = "categories"
-        elif dtype in (nw.Date, nw.Datetime, nw.String):
-            table.types[name] = "text" if dtype == nw.String else "dates"
+        elif dtype in (nw.Date, nw.Datetime):
+            table.types[name] = "dates"
+        elif dtype in (nw.String, nw.Boolean):
+            table.types[name] = "text" if dtype == nw.String else "booleans"
     return table
 
 
@@ -93,6 +106,4 @@ def read_parquet(path: Path) -> Table:
         found = parquet.read_table(path)
     except (OSError, ValueError, NotImplementedError) as error:
         raise ValueError(f"{path}: it does not read as Parquet: {error}") from None
-    # pandas keeps its index in such columns.
-    kept = [name for name in found.column_names if not name.startswith("__index_level_")]
-    return frame_table(found.select(kept), path)
+    return frame_table(found, path)

@@ -54,6 +54,7 @@ class Preprocessing(Configurable):
     _interpolation: str = "bilinear"
     _bit_depth: int | None = None
     _crop_rounding: str = "nearest"
+    _has_far_targets: bool = False
 
     def __init__(
         self,
@@ -93,6 +94,9 @@ class Preprocessing(Configurable):
         )
         if self.target_scale is not None and not self.target_scale.all():
             raise ValueError("Preprocessing: target_scale must not be zero")
+        if self.target_mean is not None and self.target_scale is not None:
+            spreads_from_0 = np.abs(self.target_mean).max() * np.abs(self.target_scale).max()
+            self._has_far_targets = bool(spreads_from_0 > 1000)  # float32 would blur them
 
     @property
     def resize(self) -> tuple[int, int] | None:

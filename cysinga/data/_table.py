@@ -88,6 +88,7 @@ def load_csv(
         <Columns: area, town (2 categories); target price>
     """
     check_task(task)
+    target = str(target) if isinstance(target, int) and is_frame(path) else target
     if not isinstance(target, str | None):
         raise TypeError(
             f"load_csv: target is a name, such as 'price' or 'column 1', not {target!r}"

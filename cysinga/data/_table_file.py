@@ -58,7 +58,7 @@ class Table:
 
     `numbers` has the values too of columns that are plain numbers, where that came cheaply.
     `empty_lines` are those left out as blank that could be rows with every value missing.
-    `types` say what the columns of a DataFrame hold: numbers, text, categories or dates.
+    `types` say what the columns of a DataFrame hold: numbers, text, categories and so on.
     """
 
     path: Path

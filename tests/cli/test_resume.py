@@ -123,7 +123,7 @@ def test_other_settings_are_refused(houses, run, refusal, monkeypatch):
     assert main(["train", "--data", "houses.csv", "--epochs", "3", "--out", "run"]) == 130
     message = refusal("train --out run --resume --epochs 5 --lr 0.5 --patience 2")
     assert "--epochs was 3 and is now 5; --lr was 0.004 and is now 0.5; --patience" in message
-    assert "MODEL was mlp and is now convnet" in refusal("train convnet --out run --resume")
+    assert "MODEL was tabular and is now convnet" in refusal("train convnet --out run --resume")
 
     os.mkdir("elsewhere")
     shutil.move("houses.csv", "elsewhere")

@@ -96,7 +96,9 @@ def test_outliers_and_large_offsets(rng):
     signal = rng.normal(size=300)
     X = np.column_stack([1.7e9 + signal, np.where(np.arange(300) % 100, rng.random(300), 1e300)])
     y = 5e9 + 3 * signal
-    assert Regressor(**SMALL).fit(X, y).score(X, y) > 0.95
+    fitted = Regressor(**SMALL).fit(X, y)
+    assert fitted.score(X, y) > 0.95
+    assert_allclose(fitted.model_.predict(X)[:, 0], fitted.predict(X), 0, 1e-3)
 
 
 def test_fitting_leaves_the_programs_random_numbers(rng):

@@ -59,6 +59,9 @@ def test_columns_are_found_by_name(shop, tmp_path):
         (lambda it: it.assign(stock="many"), "column 'stock': 'many' is not a number"),
         (lambda it: it.assign(stock=it.day), "'stock' holds dates"),
         (lambda it: it.assign(town=it.stock), "'town' holds numbers"),
+        (lambda it: it.assign(town=it.day), "'town' holds dates"),
+        (lambda it: it.assign(town=it.open), "'town' holds booleans"),
+        (lambda it: it.assign(open=it.price), "'open' holds numbers"),
         (lambda it: it.assign(day=it.stock), "'day' holds numbers"),
         (lambda it: it.assign(day="soon"), "column 'day': 'soon' is not a date"),
         (lambda it: it.assign(price=np.inf), "row 1, column 'price': it is infinite"),
@@ -173,3 +176,57 @@ def test_a_damaged_parquet_file_is_named(shop, tmp_path):
     Path(file).write_bytes(file.read_bytes()[:-20])
     with pytest.raises(ValueError, match=r"shop\.parquet: it does not read as Parquet"):
         data.load(file)
+
+
+def test_bare_numbers_as_classes(shop):
+    shop = shop.assign(level=np.arange(400) % 3 + 1)
+    net, some = trained(shop), shop[shop.level < 3]
+    assert net.evaluate(shop, shop.level.to_numpy()) == net.evaluate(
+        shop, shop.level.to_numpy() - 1
+    )
+    assert net.evaluate(shop, shop[["level"]]) == net.evaluate(shop)
+    with pytest.warns(data.DataWarning, match="taken as indices"):
+        net.evaluate(some, some.level.to_numpy())
+
+
+def test_booleans_as_classes(shop):
+    net = trained(shop := shop.assign(level=shop.level == "low"))
+    assert net.evaluate(shop, shop.level.to_numpy()) == net.evaluate(shop)
+
+
+def test_other_names_are_not_taken_silently(shop):
+    frame = shop[["price", "stock"]]
+    with pytest.raises(ValueError, match="no column 'price'"):
+        trained(shop[["price", "stock", "sales", "level"]]).predict(frame.add_prefix("x_"))
+    net = cs.FeedForwardNet([layer.Linear(2)]).compile(opt.Adam(), loss.SoftmaxCrossEntropy())
+    net.fit(frame, shop.level, verbose=False)
+    assert net.class_names == ["high", "low"]
+    with pytest.warns(data.DataWarning, match="taken in order as 'price', 'stock'"):
+        net.predict(frame.add_prefix("x_"))
+
+
+def test_a_target_that_is_computed_from_a_column_leaves_it_in(shop):
+    net = zoo.mlp(1).compile(opt.Adam(), loss.MSE())
+    net.fit(shop[["price", "town"]], shop.price * 2, verbose=False)
+    assert net.preprocessing.names == ("price", "town")
+
+
+def test_a_missing_target_is_refused(shop):
+    with pytest.raises(ValueError, match="row 3: it has no target"):
+        trained(shop, "sales").evaluate(shop.assign(sales=shop.sales.where(shop.index != 2)))
+
+
+def test_frames_that_numpy_makes_numbers_of_stay_arrays():
+    net, y = (
+        cs.FeedForwardNet([layer.Linear(2, 1)]).compile(opt.Adam(), loss.MSE()),
+        np.ones((3, 1)),
+    )
+    net.fit(pd.DataFrame({"a": pd.Categorical([1, 2, 3]), "b": [0.5, 1, 2]}), y, verbose=False)
+    net.fit(pd.DataFrame(np.ones((3, 2)), columns=["a", "a"]), y, verbose=False)
+    assert net.preprocessing is None
+
+
+def test_a_named_index_in_parquet_comes_first(shop, tmp_path):
+    shop.set_index("day").to_parquet(tmp_path / "shop.parquet")
+    columns = data.load(tmp_path / "shop.parquet").preprocessing
+    assert (columns.names[0], columns.target) == ("day", "level")

@@ -202,8 +202,8 @@ class Table(Modality):
                 rows[:, place] = rng.integers(0, len(categories), len(rows))
         # float32 cannot tell apart numbers that are far from 0 for their spread, such as times.
         is_coarse = scale is not None and (abs(fill * scale) > 1000).any()
-        is_coarse = is_coarse or any(form in FORMATS for form in columns.formats)
-        return rows.astype(np.float64 if is_coarse else np.float32)
+        has_dates = any(form in FORMATS for form in columns.formats)
+        return rows.astype(np.float64 if is_coarse or has_dates else np.float32)
 
     def _read_table(self, name: str, saved: Saved, reading: Mapping[str, Any]) -> Array:
         """It warns of missing values: an answer for such a row looks like any other."""
