@@ -32,6 +32,8 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/products.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/training.py --others
+	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/sprintnet.py
 	$(BIN)/python benchmarks/tensors.py
 	$(BIN)/python benchmarks/operations.py
 	$(BIN)/python benchmarks/examples.py

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cysinga import layer
+import numpy as np
+
+from cysinga import layer, tensor
 from cysinga._io.config import Configurable, saveable
 from cysinga._model import FeedForwardNet
 from cysinga._pretrained.language import LanguageModel
@@ -13,7 +15,9 @@ from cysinga._pretrained.model import Pretrained
 from cysinga._tabular.model import Tabular, tabular
 from cysinga._utils import validate
 from cysinga.initializer import Constant, Gaussian
+from cysinga.layer._composed import composed
 from cysinga.layer._parameter import Spec
+from cysinga.tensor import Tensor
 
 __all__ = [
     "LanguageModel",
@@ -26,10 +30,12 @@ __all__ = [
     "quicknet",
     "resnet18",
     "resnet50",
+    "sprintnet",
     "tabular",
     "vgg",
 ]
 
+_SPRINTNET_WIDTHS = 48, 192, 256
 # The convolutions in each of VGG's five stages, by depth.
 _VGG_STAGES = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
 
@@ -149,6 +155,74 @@ def quicknet(num_classes: int = 10, *, in_channels: int = 3) -> FeedForwardNet:
         layer.Linear(num_classes),
     ]
     return FeedForwardNet(layers).build((1, in_channels, 8, 8))
+
+
+def sprintnet(
+    num_classes: int = 10, *, in_channels: int = 3, mirror: bool = True
+) -> FeedForwardNet:
+    """The quickest way to high accuracy on small images, after Keller Jordan's airbench (2024).
+
+    A frozen layer whitens each 2 x 2 patch, and six 3 x 3 convolutions start as the identity. It
+    takes (N, in_channels, H, W) standardized images, and is meant for `opt.Muon`.
+
+    Args:
+        mirror: Whether, in evaluation mode, it averages over each image and its mirror image. That
+            suits only a net that is trained on both.
+
+    Example:
+        >>> net, x = zoo.sprintnet().eval(), tensor.randn((2, 3, 32, 32))
+        >>> np.allclose(net.predict(x), net.predict(x[..., ::-1]), atol=1e-5)
+        True
+    """
+    layers = _whitening(validate.integer("sprintnet", "in_channels", in_channels))
+    channels = layers[0].out_channels
+    for width in _SPRINTNET_WIDTHS:
+        for pooling in ([layer.MaxPool2d(2, ceil_mode=True)], []):
+            norm: Any = layer.BatchNorm2d(width)
+            norm.weight.requires_grad = False
+            layers += [_identity_convolution(channels, width), *pooling, norm, layer.GELU()]
+            channels = width
+    body: layer.Layer = FeedForwardNet([*layers, layer.AdaptiveMaxPool2d(1), layer.Flatten()])
+    body = _MirrorAverage(body=body) if validate.flag("sprintnet", "mirror", mirror) else body
+    small = Spec(initializer=Gaussian(0, 0.01))
+    return FeedForwardNet(
+        [body, layer.Linear(channels, num_classes, bias=False, weight_spec=small)]
+    )
+
+
+def _whitening(channels: int) -> list[Any]:
+    """Cosines are close to the principal axes of photos' patches, and need no data. A norm then
+    evens out their variances. Each comes with both signs, so that the activation loses nothing."""
+
+    def cosines(count: int) -> Any:
+        waves = np.cos(np.pi * np.outer(np.arange(count), np.arange(count) + 0.5) / count)
+        return waves / np.linalg.norm(waves, axis=1, keepdims=True)
+
+    filters = np.kron(cosines(channels), np.kron(cosines(2), cosines(2))).reshape(
+        -1, channels, 2, 2
+    )
+    convolution = layer.Conv2d(channels, 2 * len(filters), 2, bias=False)
+    convolution.weight.set_value(np.concatenate([filters, -filters]))
+    norm = layer.BatchNorm2d(2 * len(filters), eps=5e-4, affine=False)
+    return [convolution.freeze(), norm, layer.GELU()]
+
+
+def _identity_convolution(channels: int, width: int) -> layer.Conv2d:
+    """Filters beyond the number of channels stay random."""
+    convolution = layer.Conv2d(channels, width, 3, padding=1, bias=False)
+    filters, kept = tensor.to_numpy(convolution.weight), np.arange(min(channels, width))
+    filters[kept] = 0
+    filters[kept, kept, 1, 1] = 1
+    convolution.weight.set_value(filters)
+    return convolution
+
+
+@composed
+class _MirrorAverage(layer.Layer):
+    body: Any
+
+    def forward(self, x: Tensor) -> Any:
+        return self.body(x) if self.training else (self.body(x) + self.body(x.flip(-1))) / 2
 
 
 def _normalized_convolution(filters: int, *, pooled: bool = False) -> list[layer.Layer]:

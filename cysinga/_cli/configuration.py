@@ -84,6 +84,7 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
             with _naming("optimizer"):
                 changes["optimizer"] = partial(kind, **decode(arguments, dict))
                 changes["lr"] = changes["optimizer"]().lr
+            changes["groups"] = None
         if "schedule" in content:
             kind, arguments = _part("schedule", content["schedule"], _SCHEDULES)
             with _naming("schedule"):

@@ -85,6 +85,8 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     augment = [name for name in AUGMENTATIONS if name in chosen]
     problem = problem._replace(augment=tuple(augment))
     augmentation = modality.augmentation(augment, x) if chosen else {}
+    if recipe.alternates_flips and "flip" in augment:
+        augmentation["flip"] = "alternating"
     console.say(f"data: {problem.describe()}")
     for note in modality.notes(x, problem.preprocessing):
         console.say(note)
@@ -115,7 +117,8 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     steps = math.ceil(len(x) / batch_size)
     length = Length(settings.epochs or recipe.epochs_for(steps), steps)
     lr = settings.lr or recipe.lr
-    optimizer, ranks = recipe.optimizer(lr=recipe.schedule(lr, length)), distributed.size()
+    groups, ranks = recipe.groups(net) if recipe.groups else None, distributed.size()
+    optimizer = recipe.optimizer(groups, lr=recipe.schedule(lr, length))
     net.optimizer = opt.DistOpt(optimizer, **settings.compress or {}) if ranks > 1 else optimizer
     title = model or name
     console.say(f"model: {weights.title_of(title) if weights else title}, {_size(net)}")

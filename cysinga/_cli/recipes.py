@@ -40,6 +40,10 @@ def _one_cycle(lr: float, length: Length) -> Rate:
     return opt.OneCycle(lr, steps=length.steps, pct_start=0.2, anneal_strategy="linear")
 
 
+def _linear(lr: float, length: Length) -> Rate:
+    return opt.OneCycle(lr, steps=length.steps, pct_start=0, anneal_strategy="linear")
+
+
 def _singa_steps(lr: float, length: Length) -> Rate:
     """SINGA divides the rate by ten after 121 and 131 of its 140 epochs."""
     changes = [round(length.epochs * change / 140) for change in (121, 131)]
@@ -57,10 +61,12 @@ class Recipe:
     batch_size: int
     lr: float
     optimizer: Callable[..., opt.Optimizer] = _SGD
+    groups: Callable[[Model], list[dict[str, Any]]] | None = None  # of that optimizer
     schedule: Callable[[float, Length], Rate] = _cosine
     loss: Any = None  # or else the one that suits the targets
     label_smoothing: float = 0.0
     augment: tuple[str, ...] = ()
+    alternates_flips: bool = False
     always_augments: bool = False  # and not only the data that it is likely to suit
     preprocessing: Callable[[Problem], Preprocessing] | None = None  # in place of the data's
     length: Callable[[int], tuple[int, int]] | None = None  # epochs and batch size, by the samples
@@ -102,6 +108,20 @@ def _robustly_scaled(problem: Problem) -> Preprocessing:
             f"tabular is for rows of values, and the samples have shape {problem.shape}; try mlp"
         )
     return tabular.robust_preprocessing(problem.preprocessing, np.asarray(problem.train[0]))
+
+
+def _sprintnet(problem: Problem) -> Model:
+    mirror = "flip" in problem.augment
+    return zoo.sprintnet(problem.outputs, in_channels=problem.shape[0], mirror=mirror)
+
+
+def sprintnet_groups(net: Model) -> list[dict[str, Any]]:
+    """The biases and the last layer take Adam's steps, which must be far shorter than Muon's."""
+    *hidden, last = (each for each in net.parameters() if each.requires_grad)
+    for bias in (each for each in hidden if each.ndim == 1):
+        bias.lr_mult, bias.decay_mult = 0.15, 0
+    last.lr_mult, last.decay_mult = 0.015, 0
+    return [{"params": hidden}, {"params": [last], "orthogonalize": False}]
 
 
 def _deep(net: Callable[[Problem], Model], lr: float = 0.05) -> Recipe:
@@ -148,6 +168,21 @@ RECIPES = {
         schedule=_one_cycle,
         label_smoothing=0.1,
         augment=("flip", "crop"),
+    ),
+    "sprintnet": Recipe(
+        net=_sprintnet,
+        epochs=9,
+        min_steps=450,
+        batch_size=512,
+        lr=0.2,
+        optimizer=partial(
+            opt.Muon, momentum=0.6, weight_decay=0.02, ns_steps=3, betas=(0.85, 0.99)
+        ),
+        groups=sprintnet_groups,
+        schedule=_linear,
+        label_smoothing=0.2,
+        augment=("flip", "crop"),
+        alternates_flips=True,
     ),
     "alexnet": Recipe(
         net=lambda problem: zoo.alexnet(problem.outputs, image_shape=problem.shape),

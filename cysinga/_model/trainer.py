@@ -171,6 +171,8 @@ class Trainer:
         def start() -> Epoch:
             data = state.training  # a stream's order is its own business
             source = data.shuffled() if state.shuffle and isinstance(data, Samples) else data
+            if isinstance(source, Stream):
+                source.set_epoch(state.optimizer.epoch)
             device = state.model._input_device()
             return source.batches(state.batch_size, device, self._group, progress.steps)
 

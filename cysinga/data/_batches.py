@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ _ZOOM, _SHIFT, _FLIP, _CUTOUT = slice(0, 4), slice(4, 6), 6, slice(7, 9)
 # These come from a generator of their own, so that the others do not depend on them.
 _MORE_DRAWS = 7
 _ROTATE, _JITTER, _CHOICE, _PASTE = 9, slice(10, 13), 13, slice(14, 16)
+_ALTERNATING = "alternating"
 
 
 class Batches:
@@ -41,7 +42,8 @@ class Batches:
         scale_crop: Cut out a random part of at least this fraction of the area, stretched by up to
             4:3, and scale it to the whole. It suits photos.
         pad_crop: Pad each side with this many zeros, and crop at a random place.
-        flip: Mirror half of the images, left to right.
+        flip: Mirror half of the images, left to right. With "alternating", it is the other half in
+            the next epoch, so that a short run sees each image both ways.
         rotate: Turn each by up to this many degrees either way, with zeros in the corners.
         color_jitter: Change saturation, contrast and brightness, each by up to this fraction.
         cutout: Fill a square of this side, about a random pixel, with the data's mean colour.
@@ -63,6 +65,7 @@ class Batches:
     # For pickles that were made without them.
     _degrees = _jitter = _mixup = _cutmix = _mask_fill = 0.0
     _has_masks = False
+    _epochs = 0  # that have begun. `fit` sets it, so that a resumed run flips alike
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Batches:
         shuffle: bool = True,
         scale_crop: float | None = None,
         pad_crop: int = 0,
-        flip: bool = False,
+        flip: bool | Literal["alternating"] = False,
         rotate: float = 0,
         color_jitter: float = 0,
         cutout: int = 0,
@@ -97,14 +100,14 @@ class Batches:
             else validate.real("Batches", "scale_crop", scale_crop, 0.01, 1)
         )
         self._padding = validate.integer("Batches", "pad_crop", pad_crop, minimum=0)
-        self._flip = validate.flag("Batches", "flip", flip)
+        self._flip = flip if flip == _ALTERNATING else validate.flag("Batches", "flip", flip)
         self._cutout = validate.integer("Batches", "cutout", cutout, minimum=0)
         self._prefetch = validate.integer("Batches", "prefetch", prefetch, minimum=0)
         self._degrees = validate.real("Batches", "rotate", rotate, high=180)
         self._jitter = validate.real("Batches", "color_jitter", color_jitter, high=1)
         self._mixup = validate.real("Batches", "mixup", mixup)
         self._cutmix = validate.real("Batches", "cutmix", cutmix)
-        moves = self._least_area < 1 or self._padding > 0 or self._flip or self._degrees > 0
+        moves = self._least_area < 1 or self._padding > 0 or bool(self._flip) or self._degrees > 0
         self._augments = moves or self._cutout > 0 or any(self._more())
         if self._augments and (len(shapes[0]) != 4 or shapes[0][1] > shapes[0][3] in (1, 3, 4)):
             raise ValueError(
@@ -164,17 +167,21 @@ class Batches:
         """
         random = self._shuffle or self._augments
         seed = int(tensor.randint(0, 2**63, 1).item()) if random else 0
-        return self._epoch(seed, index, count, skip)
+        self._epochs += 1
+        return self._epoch(seed, self._epochs % 2, index, count, skip)
 
-    def _epoch(self, seed: int, index: int, count: int, skip: int) -> Iterator[_Shard]:
+    def _epoch(self, seed: int, parity: int, index: int, count: int, skip: int) -> Iterator[_Shard]:
         rng, total = np.random.default_rng(seed), len(self._x)
         order = rng.permutation(total) if self._shuffle else np.arange(total)
+        halves = np.random.default_rng(0).integers(2, size=total * (self._flip == _ALTERNATING))
         for number, start in enumerate(range(0, total, self._size)):
             rows = order[start : start + self._size]
             shard = rows_of(len(rows), index, count)
             draws = rng.random((len(rows), _DRAWS * self._augments))
             if number < skip:
                 continue
+            if halves.size:
+                draws[:, _FLIP] = halves[rows] ^ parity
             if any(self._more()):
                 own = np.random.default_rng([seed, number])
                 draws = np.hstack([draws, own.random((len(rows), _MORE_DRAWS))])

@@ -11,6 +11,7 @@ import numpy as np
 
 from cysinga._distributed.process_group import ProcessGroup
 from cysinga._utils import validate
+from cysinga.data._batches import Batches
 from cysinga.data._samples import Epoch, Samples, is_lazy
 from cysinga.device import Device
 
@@ -33,6 +34,10 @@ class Stream:
                 f"{self._caller}: a {type(self._source).__name__} is used up after one epoch, and "
                 f"{count} are wanted; pass a list, or an object whose __iter__ starts afresh"
             )
+
+    def set_epoch(self, completed: int) -> None:
+        if isinstance(self._source, Batches):
+            self._source._epochs = completed
 
     def batches(
         self, size: int, device: Device, group: ProcessGroup | None = None, skip: int = 0

@@ -83,3 +83,16 @@ def test_what_cannot_be_mixed_or_filled():
         data.Batches(images, masks, mixup=1)
     with pytest.raises(ValueError, match="cannot hold -100"):
         data.Batches(images, masks, rotate=5, mask_fill=-100)
+
+
+def test_alternating_flips_show_each_image_both_ways():
+    images = np.arange(80, dtype=np.float32).reshape(40, 1, 1, 2)
+    batches = data.Batches(images, np.arange(40), 40, flip="alternating")
+
+    def flipped():
+        ((x, y),) = batches
+        return set(y[x[:, 0, 0, 0] > x[:, 0, 0, 1]].tolist())
+
+    first, second, third = flipped(), flipped(), flipped()
+    assert first == third == set(range(40)) - second
+    assert 10 < len(first) < 30
