@@ -26,7 +26,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     try:
         exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "example"})
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if error.name not in ("torch", "pandas", "sklearn"):
             raise
         pytest.skip(str(error))
     except OSError as error:
