@@ -374,7 +374,7 @@ def test_a_rule_that_fails_leaves_its_segment_to_torch(monkeypatch, name):
             self.last = nn.Linear(64, 2)
 
         def forward(self, x):
-            y = self.stage(F.pad(x, (0, 1, 0, 1)))
+            y = self.stage(F.pad(x.tanh(), (0, 1, 0, 1)))
             return self.last(F.scaled_dot_product_attention(y, y, y).flatten(1))
 
     monkeypatch.setitem(RULES, name, RULES[name]._replace(function=broken))
