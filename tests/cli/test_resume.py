@@ -131,7 +131,7 @@ def test_other_settings_are_refused(houses, run, refusal, monkeypatch):
     Path("other.csv").write_text(Path("elsewhere/houses.csv").read_text().replace("Ely", "Alton"))
     assert "changed" in refusal("train --out run --resume --data other.csv")
     monkeypatch.chdir("elsewhere")
-    run("train mlp --out ../run --resume --data houses.csv --seed 0 --batch-size 32")
+    run("train tabular --out ../run --resume --data houses.csv --seed 0 --lr 0.004")
     assert len(outcome("../run")[1]) == 3
 
 

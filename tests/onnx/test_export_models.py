@@ -182,13 +182,17 @@ def with_statistics(model):
     return model.load_state_dict(state)
 
 
-@pytest.mark.parametrize("name", [it for it in zoo.__all__ if it.islower() and it != "pretrained"])
+IMAGE_NETS = sorted(set(filter(str.islower, zoo.__all__)) - {"pretrained", "tabular"})
+
+
+@pytest.mark.parametrize("name", IMAGE_NETS)
 def test_a_zoo_model_gives_the_same_at_two_batch_sizes(name, tmp_path):
     model = with_statistics(getattr(zoo, name)(num_classes=10).build((1, 3, 32, 32)))
     exported = Exported(model, noise(1, 3, 32, 32), tmp_path)
     assert set(exported.operators) <= {
         *("Conv", "BatchNormalization", "Relu", "Add", "MaxPool", "AveragePool", "LRN"),
         *("GlobalAveragePool", "GlobalMaxPool", "Reshape", "Gemm", "Mul", "Sub"),
+        *(("Erf", "Div", "Slice") if name == "sprintnet" else ()),  # GELU, and the mirror
     }
     for batch in (1, 3):
         exported.check(noise(batch, 3, 32, 32), 1e-4)

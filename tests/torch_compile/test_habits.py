@@ -398,9 +398,9 @@ def test_it_follows_torchs_precision_and_leaves_ours():
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_it_runs_on_torchs_threads():
     script = """if True:
-        import os, torch, cysinga
-        x, product = torch.ones(500, 500), torch.compile(torch.mm, backend="cysinga")
+        import os, torch
         torch.set_num_threads(1)
+        x, product = torch.ones(500, 500), torch.compile(torch.mm, backend="cysinga")
         product(x, x)
         torch.set_num_threads(3)
         for call in (lambda: product(x, x), lambda: x.exp()):
