@@ -1,8 +1,8 @@
 """Measure a saved model on labelled data: on their test part if they have one, or else on all."""
 
 import argparse
-import dataclasses
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from cysinga._cli.problem import count, read_dataset, read_problem
 from cysinga._cli.saved import Saved, for_files, open_model, run_settings
 from cysinga._cli.tasks import task_of
 from cysinga._cli.tasks.targets import show_report
-from cysinga._engine.pytree import tree_map
+from cysinga._model.report import Report
 from cysinga._model.scores import BY_CLASS, kind_of, sum_to_one
 from cysinga.data._dataset import Part
 from cysinga.data._preprocessing import warn_of_other_range
@@ -50,8 +50,9 @@ def run(given: argparse.Namespace) -> None:
     results = model.evaluate(*_prepared(saved, part, has_classes), batch_size=given.batch_size)
     report = task_of(saved.expects, saved.shape, has_classes).target.report(model, part)
     if given.json:
-        more = {"report": dataclasses.asdict(report)} if report else {}
-        console.say(json.dumps(tree_map(_in_json, {"samples": len(part[0]), **results, **more})))
+        more = {name: it for name, it in _flattened(report) if name not in results}
+        finite = {name: it if np.isfinite(it) else None for name, it in (results | more).items()}
+        console.say(json.dumps({"samples": len(part[0]), **finite}))
     else:
         console.say(f"{count(part)}: {origin}")
         console.table([(name, console.number(value)) for name, value in results.items()], [1])
@@ -59,8 +60,13 @@ def run(given: argparse.Namespace) -> None:
         show_report(report, warns_only=given.json)
 
 
-def _in_json(value: float) -> float | None:
-    return value if np.isfinite(value) else None
+def _flattened(report: Report | None) -> Iterator[tuple[str, float]]:
+    """Programs that read the object take each of its values for a number."""
+    if report is not None:
+        yield from report.scores.items()
+        yield from ((f"baseline_{name}", value) for name, value in report.baseline.items())
+        for label, scores in report.classes.items():
+            yield from ((f"{name}/{label}", value) for name, value in scores.items())
 
 
 def _data_of_run(saved: Saved) -> tuple[Part, str, bool]:

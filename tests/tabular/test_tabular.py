@@ -79,7 +79,7 @@ def test_the_command_line(shop, tmp_path, monkeypatch, capsys):
     assert main(["evaluate", "run", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)
     assert f"accuracy {results['accuracy']:.4f}" in said.split("validation: ")[-1]
-    assert results["report"]["scores"]["accuracy"] == results["accuracy"] > 0.85
+    assert results["accuracy"] > 0.85 > results["baseline_accuracy"]
     assert main(["predict", "run", "shop.parquet", "--keep", "day"]) == 0
     assert main(["train", "--weights", "run", "--data", "shop.parquet", "--epochs", "1"]) == 0
     assert main(["train", "--out", "run", "--resume"]) == 0
@@ -115,7 +115,7 @@ def test_weights_on_the_command_line(tmp_path, monkeypatch, capsys, rng, model):
         assert main([*command, *options]) == 0
         warned = "--class-weight balanced" in capsys.readouterr().err
         assert main(["evaluate", "run", "--json"]) == 0
-        return json.loads(capsys.readouterr().out)["report"]["classes"]["fraud"]["recall"], warned
+        return json.loads(capsys.readouterr().out)["recall/fraud"], warned
 
     assert recall("--ignore", "cost") == (0, True)
     for options in (
