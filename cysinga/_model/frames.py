@@ -92,13 +92,27 @@ def _is_encoded(table: Table, columns: Columns) -> bool:
         is_plain = columns._one_hot and not any(columns.categories)
         return is_plain or all(map(str.isdecimal, table.columns))
     pairs = zip(columns.names, columns.categories, strict=True)
-    codes = [(name, known) for name, known in pairs if known is not None]
-    return (
-        tuple(table.columns) == columns.names
-        and any(not any(map(is_number, known)) for _, known in codes)
-        and all("." in table.columns[name][0] for name, _ in codes)  # floats, as those rows are
-        and all(np.isin(table.numbers[name], range(-1, len(known))).all() for name, known in codes)
-    )
+    coded = {name: known for name, known in pairs if known is not None}
+    worded = [name for name, known in coded.items() if not any(map(is_number, known))]
+    if tuple(table.columns) != columns.names or not worded:
+        return False
+    if not all(
+        np.isin(table.numbers[name], range(-1, len(it))).all() for name, it in coded.items()
+    ):
+        return False
+    if all("." in table.columns[name][0] for name in coded):  # floats, as those rows are
+        return True
+    # Integers may be the values themselves, as 1 is "yes".
+    as_values = {name: codes_among(table.columns[name], known) for name, known in coded.items()}
+    if any(code < 0 for name in worded for code in as_values[name].values()):
+        return True
+    for name, codes in as_values.items():
+        if any(code != float(cell) for cell, code in codes.items()):
+            warn(
+                f"{table.path}: the column {name!r} is taken as values, not as indices among "
+                f"{listed(coded[name])}; pass rows that are encoded already as an array"
+            )
+    return False
 
 
 def _is_text(table: Table, y: Any, target: str | None) -> bool:

@@ -17,6 +17,6 @@ def shop():
             "rating": np.where(rng.random(count) < 0.3, np.nan, rng.normal(size=count)),
         }
     )
-    effects = [np.log(frame.price), frame.town == "Chur", days.dayofweek > 4, days.year - 2021]
+    effects = [np.log(frame.price), frame.town == "Chur", days.day_of_week > 4, days.year - 2021]
     sales = 100 + 10 * np.sum([*effects, frame.rating.isna()], 0)
     return frame.assign(sales=sales, level=np.where(sales > 115, "high", "low"))

@@ -129,6 +129,27 @@ def test_a_frame_of_encoded_rows_is_taken_as_they_are(shop):
         assert_array_equal(net.predict(pd.DataFrame(rows, columns=names)), net.predict(rows))
 
 
+def test_the_codes_of_categories_may_be_integers(shop):
+    net = trained(shop)
+    rows, columns = data.read_rows(shop, net), net.preprocessing
+    coded = [name for name, known in zip(columns.names, columns.categories, strict=True) if known]
+    frame = pd.DataFrame(rows, columns=columns.names).astype(dict.fromkeys(coded, int))
+    for given in (frame, pl.from_pandas(frame), frame[:1]):
+        assert_array_equal(net.predict(given), net.predict(rows[: len(given)]))
+    with pytest.raises(ValueError, match="'town' holds numbers"):
+        net.predict(frame.assign(town=99))
+
+
+def test_integers_that_may_be_values_are_not_codes():
+    net = cs.FeedForwardNet([layer.Identity()])
+    net.preprocessing = data.Columns(
+        names=["paid", "floor"], categories=[["no", "yes"], ["1", "2", "3"]], fill=[-1, -1]
+    )
+    with pytest.warns(data.DataWarning, match="'floor' is taken as values, not as indices"):
+        found = net.predict(pd.DataFrame({"paid": [1, 0], "floor": [1, 2]}))
+    assert found.tolist() == [[0, 1, 1, 0, 0], [1, 0, 0, 1, 0]]
+
+
 @pytest.mark.parametrize(
     "form",
     [
