@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class TextTransformer(Layer):
     context: int  # the most tokens in a sequence
     first_position: int = 0
     rates: Sequence[float] | None = None  # of rotary embeddings
-    pooling: Sequence[str] | None = None
+    pooling: Sequence[Literal["cls", "last", "max", "mean", "mean_sqrt_len"]] | None = None
 
     def __post_init__(self) -> None:
         self._rates = Buffer(tensor.from_numpy(np.array(self.rates, float))) if self.rates else None

@@ -6,6 +6,7 @@ from cysinga import functional, tensor
 from cysinga._ops.attention import Settings
 from cysinga._ops.rotary import Rotation, rotated
 from cysinga._ops.varlen_attention import CACHED_ATTENTION, varlen_attention
+from cysinga._utils import validate
 from cysinga.layer import Layer, Parameter
 from cysinga.layer._composed import composed
 from cysinga.tensor import Tensor
@@ -33,6 +34,9 @@ class SelfAttention(Layer):
     is_causal: bool = False
     query_norm: Any = None
     key_norm: Any = None
+
+    def __post_init__(self) -> None:
+        validate.real("SelfAttention", "dropout", self.dropout, high=1)
 
     def forward(self, x: Tensor, layout: Layout) -> Any:
         def heads(projection: Any, norm: Any = None) -> Tensor:

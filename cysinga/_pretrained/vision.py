@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class VisionTransformer(Layer):
     norm: Any
     width: int
     side: int  # in patches, of the images that it was trained on
-    pooling: str = "cls"
+    pooling: Literal["cls", "mean", "both"] = "cls"
 
     def __post_init__(self) -> None:
         self.class_token = Parameter(tensor.zeros((1, 1, self.width)))
