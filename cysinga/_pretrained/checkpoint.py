@@ -1,11 +1,12 @@
 """A published checkpoint, whose weights are taken one by one to make layers of."""
 
+import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from cysinga import layer
 from cysinga._io import tensor_file
 from cysinga._model.fileformat import naming
+from cysinga._utils import validate
 from cysinga.data._paths import listed
 
 _Layer = TypeVar("_Layer", bound=layer.Layer)
@@ -39,10 +41,42 @@ class Config(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         raise ValueError(f"{self._name} has no {key!r}")
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """If the default is a flag, a float, a str or a dict, the value must be one too."""
+        if key not in self:
+            return default
+        if isinstance(default, bool):
+            return validate.flag(self._name, key, self[key])
+        if isinstance(default, float):
+            return validate.real(self._name, key, self[key])
+        for kind, words in (str, "text"), (dict, "a JSON object"):
+            if isinstance(default, kind) and not isinstance(self[key], kind):
+                raise ValueError(f"{self._name}: {key} must be {words}, not {self[key]!r:.80}")
+        return self[key]
+
     def count(self, key: str, default: int | None = None) -> int:
+        return self._whole(key, self[key] if default is None else self.get(key, default))
+
+    def counts(self, key: str, default: Sequence[int] | None = None) -> list[int]:
+        values = self[key] if default is None else self.get(key, default)
+        if not isinstance(values, list | tuple) or not values:
+            raise ValueError(f"{self._name}: {key} must be a list of numbers, not {values!r:.80}")
+        return [self._whole(f"each of {key}", value) for value in values]
+
+    def positive(self, key: str, default: float | None = None) -> float:
         value = self[key] if default is None else self.get(key, default)
+        return validate.real(self._name, key, value, low=1e-30)
+
+    def inner(self, *keys: str) -> Self:
+        """With the settings of these objects within it on top of its own."""
+        found = copy.copy(self)
+        for key in keys:
+            found.update({name: it for name, it in self.get(key, {}).items() if it is not None})
+        return found
+
+    def _whole(self, name: str, value: object) -> int:
         if type(value) is not int or value < 1:
-            raise ValueError(f"{self._name}: {key} must be a whole number from 1, not {value!r}")
+            raise ValueError(f"{self._name}: {name} must be a whole number from 1, not {value!r}")
         return value
 
     def require(self, **wanted: Any) -> None:
@@ -81,7 +115,9 @@ class Checkpoint:
                 entries, _ = files.enter_context(tensor_file.opened(str(folder / name)))
             for key, entry in entries.items():  # the first BERTs have TensorFlow's words
                 key = key.replace("LayerNorm.gamma", "LayerNorm.weight")
-                self._entries[key.replace("LayerNorm.beta", "LayerNorm.bias")] = entry
+                key = key.replace("LayerNorm.beta", "LayerNorm.bias")
+                if self._entries.setdefault(key, entry) is not entry:
+                    raise ValueError(f"{name}: the weight {key} is stored twice")
 
     def enter(self, prefix: str) -> None:
         """A checkpoint with a head has the backbone under the name of its family."""
@@ -203,9 +239,10 @@ def _weight_files(folder: Path) -> list[str]:
     if (folder / "model.safetensors").exists():
         return ["model.safetensors"]
     if index := Config(folder, "model.safetensors.index.json"):
-        names = sorted(set(index["weight_map"].values()))
+        if not (names := sorted(set(map(str, index.get("weight_map", {}).values())))):
+            raise ValueError("its index has no weight_map")
         for name in names:
-            if Path(name).name != name or not (folder / name).exists():
+            if Path(name).name != name or not (folder / name).is_file():
                 raise ValueError(f"its index names {name}, which is not in its folder")
         return names
     pickles = [it.name for pattern in _PICKLES for it in folder.glob(pattern)]

@@ -10,7 +10,7 @@ from typing import Any
 
 from cysinga import layer
 from cysinga._model import FeedForwardNet
-from cysinga._pretrained.checkpoint import Checkpoint, activation, filled
+from cysinga._pretrained.checkpoint import Checkpoint, Config, activation, filled
 from cysinga._pretrained.text_families import chain, classifier, head_depth
 from cysinga._pretrained.transformer import GatedMLP, LayerScale, SelfAttention, TransformerBlock
 from cysinga._pretrained.vision import (
@@ -91,20 +91,20 @@ class _Stack(list[layer.Layer]):
 
 def _model(saved: Checkpoint, backbone: layer.Layer, width: int, head: str) -> ImageModel:
     config, last = saved.config, None
-    if "architecture" in config and config.get("num_classes", saved.has(head)):
+    if "architecture" in config and config.get("num_classes", int(saved.has(head))):
         last = saved.linear(head, width, config.get("num_classes"))
     elif saved.prefix:
         last = classifier(saved, head, width)
     return ImageModel(backbone=backbone, head=last, width=width)
 
 
-def _timm_arguments(saved: Checkpoint, *known: str) -> dict[str, Any]:
+def _timm_arguments(saved: Checkpoint, *known: str) -> Config:
     """What was changed from the named architecture. Those `known` are plain from the weights."""
-    changed: dict[str, Any] = saved.config.get("model_args", {})
+    changed = saved.config.get("model_args", {})
     harmless = "num_classes", "in_chans", "drop_rate", "drop_path_rate", *known
     if other := [name for name in changed if name not in harmless]:
         raise ValueError(f"config.json: cysinga does not support {other[0]} among its model_args")
-    return changed
+    return saved.config.inner("model_args")
 
 
 def _blocks(depths: Sequence[int], first_stride: int = 1) -> Iterator[tuple[int, int, int]]:
@@ -114,10 +114,18 @@ def _blocks(depths: Sequence[int], first_stride: int = 1) -> Iterator[tuple[int,
             yield stage, number, 1 if number else 2 if stage else first_stride
 
 
+def _stages(config: Config) -> tuple[list[int], list[int]]:
+    """The depth and the width of each."""
+    depths, widths = config.counts("depths"), config.counts("hidden_sizes")
+    if len(widths) < len(depths):
+        raise ValueError(f"config.json: it has {len(depths)} depths and {len(widths)} hidden_sizes")
+    return depths, widths
+
+
 def timm_resnet(saved: Checkpoint, name: re.Match[str]) -> ImageModel:
     """Wide ResNets, ResNeXts, and the "d" kind with its deep stem, too."""
     saved.config.require(global_pool="avg")
-    depths = _timm_arguments(saved, "layers", "channels").get(
+    depths = _timm_arguments(saved, "layers", "channels").counts(
         "layers", _RESNET_DEPTHS[name["depth"]]
     )
     net, is_deep = _Stack(saved), bool(name["d"])
@@ -154,6 +162,7 @@ def timm_resnet(saved: Checkpoint, name: re.Match[str]) -> ImageModel:
 def resnet(saved: Checkpoint) -> ImageModel:
     config, net = saved.config, _Stack(saved, saved.config.count("num_channels", 3))
     saved.enter("resnet")
+    depths, widths = _stages(config)
 
     def after() -> layer.Layer:
         return activation(config.get("hidden_act", "relu"))
@@ -171,10 +180,10 @@ def resnet(saved: Checkpoint) -> ImageModel:
     )
     net.append(layer.MaxPool2d(3, 2, 1))
     for stage, number, stride in _blocks(
-        config["depths"], 1 + config.get("downsample_in_first_stage", 0)
+        depths, 1 + config.get("downsample_in_first_stage", False)
     ):
         at, body, shortcut = f"encoder.stages.{stage}.layers.{number}", net.branch(), net.branch()
-        width, is_early = config["hidden_sizes"][stage], config.get("downsample_in_bottleneck")
+        width, is_early = widths[stage], config.get("downsample_in_bottleneck", False)
         if config.get("layer_type") == "basic":
             conv(body, f"{at}.layer.0", layer.ReLU, size=3, stride=stride)
             conv(body, f"{at}.layer.1", None, outputs=width, size=3)
@@ -275,7 +284,8 @@ def _convnext_block(
 
 
 def _layer_scale(saved: Checkpoint, name: str, width: int) -> LayerScale:
-    return filled(LayerScale(features=width), weight=saved.take(name, width))
+    weight = saved.take(name, width)  # first, since `width` is only a claim until then
+    return filled(LayerScale(features=width), weight=weight)
 
 
 def timm_convnext(saved: Checkpoint, name: re.Match[str]) -> ImageModel:
@@ -284,7 +294,7 @@ def timm_convnext(saved: Checkpoint, name: re.Match[str]) -> ImageModel:
     net, is_v2 = _Stack(saved), bool(name["v2"])
     net.conv("stem.0", size=4, stride=4, padding=0, bias=True).channel_norm("stem.1")
     for stage, number, stride in _blocks(
-        _timm_arguments(saved, "depths", "dims").get("depths", depths)
+        _timm_arguments(saved, "depths", "dims").counts("depths", depths)
     ):
         if stride > 1:
             net.channel_norm(f"stages.{stage}.downsample.0")
@@ -300,7 +310,7 @@ def convnext(saved: Checkpoint) -> ImageModel:
     config, net = saved.config, _Stack(saved, saved.config.count("num_channels", 3))
     saved.enter(config["model_type"])
     is_v2, patch = config["model_type"] == "convnextv2", config.count("patch_size", 4)
-    widths, has_scale = config["hidden_sizes"], config.get("layer_scale_init_value", 1) > 0
+    (depths, widths), has_scale = _stages(config), config.get("layer_scale_init_value", 1) > 0
     net.conv(
         "embeddings.patch_embeddings",
         outputs=widths[0],
@@ -310,7 +320,7 @@ def convnext(saved: Checkpoint) -> ImageModel:
         bias=True,
     )
     net.channel_norm("embeddings.layernorm")
-    for stage, number, stride in _blocks(config["depths"]):
+    for stage, number, stride in _blocks(depths):
         at = f"encoder.stages.{stage}"
         if stride > 1:
             net.channel_norm(f"{at}.downsampling_layer.0")
@@ -356,14 +366,14 @@ def vit(saved: Checkpoint) -> ImageModel:
     norms = ("norm1", "norm2") if is_dino else ("layernorm_before", "layernorm_after")
 
     def mlp(at: str) -> list[layer.Layer]:
-        if is_dino and config.get("use_swiglu_ffn"):
+        if is_dino and config.get("use_swiglu_ffn", False):
             inner = saved.shape(f"{at}.mlp.weights_out.weight", width, None)[1]
             gate, up = saved.linears(f"{at}.mlp.weights_in", width, inner, 2)
             down = saved.linear(f"{at}.mlp.weights_out", inner, width)
             return [GatedMLP(gate=gate, activation=layer.SiLU(), up=up, down=down)]
         names = ("mlp.fc1", "mlp.fc2") if is_dino else ("intermediate.dense", "output.dense")
         inner = (
-            int(width * config.get("mlp_ratio", 4))
+            int(width * config.positive("mlp_ratio", 4))
             if is_dino
             else config.count("intermediate_size", 3072)
         )
@@ -446,7 +456,7 @@ def timm_vit(saved: Checkpoint, name: re.Match[str]) -> ImageModel:
         query, key, value = saved.linears(f"{at}.attn.qkv", width, width, 3)
         output, depth = (
             chain(saved.linear(f"{at}.attn.proj", width, width), *scales[0]),
-            head_depth(width, changed.get("num_heads", heads)),
+            head_depth(width, changed.count("num_heads", heads)),
         )
         first = saved.linear(f"{at}.mlp.fc1", width, None)
         return TransformerBlock(
@@ -468,7 +478,7 @@ def timm_vit(saved: Checkpoint, name: re.Match[str]) -> ImageModel:
         None,
         width,
         dropout=layer.Identity(),
-        blocks=FeedForwardNet(block(f"blocks.{n}") for n in range(changed.get("depth", count))),
+        blocks=FeedForwardNet(block(f"blocks.{n}") for n in range(changed.count("depth", count))),
         norm=saved.layer_norm("norm" if pooling == "token" else "fc_norm", width, 1e-6),
         pooling="cls" if pooling == "token" else "mean",
     )

@@ -66,9 +66,9 @@ def _reader(config: Config) -> _Reader:
     config.require(quantization_config=None)
     if "architecture" in config:
         for pattern, read in image_families.TIMM.items():
-            if match := re.fullmatch(pattern, config["architecture"]):
+            if match := re.fullmatch(pattern, config.get("architecture", "")):
                 return partial(read, name=match)  # type: ignore[call-arg]
-    elif config["model_type"] in _FAMILIES:
+    elif config.get("model_type", "") in _FAMILIES:
         return _FAMILIES[config["model_type"]]
     raise ValueError(
         f"its family, {config.get('architecture') or config['model_type']}, is not one that "
@@ -84,7 +84,7 @@ def _model(saved: Checkpoint, read: _Reader, num_classes: int | None) -> Pretrai
         longest = model.backbone.context
         longest = min(longest, _TRAINING_LENGTH) if isinstance(model, LanguageModel) else longest
         model.preprocessing = preprocessing.tokenizer_of(
-            saved.folder, config["model_type"], longest
+            saved.folder, config["model_type"], longest, model.backbone.tokens.num_embeddings
         )
     elif "architecture" in config:
         model.preprocessing = preprocessing.of_timm(

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from cysinga._pretrained.checkpoint import Config
+from cysinga._utils import validate
 from cysinga._utils.extras import imported
-from cysinga.data._paths import warn
+from cysinga.data._paths import read_text, warn
 from cysinga.data._preprocessing import INTERPOLATIONS, Preprocessing
-from cysinga.data._tokenizer import Tokenizer
+from cysinga.data._tokenizer import Tokenizer, tokenizer_errors
 
 # In the words of the pretrained_cfg in timm's config.json.
 _IMAGENET: dict[str, Any] = {
@@ -22,7 +23,9 @@ _IMAGENET: dict[str, Any] = {
     "std": (0.229, 0.224, 0.225),
 }
 _RESAMPLING = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+_PROCESSOR = "preprocessor_config.json"
 _SPECIAL = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_LONGEST_SIDE = 4096  # four times that of the largest published models
 
 
 def of_timm(
@@ -36,7 +39,8 @@ def of_timm(
         warn(f"{source}: its way of resizing is not known here; the centre is cropped, bilinearly")
         config["interpolation"] = "bilinear"
     channels, *own = config["input_size"]
-    (height, width), fraction = size or own, config["crop_pct"] if is_inside else 1
+    height, width = size or _height_and_width("config.json", "input_size", own)
+    fraction = config["crop_pct"] if is_inside else 1
     return Preprocessing(
         resize=(math.floor(height / fraction), math.floor(width / fraction)),
         crop=None if is_squashed else (height, width),
@@ -49,29 +53,28 @@ def of_timm(
 
 def of_image_processor(folder: Path, model: Config) -> Preprocessing | None:
     """As the processor that transformers has for the family."""
-    if not (config := Config(folder, "preprocessor_config.json")):
+    if not (config := Config(folder, _PROCESSOR)):
         warn(f"{folder}: it has no preprocessor_config.json, so images are taken as they are given")
         return None
     kind = config.get("image_processor_type", config.get("feature_extractor_type", ""))
     kind = kind or {"vit": "ViT", "dinov2": "Bit"}.get(model["model_type"], "ConvNext")
     size, crop = config.get("size", 384 if kind.startswith("ConvNext") else 224), None
     edge = size.get("shortest_edge") if isinstance(size, dict) else None if "ViT" in kind else size
-    resize = _height_and_width(edge or size) if config.get("do_resize", True) else None
+    resizes = config.get("do_resize", True)
+    resize = _height_and_width(_PROCESSOR, "size", edge or size) if resizes else None
     if kind.startswith("ConvNext"):
         if resize and resize[0] < 384:
-            crop, resize = (
-                resize,
-                _height_and_width(int(resize[0] / config.get("crop_pct", 224 / 256))),
-            )
+            side = int(resize[0] / config.positive("crop_pct", 224 / 256))
+            crop, resize = resize, _height_and_width(_PROCESSOR, "size / crop_pct", side)
     elif config.get("do_center_crop", "ViT" not in kind):
-        crop = _height_and_width(config.get("crop_size", 224))
+        crop = _height_and_width(_PROCESSOR, "crop_size", config.get("crop_size", 224))
     if (
         config.get("resample", 2) not in _RESAMPLING
         or (crop and not edge)
         or (edge and not crop and "Conv" not in kind)
     ):
         warn(f"{folder}: its way of resizing is not known here, so the nearest is taken")
-    unit = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+    unit = config.positive("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
     usual = {"image_mean": 0.5, "image_std": 0.5} | config
     mean, std = (
         (usual["image_mean"], usual["image_std"]) if config.get("do_normalize", True) else (0, 1)
@@ -89,42 +92,44 @@ def of_image_processor(folder: Path, model: Config) -> Preprocessing | None:
     )
 
 
-def _height_and_width(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        return size["height"], size["width"]
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
+def _height_and_width(file: str, key: str, size: Any) -> tuple[int, int]:
+    if isinstance(size, dict) and size.keys() >= {"height", "width"}:
+        size = size["height"], size["width"]
+    if max(sides := validate.pair(file, key, size)) > _LONGEST_SIDE:
+        raise ValueError(f"{file}: {key} is {size}, and a side may have {_LONGEST_SIDE:,} pixels")
+    return sides
 
 
-def tokenizer_of(folder: Path, family: str, longest: int) -> Tokenizer | None:
-    """`longest` is the most tokens that a sample may have. None if there are no files for one."""
-    config = {
-        **Config(folder, "special_tokens_map.json"),
-        **Config(folder, "tokenizer_config.json"),
-    }
-    named = {f"{it}_token": config.get(f"{it}_token") for it in _SPECIAL}
+def tokenizer_of(folder: Path, family: str, longest: int, rows: int) -> Tokenizer | None:
+    """For samples of `longest` tokens and an embedding of `rows`. None if it has no files."""
+    config = Config(folder, "tokenizer_config.json")
+    tokens = {**Config(folder, "special_tokens_map.json"), **config}
+    named = {f"{it}_token": tokens.get(f"{it}_token") for it in _SPECIAL}
     special = {
         key: it["content"] if isinstance(it, dict) else it for key, it in named.items() if it
     }
-    if (backend := _backend(folder, family, config)) is None:
+    if (backend := _backend(folder, family, config, rows)) is None:
         return None
     normalizers = imported("tokenizers.normalizers", "hub")
     if isinstance(backend.normalizer, normalizers.BertNormalizer) and "do_lower_case" in config:
-        backend.normalizer.lowercase = config["do_lower_case"]
+        backend.normalizer.lowercase = config.get("do_lower_case", True)
     sentences = Config(folder, "sentence_bert_config.json")
     if sentences:
         steps = [
             normalizers.Strip(),
-            *[normalizers.Lowercase()] * sentences.get("do_lower_case", 0),
+            *[normalizers.Lowercase()] * sentences.get("do_lower_case", False),
         ]
         backend.normalizer = normalizers.Sequence([*steps, *filter(None, [backend.normalizer])])
     template = config.get("chat_template")
     if (file := folder / "chat_template.jinja").exists():
-        template = file.read_text("utf-8")
+        template = read_text(file, "utf-8")
     elif isinstance(template, list):
         template = {it["name"]: it["template"] for it in template}.get("default")
-    most = sentences.get("max_seq_length", config.get("model_max_length", longest))
+    with tokenizer_errors("its tokenizer is damaged"):
+        definition = backend.to_str()
+    most = sentences.positive("max_seq_length", config.positive("model_max_length", longest))
     return Tokenizer(
-        definition=backend.to_str(),
+        definition=definition,
         max_length=int(min(most, longest)),
         truncation_side=config.get("truncation_side", "right"),
         chat_template=template,
@@ -132,32 +137,41 @@ def tokenizer_of(folder: Path, family: str, longest: int) -> Tokenizer | None:
     )
 
 
-def _backend(folder: Path, family: str, config: Mapping[str, Any]) -> Any:
+def _backend(folder: Path, family: str, config: Config, rows: int) -> Any:
     files = [it for it in ("tokenizer.json", "vocab.txt", "vocab.json") if (folder / it).exists()]
     if not files:
         return None
     tokenizers, path = imported("tokenizers", "hub"), str(folder / files[0])
-    try:
+    has_space, lowers = config.get("add_prefix_space", False), config.get("do_lower_case", True)
+    damaged = f"{files[0]} is cut off, or is not a tokenizer"
+    with tokenizer_errors(damaged):
         if files[0] == "tokenizer.json":
-            return tokenizers.Tokenizer.from_file(path)
-        if files[0] == "vocab.txt":
+            made = tokenizers.Tokenizer.from_str(Path(path).read_text("utf-8-sig"))
+        elif files[0] == "vocab.txt":
             made = tokenizers.BertWordPieceTokenizer(
                 path,
-                lowercase=config.get("do_lower_case", True),
+                lowercase=lowers,
                 strip_accents=config.get("strip_accents"),
                 handle_chinese_chars=config.get("tokenize_chinese_chars", True),
             )
         else:
-            has_space = config.get("add_prefix_space", False)
             made = tokenizers.ByteLevelBPETokenizer(path, str(folder / "merges.txt"), has_space)
             usual = "<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>"
             made.add_special_tokens([it for it in usual if made.token_to_id(it) is not None])
             if family == "roberta":
                 ends = ((it, made.token_to_id(it)) for it in ("</s>", "<s>"))
                 made.post_processor = tokenizers.processors.RobertaProcessing(*ends)
-    except Exception as error:  # it has no class of its own
-        raise ValueError(f"{files[0]} is cut off, or is not a tokenizer ({error})") from None
-    backend = tokenizers.Tokenizer.from_str(made.to_str())
+        made.no_padding()
+        made.no_truncation()
+        ids = [*made.get_vocab(with_added_tokens=False).values(), *made.encode("", "").ids]
+    # Also because to_str takes memory for every id up to the highest, and aborts without it.
+    if (highest := max(ids, default=0)) >= rows:
+        raise ValueError(f"{files[0]} has the id {highest:,}, and the model has {rows:,} tokens")
+    if files[0] == "tokenizer.json":
+        return made
     added = Config(folder, "added_tokens.json")
-    backend.add_tokens(sorted(added, key=added.__getitem__))
+    tokens = sorted(added, key=lambda token: added.get(token, 0.0))
+    with tokenizer_errors(damaged):
+        backend = tokenizers.Tokenizer.from_str(made.to_str())
+        backend.add_tokens(tokens)
     return backend

@@ -11,6 +11,7 @@ from cysinga._pretrained.checkpoint import Checkpoint, Config, activation, read_
 from cysinga._pretrained.language import LanguageModel
 from cysinga._pretrained.text import TextModel, TextTransformer
 from cysinga._pretrained.transformer import GatedMLP, SelfAttention, TransformerBlock
+from cysinga._utils import validate
 
 _POOLINGS = {
     "cls": "cls_token",
@@ -263,15 +264,18 @@ def llama(saved: Checkpoint) -> TextModel:
 
 
 def _rotary_rates(config: Config, depth: int) -> list[float]:
-    rope = {**config, **config.get("rope_parameters", {}), **config.get("rope_scaling", {})}
+    rope = config.inner("rope_parameters", "rope_scaling")
     kind = rope.get("rope_type", rope.get("type", "default"))
-    rates = float(rope.get("rope_theta", 1e4)) ** -(np.arange(0, depth, 2) / depth)
+    rates = rope.positive("rope_theta", 1e4) ** -(np.arange(0, depth, 2) / depth)
     if kind == "llama3":  # the slow ones are slowed further, and those between are blended
-        turns = rates * rope["original_max_position_embeddings"] / math.tau
-        kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
-        rates = rates * (kept + (1 - kept) / rope["factor"])
+        turns = rates * rope.positive("original_max_position_embeddings") / math.tau
+        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+        if low > high:
+            raise ValueError("config.json: its low_freq_factor is above its high_freq_factor")
+        kept = np.interp(turns, (low, high), (0, 1))
+        rates = rates * (kept + (1 - kept) / rope.positive("factor"))
     elif kind == "linear":
-        rates = rates / rope["factor"]
+        rates = rates / rope.positive("factor")
     elif kind not in ("default", "dynamic"):  # that only acts beyond the context
         raise ValueError(
             f"config.json: cysinga does not support rotary scaling of the kind {kind!r}"
@@ -283,7 +287,10 @@ def _rotary_rates(config: Config, depth: int) -> list[float]:
 
 def _task(saved: Checkpoint) -> str:
     """The end of a name such as BertForSequenceClassification."""
-    return str([*saved.config.get("architectures", ()), ""][0].partition("For")[2])
+    names = saved.config.get("architectures") or [""]
+    if not isinstance(names, list) or not isinstance(names[0], str):
+        raise ValueError(f"config.json: architectures must be a list of names, not {names!r:.80}")
+    return names[0].partition("For")[2]
 
 
 def classifier(saved: Checkpoint, name: str, width: int, bias: bool = True) -> layer.Linear:
@@ -321,27 +328,28 @@ def _decoder(saved: Checkpoint, backbone: Any, width: int, is_tied: bool) -> Tex
     ends = {**saved.config, **Config(saved.folder, "generation_config.json")}.get(
         "eos_token_id", []
     )
-    stop_ids = list(map(int, np.atleast_1d(ends)))
+    stop_ids = [
+        it for it in validate.whole_numbers("its settings", "eos_token_id", ends) if it >= 0
+    ]
     return LanguageModel(backbone=backbone, head=head, width=width, stop_ids=stop_ids)
 
 
 def _with_modules(saved: Checkpoint, model: TextModel) -> TextModel:
     """What sentence-transformers does after the transformer."""
-    projection = list[layer.Layer]()
+    projection, folders = list[layer.Layer](), [it.name for it in saved.folder.iterdir()]
     for module in read_json(saved.folder, "modules.json") or ():
         kind, path = module["type"].rpartition(".")[2], module["path"]
-        if kind in ("Pooling", "Dense") and path not in [it.name for it in saved.folder.iterdir()]:
-            raise ValueError(f"modules.json names {path}, which is not in its folder")
+        if kind in ("Pooling", "Dense"):
+            if path not in folders:
+                raise ValueError(f"modules.json names {path} twice, or it is not in its folder")
+            folders.remove(path)
         if kind == "Pooling":
             config = Config(saved.folder, f"{path}/config.json")
-            modes = np.atleast_1d(config.get("pooling_mode", [])).tolist()
-            chosen = [
-                ours for it in modes for ours, name in _POOLINGS.items() if it in (ours, name)
+            modes = np.atleast_1d(config.get("pooling_mode", [])).tolist() or [
+                name for name in _POOLINGS.values() if config.get(f"pooling_mode_{name}", False)
             ]
-            chosen = chosen or [
-                it for it, name in _POOLINGS.items() if config.get(f"pooling_mode_{name}")
-            ]
-            if not chosen or "weightedmean" in chosen:
+            chosen = [it for mode in modes for it, name in _POOLINGS.items() if mode in (it, name)]
+            if not chosen or len(set(chosen)) < len(modes) or "weightedmean" in chosen:
                 raise ValueError(f"{path}/config.json: cysinga does not support its pooling")
             model.backbone.pooling, model.width = chosen, model.width * len(chosen)
         elif kind == "Dense" and not model.normalizes:
@@ -350,6 +358,7 @@ def _with_modules(saved: Checkpoint, model: TextModel) -> TextModel:
             projection.append(inner.linear("linear", model.width, outputs, has_bias))
             name = inner.config.get("activation_function", "Tanh").rpartition(".")[2].lower()
             projection += [] if name == "identity" else [activation(name)]
+            inner.require_all_taken()
             model.width = outputs
         elif kind == "Normalize":
             model.normalizes = True

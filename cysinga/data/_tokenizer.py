@@ -3,7 +3,8 @@
 import json
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -61,6 +62,16 @@ class Tokenizer(Preprocessing):
         self._truncation_side = truncation_side
         self._special_tokens = dict(special_tokens or {})
         self._columns, self._target = tuple(columns) if columns else None, target
+        texts = {
+            "definition": [definition],
+            "chat_template": [chat_template or ""],
+            "special_tokens": self._special_tokens.values(),
+            "columns": self._columns or (),
+            "target": [target or ""],
+        }
+        for name, values in texts.items():
+            for value in (it for it in values if not isinstance(it, str)):
+                raise TypeError(f"Tokenizer: {name} takes text, not {value!r:.80}")
 
     @property
     def max_length(self) -> int:
@@ -120,14 +131,13 @@ class Tokenizer(Preprocessing):
             for part in [text] if isinstance(text, str) else text:
                 part.encode()  # half a surrogate pair gets a clearer error here
         backend = self._cutting if is_cut else self._backend
-        return backend.encode_batch_fast(list(texts), add_special_tokens=special)
+        with tokenizer_errors("the tokenizer fails on these texts"):
+            return backend.encode_batch_fast(list(texts), add_special_tokens=special)
 
     def _new_backend(self) -> Any:
         tokenizers = imported("tokenizers", "hub")
-        try:
+        with tokenizer_errors("the tokenizer is damaged"):
             backend = tokenizers.Tokenizer.from_str(self._definition)
-        except Exception as error:  # it has no class of its own
-            raise ValueError(f"the tokenizer is damaged: {error}") from None
         backend.no_padding()
         backend.no_truncation()
         return backend
@@ -149,9 +159,9 @@ class Tokenizer(Preprocessing):
             raise TypeError(
                 f"expected a str, or a list of dicts of 'role' and 'content', not {messages!r:.80}"
             )
-        if self._chat_template is None:
+        if not self._chat_template:
             raise ValueError("the model has no chat template, so give it a str")
-        jinja, sandbox = imported("jinja2", "hub"), imported("jinja2.sandbox", "hub")
+        sandbox = imported("jinja2.sandbox", "hub")
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -167,7 +177,7 @@ class Tokenizer(Preprocessing):
                     **self._special_tokens,
                 )
             )
-        except jinja.TemplateError as error:
+        except Exception as error:  # it is a program, and may raise anything
             raise ValueError(f"the chat template failed: {error}") from None
 
     def _arguments(self) -> dict[str, Any]:
@@ -184,4 +194,15 @@ class Tokenizer(Preprocessing):
 
 
 def _refuse(message: str) -> NoReturn:
-    raise ValueError(f"the chat template refuses these messages: {message}")
+    raise ValueError(f"it refuses these messages: {message}")
+
+
+@contextmanager
+def tokenizer_errors(problem: str) -> Iterator[None]:
+    """Those of the tokenizers library have no class of their own, and a panic is no Exception."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise ValueError(f"{problem} ({error})") from None

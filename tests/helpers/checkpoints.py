@@ -150,11 +150,11 @@ def tokenized(folder, texts):
 
 def write_json(path, content):
     path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content))
+    path.write_text(json.dumps(content), "utf-8")
 
 
 def edit_config(folder, **changes):
-    write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | changes)
+    write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | changes)
 
 
 def edit_weights(folder, edit):
