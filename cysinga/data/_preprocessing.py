@@ -15,6 +15,7 @@ from cysinga.tensor import Tensor
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
+_MOST_PIXELS = 2**31 // 12  # Pillow reads no larger image
 
 
 @saveable
@@ -72,6 +73,9 @@ class Preprocessing(Configurable):
     ) -> None:
         self._resize = None if resize is None else validate.pair("Preprocessing", "resize", resize)
         self._crop = None if crop is None else validate.pair("Preprocessing", "crop", crop)
+        for name, size in ("resize", self._resize), ("crop", self._crop):
+            if size and size[0] * size[1] > _MOST_PIXELS:
+                raise ValueError(f"Preprocessing: {name}={size} is over {_MOST_PIXELS:,} pixels")
         if self._resize and self._crop and not _covers(self._resize, self._crop):
             raise ValueError(f"Preprocessing: crop={crop} is larger than resize={resize}")
         if crop_rounding not in ("nearest", "down"):

@@ -14,12 +14,13 @@ import zlib
 import numpy as np
 import onnx
 import pytest
+from checkpoints import edit_config, from_timm, from_transformers, write_json
 from formats import npy, redescribe, safetensors, tar_header, tarred, zipped
-from fuzzing import little_memory
+from fuzzing import guarded, little_memory
 from PIL import Image
 
 import cysinga as cs
-from cysinga import data, device, layer
+from cysinga import data, device, layer, zoo
 
 CLAIM = 2**29
 X = np.zeros(8, np.uint8)
@@ -48,14 +49,92 @@ def test_a_tensor_of_a_model_file(end, tmp_path):
         {"type": "Linear", "in_features": 2**14, "out_features": 2**14},
         {"type": "Embedding", "num_embeddings": 2**28, "embedding_dim": 1},
         {"type": "LSTM", "input_size": 1, "hidden_size": 1, "num_layers": 2**40},
+        {"type": "QuantizedLinear", "in_features": 2**15, "out_features": 2**15, "has_bias": False},
+        {"type": "EnsembleLinear", "members": 2**28, "inputs": 1, "outputs": 1},
+        {"type": "ColumnEmbedding", "members": 1, "categories": [2**28], "width": 1, "bins": 1},
+        {"type": "ColumnEmbedding", "members": 1, "categories": [0], "width": 1, "bins": 2**28},
+        {"type": "LayerScale", "features": 2**28},
     ],
-    ids=["dense", "table", "stack"],
+    ids=["dense", "table", "stack", "int8", "members", "categories", "bins", "scale"],
 )
 def test_an_architecture(claims, tmp_path):
     cs.FeedForwardNet([layer.Linear(1, 1)]).save(path := tmp_path / "a.safetensors")
     redescribe(path, lambda it: it["architecture"].update(layers=[claims]))
     refused(path, path.read_bytes(), "far larger", cs.load)
     device.get_default_device().empty_cache()
+
+
+def largest_numbers(content):
+    """Each whole number in it becomes huge in turn, and is named."""
+    for key, value in list(content.items() if isinstance(content, dict) else enumerate(content)):
+        if isinstance(value, dict | list):
+            yield from largest_numbers(value)
+        elif type(value) is int:
+            content[key] = 2**31 - 1
+            yield key
+            content[key] = value
+
+
+@pytest.mark.parametrize(
+    "family", ["bert", "distilbert", "gpt2", "qwen3", "resnet", "convnextv2", "vit", "dinov2"]
+)
+def test_the_sizes_in_a_published_configuration(family, tmp_path):
+    from_transformers(tmp_path, family)
+    size, refusals = len(zoo.pretrained(tmp_path).state_dict()), 0
+    config = json.loads((tmp_path / "config.json").read_bytes())
+    for key in largest_numbers(config):
+        write_json(tmp_path / "config.json", config)
+        with guarded():
+            try:
+                assert len(zoo.pretrained(tmp_path).state_dict()) == size, key  # it is not a size
+            except ValueError:
+                refusals += 1
+    assert refusals >= 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"size": {"height": 4097, "width": 32}}, "size is"),
+        ({"do_center_crop": True, "crop_size": CLAIM}, "crop_size is"),
+        ({"image_processor_type": "ConvNext", "size": 32, "crop_pct": 1e-6}, "crop_pct is"),
+    ],
+)
+def test_the_image_size_of_a_published_model(settings, message, tmp_path):
+    from_transformers(tmp_path, "vit")
+    write_json(tmp_path / "preprocessor_config.json", settings)
+    with guarded(), pytest.raises(ValueError, match=f"{message}.*4,096 pixels"):
+        zoo.pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("claim", "message"),
+    [
+        ({"model_args": {"layers": [CLAIM] * 4}}, "layer1.1.conv1.weight is missing"),
+        ({"num_classes": CLAIM}, "fc.weight has the shape"),
+        ({"pretrained_cfg": {"input_size": [3, CLAIM, 32]}}, "input_size is"),
+    ],
+)
+def test_the_sizes_of_one_of_timms_nets(claim, message, tmp_path):
+    from_timm(tmp_path, "resnet18", layers=[1] * 4, channels=[8] * 4)
+    edit_config(tmp_path, **claim)
+    with guarded(), pytest.raises(ValueError, match=message):
+        zoo.pretrained(tmp_path)
+
+
+def test_the_ids_of_a_vocabulary(tmp_path):
+    from_transformers(tmp_path, "bert")
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_bytes())
+    tokenizer["model"]["vocab"]["cat"] = 2**32 - 2
+    write_json(tmp_path / "tokenizer.json", tokenizer)
+    with guarded(), pytest.raises(ValueError, match="id 4,294,967,294, and the model has 31"):
+        zoo.pretrained(tmp_path)
+
+
+def test_the_image_size_of_a_model_file(tmp_path):
+    cs.FeedForwardNet([layer.Linear(1, 1)]).save(path := tmp_path / "a.safetensors")
+    redescribe(path, lambda it: it.update(preprocessing={"type": "Preprocessing", "resize": 2**14}))
+    refused(path, path.read_bytes(), "over 178,956,970 pixels", cs.load)
 
 
 @pytest.mark.parametrize("external", [False, True])

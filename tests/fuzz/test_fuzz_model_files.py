@@ -7,9 +7,8 @@ import traceback
 import numpy as np
 import onnx
 import pytest
-from formats import safetensors, safetensors_parts
 from fuzzing import accepts, campaign
-from mutations import NUMBERS, damaged, damaged_json
+from mutations import NUMBERS, damaged, damaged_json, damaged_model_file
 from numpy.testing import assert_equal
 from replaying import arrays
 
@@ -89,38 +88,6 @@ def models(folder):
     return [convnet().build((1, 1, 4, 4)), text, rows, block, cs.FeedForwardNet(others), imported]
 
 
-def damaged_file(rng, log, content, within=None):
-    """`within` is the one entry of the description to damage."""
-    text, body = safetensors_parts(content)
-    kind = rng.random()
-    if kind < 0.1:
-        return damaged(rng, log, content)
-    header = json.loads(text)
-    notes = header["__metadata__"]
-    if kind < 0.2:
-        return safetensors(damaged_json(rng, log, text), body)
-    if kind < 0.35:  # changes that safetensors itself has no quarrel with
-        name = rng.choice([name for name in header if name != "__metadata__"])
-        entry, change = header[name], rng.choice(["name", "shape", "dtype"])
-        if change == "name":
-            header[rng.choice([f"{name}x", f"x{name}", "checkpoint/x"])] = header.pop(name)
-        elif change == "shape":
-            size = int(np.prod(entry["shape"]))
-            entry["shape"] = rng.choice([[size], [1, size], [size, 1, 1], [size] + [1] * 70])
-        else:
-            entry["dtype"] = rng.choice(
-                ["I32", "U32"] if "32" in entry["dtype"] else ["F64", "U64"]
-            )
-        log.append(f"the {change} of {name}: {entry}")
-    elif within:
-        description = json.loads(notes["cysinga"])
-        description[within] = damaged_json(rng, log, description[within])
-        notes["cysinga"] = json.dumps(description)
-    else:
-        notes["cysinga"] = damaged_json(rng, log, notes["cysinga"])
-    return safetensors(json.dumps(header), body)
-
-
 def test_load(tmp_path):
     path, files = tmp_path / "net.safetensors", []
     for model in models(tmp_path):
@@ -129,7 +96,7 @@ def test_load(tmp_path):
         files.append(path.read_bytes())
 
     def case(rng, log):
-        path.write_bytes(damaged_file(rng, log, rng.choice(files)))
+        path.write_bytes(damaged_model_file(rng, log, rng.choice(files)))
         accepts(lambda: cs.load(path), path)
 
     campaign(150, case)
@@ -147,7 +114,7 @@ def test_load_into(tmp_path):
         return all(each._built for each in net._layers())
 
     def case(rng, log):
-        path.write_bytes(damaged_file(rng, log, content))
+        path.write_bytes(damaged_model_file(rng, log, content))
         net = convnet().build((1, 1, 4, 4)) if rng.random() < 0.5 else convnet()
         net.class_names = ["c", "d"]
         before = all_of(net)
@@ -190,7 +157,7 @@ def test_resume(tmp_path, monkeypatch):
     monkeypatch.setattr("cysinga._model.checkpoint.Checkpoint.write", lambda *_: None)
 
     def case(rng, log):
-        path.write_bytes(damaged_file(rng, log, content, "checkpoint"))
+        path.write_bytes(damaged_model_file(rng, log, content, "checkpoint"))
         accepts(resume, path, traced=False)
 
     campaign(50, case)

@@ -1,8 +1,8 @@
-"""Running seeded cases within bounds on memory and time. FUZZ_ROUNDS multiplies their number."""
+"""Running seeded cases within bounds on memory and time. FUZZ_ROUNDS multiplies their number,
+and FUZZ_SEED is the first seed."""
 
 import os
 import random
-import resource
 import signal
 import traceback
 import tracemalloc
@@ -15,6 +15,7 @@ import pytest
 import cysinga as cs
 
 ROUNDS = float(os.environ.get("FUZZ_ROUNDS", "1"))
+_FIRST_SEED = int(os.environ.get("FUZZ_SEED", "0"))
 MOST_BYTES = 40 << 20  # the readers work in pieces of 16 MiB
 _MOST_ADDRESS_SPACE = 1 << 30
 _MOST_CPU_SECONDS = 10
@@ -28,13 +29,15 @@ def campaign(count, case):
     """Call `case(rng, log)` for each seed. Show the first seed and log of each kind of fault."""
     cs.set_num_threads(1)
     faults = {}
-    for seed in range(max(round(count * ROUNDS), 1)):
+    for seed in range(_FIRST_SEED, _FIRST_SEED + max(round(count * ROUNDS), 1)):
         log = []
         cs.seed(seed)
         try:
-            with _guarded(), warnings.catch_warnings(action="ignore"):
+            with guarded(), warnings.catch_warnings(action="ignore"):
                 case(random.Random(seed), log)
-        except (Exception, Hang) as error:
+        except (KeyboardInterrupt, pytest.skip.Exception):
+            raise
+        except BaseException as error:  # a panic in Rust is no Exception
             frames = traceback.extract_tb(error.__traceback__)
             ours = [frame for frame in frames if f"cysinga{os.sep}" in frame.filename] or frames
             place = f"{Path(ours[-1].filename).name}:{ours[-1].lineno}"
@@ -45,8 +48,12 @@ def campaign(count, case):
 
 
 @contextmanager
-def _guarded():
-    """A case that runs away fails, and does not take the machine with it."""
+def guarded():
+    """A case that runs away fails, and does not take the machine with it. Windows has no bounds."""
+    if os.name == "nt":
+        yield
+        return
+    import resource
 
     def stop(*_):
         raise Hang
@@ -54,7 +61,7 @@ def _guarded():
     handler, limits = signal.signal(signal.SIGPROF, stop), resource.getrlimit(resource.RLIMIT_AS)
     signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
     if (status := Path("/proc/self/statm")).exists() and limits[0] == resource.RLIM_INFINITY:
-        used = int(status.read_text().split()[0]) * resource.getpagesize()
+        used = int(status.read_bytes().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + _MOST_ADDRESS_SPACE, limits[1]))
     try:
         yield

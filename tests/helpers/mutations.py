@@ -1,6 +1,9 @@
 """Damaging a file's bytes, or its JSON. Each function notes what it did in `log`."""
 
 import json
+import math
+
+from formats import safetensors, safetensors_parts
 
 NUMBERS = [0, 1, -1, 2, 3, 17, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, -(2**63)]
 _NESTED = "<deeply nested>"
@@ -68,3 +71,35 @@ def damaged_json(rng, log, text):
         log.append(f"{path} = {parent[key]!r:.100}")
     depth = rng.choice([70, 400, 5000])
     return json.dumps(root[0]).replace(json.dumps(_NESTED), "[" * depth + "]" * depth)
+
+
+def damaged_model_file(rng, log, content, within=None):
+    """`within` is the one entry of the description to damage."""
+    text, body = safetensors_parts(content)
+    kind = rng.random()
+    if kind < 0.1:
+        return damaged(rng, log, content)
+    header = json.loads(text)
+    notes = header["__metadata__"]
+    if kind < 0.2:
+        return safetensors(damaged_json(rng, log, text), body)
+    if kind < 0.35:  # changes that safetensors itself has no quarrel with
+        name = rng.choice([name for name in header if name != "__metadata__"])
+        entry, change = header[name], rng.choice(["name", "shape", "dtype"])
+        if change == "name":
+            header[rng.choice([f"{name}x", f"x{name}", "checkpoint/x"])] = header.pop(name)
+        elif change == "shape":
+            size = math.prod(entry["shape"])
+            entry["shape"] = rng.choice([[size], [1, size], [size, 1, 1], [size] + [1] * 70])
+        else:
+            entry["dtype"] = rng.choice(
+                ["I32", "U32"] if "32" in entry["dtype"] else ["F64", "U64"]
+            )
+        log.append(f"the {change} of {name}: {entry}")
+    elif within:
+        description = json.loads(notes["cysinga"])
+        description[within] = damaged_json(rng, log, description[within])
+        notes["cysinga"] = json.dumps(description)
+    else:
+        notes["cysinga"] = damaged_json(rng, log, notes["cysinga"])
+    return safetensors(json.dumps(header), body)
