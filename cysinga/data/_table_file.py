@@ -27,6 +27,8 @@ _SUMMARY = re.compile(
     r"((grand |sub-? ?)?totals?|sum|summe|gesamt|average|avg|mean|median|count)\b.{0,20}", re.I
 )
 _ALIGNED = re.compile(r"\d\.? {2,}-?\d[^\t]* {2,}-?\d")
+# A value between tabs that starts with a quote, and is not quoted as a whole.
+_BARE_QUOTE = re.compile(r'(?<![^\t]) *+"(?!(?:[^"\t]|"")*+" *(?:\t|$))[^\t]*')
 _SUBTOTAL = re.compile(r"sub-? ?total|grand total", re.I)
 
 
@@ -268,6 +270,8 @@ def _rows(path: Path, lines: Sequence[str], separator: str) -> Iterator[_Row]:
     if separator == " ":  # savetxt writes a "# " before its header
         first = [re.sub("^# ", "", line) for line in itertools.islice(source, 1)]
         source = (line.replace("\t", " ").strip(" ") for line in itertools.chain(first, source))
+    elif separator == "\t" and _has_a_row_on_each_line(lines):
+        source = (_BARE_QUOTE.sub(_quoted, line) if '"' in line else line for line in source)
     # The last line shows whether a quote is still open at the end.
     ended = (f"{line}\n" for line in itertools.chain(source, ("", "\1")))
     reader = csv.reader(ended, delimiter=separator, skipinitialspace=True)
@@ -284,6 +288,17 @@ def _rows(path: Path, lines: Sequence[str], separator: str) -> Iterator[_Row]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: {error}") from None
+
+
+def _has_a_row_on_each_line(lines: Sequence[str]) -> bool:
+    """Then no quote hides a tab or a line break. Most programs write TSV with no quoting at all."""
+    counts = (line.count("\t") for line in lines if line.strip())
+    first = next(counts, 0)
+    return first > 0 and all(count == first for count in counts)
+
+
+def _quoted(value: re.Match[str]) -> str:
+    return '"' + value[0].replace('"', '""') + '"'
 
 
 def _swallows_rows(cells: list[str], written: Sequence[str], separator: str) -> bool:

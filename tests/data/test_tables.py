@@ -339,3 +339,11 @@ def test_a_folder_of_tables(save, tmp_path):
     save("weight,town,rooms\n1,Bern,2\n", "test.csv")
     with pytest.warns(data.DataWarning, match=r"test\.csv: left out, as it has no column 'kind'"):
         assert data.load(tmp_path).test is None
+
+
+def test_a_tsv_file_need_not_escape_its_quotes(tmp_path):
+    names = ['"Great" film', '"open', 'shut"', '5" wide', '"a ""b"""']
+    rows = [f"{number / 2}\t{name}\n" for number, name in enumerate(names)]
+    (tmp_path / "a.tsv").write_text('"x"\t"class"\n' + "".join(rows), "utf-8")
+    found = data.load(tmp_path / "a.tsv")
+    assert [found.class_names[label] for label in found.train[1]] == [*names[:4], 'a "b"']
