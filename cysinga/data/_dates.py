@@ -22,6 +22,7 @@ FORMATS = (
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
 )
 _WITH_TIME = re.compile(r"(.+?),?[ T](\d\d?)(:\d\d\S*?) ?([AP]M|UTC)?")
+_ZONE = re.compile(r":\d\d(?:\.\d+)?(?:Z| ?UTC|([-+]\d\d)(?::?\d\d)?)$")  # its whole hours
 _EPOCH, _DAY = datetime(1970, 1, 1), timedelta(1)
 
 
@@ -71,4 +72,16 @@ def days_of(table: Table, name: str, form: str) -> NDArray[np.float64]:
                 f"{table.where(name, cell)}: {cell!r} is not a date like those of training, such "
                 f"as {datetime(2024, 12, 31):{form}}"
             ) from None
+    _warn_of_time_zones(table, name, known)
     return np.array([known[cell] for cell in cells])
+
+
+def _warn_of_time_zones(table: Table, name: str, cells: Iterable[str]) -> None:
+    """An hour apart is one place in summer and in winter."""
+    zones = {int(match[1] or 0): cell for cell in cells if (match := _ZONE.search(cell))}
+    if zones and max(zones) - min(zones) > 1:
+        west, east = zones[min(zones)], zones[max(zones)]
+        warn(
+            f"{table.where(name, east)}: {east!r} and {west!r} are in different time zones, and "
+            "each is taken by its own clock; to compare them, convert the column to one zone"
+        )
