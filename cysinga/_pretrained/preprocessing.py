@@ -10,9 +10,9 @@ import numpy as np
 from cysinga._pretrained.checkpoint import Config
 from cysinga._utils import validate
 from cysinga._utils.extras import imported
-from cysinga.data._paths import read_text, warn
+from cysinga.data._paths import library_errors, read_text, warn
 from cysinga.data._preprocessing import INTERPOLATIONS, Preprocessing
-from cysinga.data._tokenizer import Tokenizer, tokenizer_errors
+from cysinga.data._tokenizer import Tokenizer
 
 # In the words of the pretrained_cfg in timm's config.json.
 _IMAGENET: dict[str, Any] = {
@@ -125,7 +125,7 @@ def tokenizer_of(folder: Path, family: str, longest: int, rows: int) -> Tokenize
         template = read_text(file, "utf-8")
     elif isinstance(template, list):
         template = {it["name"]: it["template"] for it in template}.get("default")
-    with tokenizer_errors("its tokenizer is damaged"):
+    with library_errors("its tokenizer is damaged"):
         definition = backend.to_str()
     most = sentences.positive("max_seq_length", config.positive("model_max_length", longest))
     return Tokenizer(
@@ -144,7 +144,7 @@ def _backend(folder: Path, family: str, config: Config, rows: int) -> Any:
     tokenizers, path = imported("tokenizers", "hub"), str(folder / files[0])
     has_space, lowers = config.get("add_prefix_space", False), config.get("do_lower_case", True)
     damaged = f"{files[0]} is cut off, or is not a tokenizer"
-    with tokenizer_errors(damaged):
+    with library_errors(damaged):
         if files[0] == "tokenizer.json":
             made = tokenizers.Tokenizer.from_str(Path(path).read_text("utf-8-sig"))
         elif files[0] == "vocab.txt":
@@ -171,7 +171,7 @@ def _backend(folder: Path, family: str, config: Config, rows: int) -> Any:
         return made
     added = Config(folder, "added_tokens.json")
     tokens = sorted(added, key=lambda token: added.get(token, 0.0))
-    with tokenizer_errors(damaged):
+    with library_errors(damaged):
         backend = tokenizers.Tokenizer.from_str(made.to_str())
         backend.add_tokens(tokens)
     return backend

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga._utils.extras import imported
+from cysinga.data._paths import library_errors
+from cysinga.data._rows import fits_in_memory
 from cysinga.data._table_file import Table, distinct_titles
 
 PARQUET_ENDINGS = (".parquet", ".pq")
@@ -51,15 +53,26 @@ def as_cell(value: object) -> str:
     return unicodedata.normalize("NFC", str(value)).strip()
 
 
-def _written(column: Any) -> list[str]:
-    pairs = zip(column.to_list(), column.is_null().to_list(), strict=True)
-    return ["" if is_null else as_cell(value) for value, is_null in pairs]
+def _written(column: Any, problem: str) -> list[str]:
+    with library_errors(problem):
+        pairs = zip(column.to_list(), column.is_null().to_list(), strict=True)
+        return ["" if is_null else as_cell(value) for value, is_null in pairs]
+
+
+def _seconds(column: Any) -> Any:
+    if column.dtype.time_unit == "ns":
+        return column.dt.total_nanoseconds() / 1e9
+    if column.dtype.time_unit == "us":
+        return column.dt.total_microseconds() / 1e6
+    return column.dt.total_milliseconds() / 1e3
 
 
 def _numbers(column: Any) -> NDArray[np.float64]:
     import narwhals.stable.v2 as nw
 
-    values = np.asarray(column.cast(nw.Float64).to_numpy(), np.float64)
+    # Arrow would refuse to round long integers, such as identifiers.
+    numbers = column if column.dtype.is_integer() else column.cast(nw.Float64)
+    values = np.asarray(numbers.to_numpy(), np.float64)
     if column.dtype == nw.Float32:  # a file has its shortest digits
         distinct, places = np.unique(values.astype(np.float32), return_inverse=True)
         values = distinct.astype(str).astype(np.float64)[places]
@@ -77,33 +90,37 @@ def _as_pandas_writes_it(frame: Any) -> Any:
 def frame_table(native: Any, source: str | Path = "DataFrame") -> Table:
     import narwhals.stable.v2 as nw
 
-    frame = _as_pandas_writes_it(nw.from_native(native, eager_only=True))
+    with library_errors(f"{source}: its columns cannot be read"):
+        frame = _as_pandas_writes_it(nw.from_native(native, eager_only=True))
     if not len(frame) or not frame.columns:
         raise ValueError(f"{source}: it is empty")
     table = Table(Path(source), ",", {}, range(1, len(frame) + 1), 0, unit="row")
     names = distinct_titles(str(source), list(map(as_cell, frame.columns)))
     for name, column in zip(names, frame.iter_columns(), strict=True):
-        dtype = column.dtype
-        if dtype == nw.Duration:
-            column = column.dt.total_milliseconds() / 1000
-        table.columns[name] = _Cells(len(frame), partial(_written, column))
-        if dtype.is_nested() or column.is_null().all():
-            continue
-        if column.dtype.is_numeric():
-            table.types[name], table.numbers[name] = "numbers", _numbers(column)
-        elif dtype in (nw.Categorical, nw.Enum):
-            table.types[name] = "categories"
-        elif dtype in (nw.Date, nw.Datetime):
-            table.types[name] = "dates"
-        elif dtype in (nw.String, nw.Boolean):
-            table.types[name] = "text" if dtype == nw.String else "booleans"
+        with library_errors(problem := f"{source}: the column {name!r} cannot be read"):
+            column = _seconds(column) if column.dtype == nw.Duration else column
+            table.columns[name] = _Cells(len(frame), partial(_written, column, problem))
+            if (dtype := column.dtype).is_nested() or column.is_null().all():
+                continue
+            if dtype.is_numeric():
+                table.types[name], table.numbers[name] = "numbers", _numbers(column)
+            elif dtype in (nw.Categorical, nw.Enum):
+                table.types[name] = "categories"
+            elif dtype in (nw.Date, nw.Datetime):
+                table.types[name] = "dates"
+            elif dtype in (nw.String, nw.Boolean):
+                table.types[name] = "text" if dtype == nw.String else "booleans"
     return table
 
 
 def read_parquet(path: Path) -> Table:
     parquet = imported("pyarrow.parquet", "parquet")
-    try:
-        found = parquet.read_table(path)
-    except (OSError, ValueError, NotImplementedError) as error:
-        raise ValueError(f"{path}: it does not read as Parquet: {error}") from None
+    with library_errors(problem := f"{path}: it does not read as Parquet"):
+        stored = parquet.ParquetDataset(path)
+        groups = [group for part in stored.fragments for group in part.row_groups]
+        cells = sum(group.num_rows for group in groups) * len(stored.schema)
+    if not fits_in_memory(8 * cells):  # a few bytes can stand for any number of equal values
+        raise ValueError(f"{path}: its {cells:,} values are too many for the memory; use a part")
+    with library_errors(problem):
+        found = stored.read()
     return frame_table(found, path)

@@ -10,7 +10,8 @@ import re
 import unicodedata
 import warnings
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from math import inf
 from pathlib import Path
 
@@ -55,6 +56,18 @@ def warn(message: str) -> None:
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(_WITHIN):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DataWarning, stacklevel=level)
+
+
+@contextmanager
+def library_errors(problem: str) -> Iterator[None]:
+    """For a library that may raise anything on bad input. A panic in Rust is not an Exception."""
+    try:
+        yield
+    except BaseException as error:
+        is_fault = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+        if not is_fault or isinstance(error, MemoryError):
+            raise
+        raise ValueError(f"{problem}: {error}") from None
 
 
 def listed(names: Collection[str]) -> str:

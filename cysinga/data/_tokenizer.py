@@ -3,8 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -15,7 +14,7 @@ from cysinga import tensor
 from cysinga._io.config import saveable
 from cysinga._utils import validate
 from cysinga._utils.extras import imported
-from cysinga.data._paths import warn
+from cysinga.data._paths import library_errors, warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.tensor import Tensor
 
@@ -131,12 +130,12 @@ class Tokenizer(Preprocessing):
             for part in [text] if isinstance(text, str) else text:
                 part.encode()  # half a surrogate pair gets a clearer error here
         backend = self._cutting if is_cut else self._backend
-        with tokenizer_errors("the tokenizer fails on these texts"):
+        with library_errors("the tokenizer fails on these texts"):
             return backend.encode_batch_fast(list(texts), add_special_tokens=special)
 
     def _new_backend(self) -> Any:
         tokenizers = imported("tokenizers", "hub")
-        with tokenizer_errors("the tokenizer is damaged"):
+        with library_errors("the tokenizer is damaged"):
             backend = tokenizers.Tokenizer.from_str(self._definition)
         backend.no_padding()
         backend.no_truncation()
@@ -169,7 +168,7 @@ class Tokenizer(Preprocessing):
         environment.filters["tojson"] = lambda it, **how: json.dumps(it, ensure_ascii=False, **how)
         # These tags only mark the assistant's turns.
         source = re.sub(r"(\{%-?\s*(end)?)generation", r"\1with", self._chat_template)
-        try:
+        with library_errors("the chat template failed"):
             return str(
                 environment.from_string(source).render(
                     messages=list(map(dict, messages)),
@@ -177,8 +176,6 @@ class Tokenizer(Preprocessing):
                     **self._special_tokens,
                 )
             )
-        except Exception as error:  # it is a program, and may raise anything
-            raise ValueError(f"the chat template failed: {error}") from None
 
     def _arguments(self) -> dict[str, Any]:
         return {
@@ -195,14 +192,3 @@ class Tokenizer(Preprocessing):
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(f"it refuses these messages: {message}")
-
-
-@contextmanager
-def tokenizer_errors(problem: str) -> Iterator[None]:
-    """Those of the tokenizers library have no class of their own, and a panic is no Exception."""
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise
-        raise ValueError(f"{problem} ({error})") from None

@@ -215,12 +215,129 @@ def test_tables(tmp_path):
 @pytest.mark.filterwarnings("ignore::cysinga.data.DataWarning")
 @pytest.mark.parametrize("text", [TABLES[0], TABLES[3]], ids=["numbers", "categories"])
 def test_rows_for_a_model(text, tmp_path):
-    (path := tmp_path / "a.csv").write_text(text)
+    (path := tmp_path / "a.csv").write_text(text, "utf-8")
     model = cs.Model()
     model.preprocessing = data.load(path).preprocessing
     fuzz(
         tmp_path, 60, lambda rng, log: table(rng, log, text), lambda _: data.read_rows(path, model)
     )
+
+
+DATES = [
+    "2024-02-29", "2024-02-29T23:59:59.5+02:00", "0001-01-01 00:00Z", "9999-12-31T23:59-12:00",
+    "31/01/2024 1:05 PM", "1/2/24 13:05:59", "29.02.2024", "3 Mar 2024, 12:00 UTC", "May 5, 2024",
+]  # fmt: skip
+
+
+def test_dates(tmp_path):
+    pieces = [
+        *(it.encode() for it in "-/.:TZ+ 09\u0663"),
+        b"24:00",
+        b" AM",
+        b"-W01-1",
+        b"%",
+        b"NaT",
+    ]
+
+    def files(rng, log):
+        date = rng.choice(DATES).encode()
+        cells = [date, damaged(rng, log, date, pieces)]
+        return {"a.csv": b"on;y\n%s;0.5\n%s;2.5\n" % tuple(cells)}
+
+    def read(folder):
+        (model := cs.Model()).preprocessing = data.load(folder).preprocessing
+        assert not np.isinf(data.read_rows(folder / "a.csv", model)).any()
+
+    fuzz(tmp_path, 150, files, read)
+
+
+def tokenizer():
+    """Reading the texts does not need its definition."""
+    return data.Tokenizer(definition="", max_length=8)
+
+
+def test_tables_of_texts(tmp_path):
+    rows = [("id", "text", "label"), *((n, f'a "{n}" is so good', n % 2) for n in range(6))]
+
+    def files(rng, log):
+        separator = rng.choice(",\t")
+        return table(rng, log, "".join(f"{separator.join(map(str, row))}\n" for row in rows))
+
+    fuzz(tmp_path, 100, files, lambda folder: data.load(folder, preprocessing=tokenizer()))
+
+
+def test_folders_of_texts(tmp_path):
+    def files(rng, log):
+        content = "très bon\n".encode(rng.choice(["utf-8", "utf-16", "cp1252"]))
+        return {"a/1.txt": content, "b/1.txt": rng.choice([damaged, gzipped])(rng, log, content)}
+
+    fuzz(tmp_path, 30, files, lambda folder: data.load(folder, preprocessing=tokenizer()))
+
+
+def arrow_columns():
+    pa = pytest.importorskip("pyarrow")
+    whole = pa.array([0, 1, None, 1, 2**31 - 1, -(2**31)])
+    kinds = pa.timestamp("ns"), pa.timestamp("s", "UTC"), pa.duration("s"), pa.duration("ns")
+    return [
+        *(whole.cast(kind) for kind in (*kinds, pa.decimal128(25, 2), pa.bool_(), pa.string())),
+        *(pa.array([0, 1, 2, 2**63 - 1, 0, 1]).cast(kind) for kind in kinds[::3]),
+        whole.cast(pa.int32()).cast(pa.date32()),
+        whole.dictionary_encode(),
+        pa.nulls(6),
+        pa.array([2**64 - 1, 0] * 3, pa.uint64()),
+        pa.array([1, 2] * 3, pa.time64("us")),
+        pa.array(np.float16([1, 2, 3] * 2)),
+        pa.array([np.nan, 1e308, -1e308, 0.5, None, 0]),
+        pa.array([np.inf, 1.0] * 3),
+        pa.array([b"\xff", b""] * 3),
+        pa.array(["a\0b", "", "NA", "2024-01-01", "1,5", None]),
+        pa.array(["x", "y"] * 3).dictionary_encode(),
+        pa.array([[1], [], None] * 2),
+        pa.array([{"a": 1}, {"a": None}] * 3),
+    ]
+
+
+def test_parquet(tmp_path):
+    columns, parquet = arrow_columns(), pytest.importorskip("pyarrow.parquet")
+    pa = pytest.importorskip("pyarrow")
+    columns.append(pa.array([b"\xff", b"a"] * 3).view(pa.string()))
+    index = json.dumps({"index_columns": ["b"], "columns": []})
+
+    def files(rng, log):
+        chosen, names = rng.choices(columns, k=3), [rng.choice(["a", "a", "b", "", " y"]), "b", "y"]
+        notes = {"pandas": damaged_json(rng, log, index)} if rng.random() < 0.2 else None
+        log.append(f"{names}: {[str(it.type) for it in chosen]}")
+        frame = pa.table(chosen, names, metadata=notes)
+        parquet.write_table(frame, file := io.BytesIO(), compression="none")
+        content = file.getvalue()
+        return {"a.parquet": damaged(rng, log, content) if rng.random() < 0.3 else content}
+
+    fuzz(tmp_path, 150, files)
+
+
+def test_data_frames():
+    columns, pa = arrow_columns(), pytest.importorskip("pyarrow")
+    kinds = [pa.table, pa.Table.to_pandas, pytest.importorskip("polars").from_arrow]
+    pytest.importorskip("pandas")
+
+    def case(rng, log):
+        kind, places = rng.choice(kinds), rng.choices(range(len(columns)), k=3)
+        log.append(f"{kind.__name__} of {[(n, str(columns[n].type)) for n in places]}")
+        *inputs, y = (columns[n] for n in places)
+        try:
+            first, second = (kind(pa.table({"a": x, "b": range(6), "y": y})) for x in inputs)
+        except Exception:  # that library has no such column
+            return
+
+        def read():
+            dataset, model = data.load(first), cs.Model()
+            with suppress(ValueError):  # as in `fuzz`
+                model.preprocessing = dataset.preprocessing
+            data.read_rows(second, model)
+
+        accepts(read, "DataFrame", traced=False)
+
+    campaign(150, case)
 
 
 @pytest.mark.parametrize("unit", ["character", "word"])

@@ -251,3 +251,30 @@ def test_a_named_index_in_parquet_comes_first(shop, tmp_path):
     shop.set_index("day").to_parquet(tmp_path / "shop.parquet")
     columns = data.load(tmp_path / "shop.parquet").preprocessing
     assert (columns.names[0], columns.target) == ("day", "level")
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])
+def test_long_integers_and_short_durations(kind):
+    long = pd.array([2**60, None, 2**61], "Int64")
+    short = pd.to_timedelta([1500, 250, None], "us")
+    frame = pd.DataFrame({"a": long, "b": short.as_unit("us"), "c": short.as_unit("ns")})
+    expected = [[2**60, 0.0015, 0.0015], [np.nan, 0.00025, 0.00025], [2**61, np.nan, np.nan]]
+    assert_allclose(data.load(kind(frame.assign(y=[0.5, 1, 2]))).train[0], expected, 1e-12)
+
+
+def test_a_parquet_file_of_more_values_than_the_memory_holds(tmp_path, monkeypatch):
+    pd.DataFrame(np.zeros((10**5, 2)), columns=["a", "b"]).to_parquet(tmp_path / "a.parquet")
+    monkeypatch.setattr("cysinga.data._rows.memory_limit", lambda: 1 << 20)
+    with pytest.raises(ValueError, match=r"a\.parquet: its 200,000 values are too many"):
+        data.load(tmp_path / "a.parquet")
+
+
+@pytest.mark.filterwarnings("error")
+def test_times_in_several_zones_are_warned_of():
+    def days(other):
+        frame = pd.DataFrame({"at": ["1970-01-02T12:00+01:00", other], "y": [0.5, 1]})
+        return data.load(frame).train[0][:, 0].tolist()
+
+    assert days("1970-01-03T06:00:00+02:00") == [1.5, 2.25]
+    with pytest.warns(data.DataWarning, match="are in different time zones"):
+        assert days("1970-01-03T06:00:00-0500") == [1.5, 2.25]
