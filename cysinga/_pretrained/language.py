@@ -11,7 +11,7 @@ from cysinga import autograd, functional, tensor
 from cysinga._model import History
 from cysinga._model.objective import Criterion, Metrics
 from cysinga._pretrained.model import Pretrained, _kind_of_first
-from cysinga._pretrained.sampling import Sampler, until_stop
+from cysinga._pretrained.sampling import Sampler, read_tokens, until_stop
 from cysinga._pretrained.text import TextModel, layout_of, pooled, texts_of
 from cysinga._utils import validate
 from cysinga.data._paths import warn
@@ -97,7 +97,7 @@ class LanguageModel(TextModel):
             top_p: and of those, among the fewest whose probabilities add up to this.
             seed: For the draws. By default they follow `cysinga.seed`.
             stop: Strings and token ids that end the text, and are not part of it.
-            stream: Whether to give an iterator of pieces, each as soon as it is known.
+            stream: Whether to give an iterator of pieces, as they become known.
         """
         tokenizer, context = self._tokenizer("generate"), self.backbone.context
         count = validate.integer("generate", "max_new_tokens", max_new_tokens, minimum=0)
@@ -120,31 +120,37 @@ class LanguageModel(TextModel):
     def _tokens_after(
         self, ids: list[int], count: int, sampler: Sampler, ends: Any
     ) -> Iterator[int]:
-        device, context, blocks = self._input_device(), self.backbone.context, self.backbone.blocks
-        total = min(len(ids) + count, context)
-        capacity = min(max(1 << (total - 1).bit_length(), _LEAST_CAPACITY), context)
-        attention = blocks[0].attention
-        heads = getattr(attention.key, "base", attention.key).out_features // attention.depth
-        cache = tensor.zeros((len(blocks), 2, heads, capacity, attention.depth), device=device)
-        for position in range(len(ids) - 1, total - 1):
-            with self._mode(training=False), autograd.no_grad():
-                if position < len(ids):
-                    prompt = tensor.from_numpy(np.array([ids]), device)
-                    scores = self._scores(self.backbone(prompt, cache=cache)[0, -1])
-                else:
-                    latest = tensor.from_numpy(np.array([token, position]), device)  # noqa: F821
-                    scores = self._run(LanguageModel._decode_step, latest, cache)
-            token: int = sampler.draw(tensor.to_numpy(scores))
+        context = self.backbone.context
+        drawn = self._draws_after(ids, min(count, context - len(ids)), sampler)
+        for token in read_tokens(drawn, self._input_device()):
             if token in ends:
                 return
             yield token
-        if total < len(ids) + count:
+        if len(ids) + count > context:
             warn(f"generate: stopped at the {context:,} tokens that the model takes")
 
-    def _decode_step(self, latest: Tensor, cache: Tensor) -> Tensor:
-        """`latest` is a token and its position."""
-        ids, position = latest[:, None, None]
-        return self._scores(self.backbone(ids, position_ids=position, cache=cache)[0, 0])
+    def _draws_after(self, ids: list[int], count: int, sampler: Sampler) -> Iterator[Tensor]:
+        """Each token goes into the next step without leaving the device."""
+        device, context, blocks = self._input_device(), self.backbone.context, self.backbone.blocks
+        capacity = min(max(1 << (len(ids) + count - 1).bit_length(), _LEAST_CAPACITY), context)
+        attention = blocks[0].attention
+        heads = getattr(attention.key, "base", attention.key).out_features // attention.depth
+        cache = tensor.zeros((len(blocks), 2, heads, capacity, attention.depth), device=device)
+        tokens, uniforms = tensor.from_numpy(np.array(ids), device), sampler.uniforms(count, device)
+        position = tensor.full(1, len(ids) - 1, "int64", device=device)
+        for step in range(count):
+            with self._mode(training=False), autograd.no_grad():
+                if step:
+                    position = position + 1
+                    scores = self._run(LanguageModel._decode_step, tokens, position, cache)
+                else:
+                    scores = self._scores(self.backbone(tokens[None], cache=cache)[0, -1])
+                tokens = sampler.draw(scores, uniforms[step])
+            yield tokens
+
+    def _decode_step(self, token: Tensor, position: Tensor, cache: Tensor) -> Tensor:
+        ids = tensor.maximum(token, 0)[None]  # a GPU runs on past a draw that has failed
+        return self._scores(self.backbone(ids, position_ids=position[None], cache=cache)[0, 0])
 
     def _last_scores_step(self, inputs: Any) -> Tensor:
         return self._scores(pooled(self._features_step(inputs), "last", *layout_of(inputs)))

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from replaying import plans_made_by
 
 import cysinga as cs
-from cysinga import callback, data, loss, metric, opt, zoo
+from cysinga import callback, data, loss, metric, opt, tensor, zoo
+from cysinga._pretrained.sampling import Sampler
 
 pytestmark = pytest.mark.filterwarnings("error::cysinga.graph.EagerWarning")
 
@@ -249,6 +250,14 @@ class TestGenerate:
             word = net.preprocessing.decode([token])
             expected[word] = expected.get(word, 0) + chance
         assert {it: drawn.count(it) / 400 for it in drawn} == pytest.approx(expected, abs=0.08)
+
+    @pytest.mark.parametrize(("words", "top_k"), [(33, 32), (1000, 3), (1000, 40)])
+    def test_top_k_keeps_the_likeliest_of_any_vocabulary(self, words, top_k, rng):
+        scores = rng.permutation(words).astype("float32") - words
+        sampler, on_device = Sampler(1e9, top_k, 1, 0), tensor.from_numpy(scores)
+        uniforms = tensor.from_numpy((np.arange(top_k)[:, None] + 0.5) / top_k)
+        drawn = [sampler.draw(on_device, uniform).item() for uniform in uniforms]
+        assert drawn == sorted(np.argsort(-scores)[:top_k])
 
     def test_it_stops_before_a_string_or_a_token(self, net):
         options = {"max_new_tokens": 40, "temperature": 3, "seed": 0}
