@@ -1,11 +1,14 @@
 """Time every tile on the convolutions and small products of some nets, on a GPU.
 
-It prints the quickest for each, as the lines of cysinga/_backends/cuda/kernels/tiles.csv.
+It prints the quickest for each, as the lines of cysinga/_backends/cuda/kernels/tiles.csv. A tile
+that spills registers is left out, however quick it may be on this card.
 """
 
 import argparse
 import csv
+import functools
 import math
+import re
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +18,9 @@ import cupy
 import numpy as np
 
 from cysinga import device, tensor
-from cysinga._backends.cuda.compiler import compiled_file
+from cysinga._backends.cuda.compiler import compiled_file, compiled_program
 from cysinga._backends.cuda.kernels import matmul, tiles
-from cysinga._backends.cuda.kernels.tiles import Choice, Problem, Tile
+from cysinga._backends.cuda.kernels.tiles import Choice, Problem, Tile, Tiling
 from cysinga._backends.cuda.launcher import Call, Plan
 from cysinga._backends.cuda.program import operands_of, plan_node
 from cysinga._core import empty
@@ -41,6 +44,7 @@ MMA_TILES = [
 ]
 MODES = {"highest": "float32", "high": "float32", "bfloat16": "bfloat16"}
 MULTIPROCESSORS, REPEATS = 132, 3
+ARCHITECTURES = 80, 90  # one table serves them all
 
 # The side of the input, channels, filters, window and stride.
 RESNET50 = [(224, 3, 64, 7, 2), (56, 64, 64, 1, 1)]
@@ -83,6 +87,20 @@ def nodes_for(mode: str, gpu: Any) -> Iterator[Node]:
         yield Node("matmul", [random(rows, columns)], operands)
 
 
+@functools.cache
+def spills(file: str, dtype: str, tile: Tile) -> bool:
+    nvrtc, result = cupy.cuda.nvrtc, np.dtype("float32" if "gradient" in file else dtype)
+    text = Tiling(file, np.dtype(dtype), tile, 1, 1, 1, 1, 1).kernel(result).source
+    options = ["--ptxas-options=-v"]
+    options += ["--no-cache"] * (nvrtc.getVersion() >= (12, 9))  # so that the assembler runs
+    for architecture in ARCHITECTURES:
+        with compiled_program(nvrtc, text, f"sm_{architecture}", *options) as program:
+            log = nvrtc.getProgramLog(program)
+        if max(map(int, re.findall(r"(\d+) bytes spill", log))):
+            return True
+    return False
+
+
 def plans_for(node: Node, mode: str, gpu: Any) -> tuple[Problem, dict[Choice, Plan]]:
     options, asked = gpu._options("highest" if mode == "highest" else "high"), []
 
@@ -93,7 +111,11 @@ def plans_for(node: Node, mode: str, gpu: Any) -> tuple[Problem, dict[Choice, Pl
     candidates = PLAIN_TILES if mode == "highest" else MMA_TILES
     planned(Choice(candidates[0], 0))
     problem, plans = asked[0], {}
-    for tile in candidates:
+    with ThreadPoolExecutor() as threads:
+        spilt = list(
+            threads.map(functools.partial(spills, problem.kernel, MODES[mode]), candidates)
+        )
+    for tile in (it for it, does in zip(candidates, spilt, strict=True) if not does):
         count = math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns)
         is_too_wide = tile.columns >= 2 * max(problem.columns, 32)
         is_too_narrow = tile.stages and 4 * tile.columns <= min(problem.columns, 128)

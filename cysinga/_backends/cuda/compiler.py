@@ -17,11 +17,18 @@ from cysinga._utils.files import write_atomically
 
 def compile_source(nvrtc: Any, source: str, target: str) -> bytes:
     """A cubin for a target such as sm_80, or PTX for one such as compute_80."""
-    options = [f"-arch={target}", "--std=c++17", *re.findall(r"^// nvrtc: (\S+)", source, re.M)]
+    with compiled_program(nvrtc, source, target) as program:
+        code: bytes = (nvrtc.getCUBIN if target.startswith("sm") else nvrtc.getPTX)(program)
+    return code + b"\0"  # CuPy takes the last byte, a zero, for the end of a string
+
+
+@contextlib.contextmanager
+def compiled_program(nvrtc: Any, source: str, target: str, *options: str) -> Iterator[Any]:
+    asked = re.findall(r"^// nvrtc: (\S+)", source, re.M)
     program = nvrtc.createProgram(source, "cysinga.cu", [], [])
     try:
-        nvrtc.compileProgram(program, options)
-        code: bytes = (nvrtc.getCUBIN if target.startswith("sm") else nvrtc.getPTX)(program)
+        nvrtc.compileProgram(program, [f"-arch={target}", "--std=c++17", *asked, *options])
+        yield program
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
         raise RuntimeError(
@@ -29,7 +36,6 @@ def compile_source(nvrtc: Any, source: str, target: str) -> bytes:
         ) from None
     finally:
         nvrtc.destroyProgram(program)
-    return code + b"\0"  # CuPy takes the last byte, a zero, for the end of a string
 
 
 @contextlib.contextmanager
