@@ -2,11 +2,13 @@
 
 PyTorch has cuDNN's autotuning, its fused optimizers, and the quicker of its two layouts. Each
 mode's loss and gradients are checked against PyTorch's in float64 before they are timed.
+Most of a run goes to compiling and autotuning, so each stage is reported on standard error.
 """
 
 import argparse
 import copy
 import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,6 +31,7 @@ WORKS = CPU_WORKS | {
     "gpt2": Work(gpt2.GPT2, (8, gpt2.POSITIONS)),
 }
 BETWEEN_WAITS = 0.05  # seconds
+STARTED = time.perf_counter()
 Step = Callable[[], Any]
 
 
@@ -45,6 +48,10 @@ MODES = {
     "bfloat16": Mode("high", "bfloat16", (True, True), 2e-2),
 }
 TORCH_DEFAULT = False, True
+
+
+def report(stage: str) -> None:
+    print(f"{time.perf_counter() - STARTED:4.0f} s: {stage}", file=sys.stderr, flush=True)
 
 
 def allow_tf32(flags: tuple[bool, bool]) -> None:
@@ -110,7 +117,9 @@ def our_step(net: cs.Model, x: np.ndarray, y: np.ndarray, mode: Mode) -> tuple[c
 
 
 def time_work(name: str, modes: list[str], compiled: bool) -> None:
+    report(f"building {name}")
     net, x, y = prepare_work(name)
+    report("PyTorch in float64")
     module = peers.to_torch(net).cuda()
     reference = copy.deepcopy(module).double()
     torch.backends.cudnn.benchmark = False
@@ -125,6 +134,7 @@ def time_work(name: str, modes: list[str], compiled: bool) -> None:
         found = []
         for layout in ("eager", "channels-last") if x.ndim == 4 else ("eager",):
             own, how = copy.deepcopy(module), f"{layout} {options}"
+            report(f"PyTorch, {how}")
             step = peers.torch_step(net, own, x, y, how)
             step()
             error = error_in(gradient_of(own), exact)
@@ -135,6 +145,7 @@ def time_work(name: str, modes: list[str], compiled: bool) -> None:
     for title in modes:
         mode = MODES[title]
         torch.cuda.empty_cache()
+        report(f"cysinga, {title}")
         own, step = our_step(net, x, y, mode)
         require_close(f"the loss in {title}", step().item(), expected, mode.loss_tolerance)
         error, ours = error_in(gradient_of(own), exact), seconds_per_step(step)

@@ -4,8 +4,9 @@
 # Usage: tools/check_gpu.sh STAGE...
 #
 #   tests       the GPU's whole suite. A warning that capture failed, say, counts as a failure
-#   benchmark   AlexNet, ResNet-50 and GPT-2 beside PyTorch
+#   benchmark   AlexNet, ResNet-50 and GPT-2 beside PyTorch, on tensor cores
 #   sanitize    overruns and races, under compute-sanitizer
+#   highest     the same benchmark in float32
 #   tiles       a new tiles.csv, for cysinga/_backends/cuda/kernels
 #   learn       AlexNet at each precision, on the images that $DATA names
 #
@@ -30,7 +31,7 @@ run() {
     timeout --signal=INT --kill-after=4 "$limit" "$@" >"$logs/$name" 2>&1
     local status=$?
     echo "== $name: status $status after $((SECONDS - started)) s"
-    tail -n 20 "$logs/$name"
+    tail -n 60 "$logs/$name"
     failed=$((failed || status))
     return $status
 }
@@ -61,7 +62,8 @@ export -f learn
 for stage; do
     case $stage in
     tests) run tests.log 360 "${pytest[@]}" -n 12 ;;
-    benchmark) run benchmark.log 360 python3 benchmarks/gpu.py ;;
+    benchmark) run benchmark.log 360 python3 benchmarks/gpu.py --modes high bfloat16 ;;
+    highest) run highest.log 360 python3 benchmarks/gpu.py --modes highest ;;
     sanitize)
         shared='every_tile or narrow_groups or test_attention or bits_of_eager or large_sums'
         sanitize memcheck "$shared or padded or test_linear or large_elementwise or optimizer"
