@@ -68,10 +68,16 @@ def days_of(table: Table, name: str, form: str) -> NDArray[np.float64]:
         try:
             known[cell] = _days(cell, form)
         except ValueError:
-            raise ValueError(
-                f"{table.where(name, cell)}: {cell!r} is not a date like those of training, such "
-                f"as {datetime(2024, 12, 31):{form}}"
-            ) from None
+            # A spreadsheet saves dates in its own way. That will do if there is no doubt about it.
+            others = [it for it in FORMATS if "%d" in it and "%Y" in it and _fits(known, it)]
+            readings = [{each: _days(each, it) for each in known} for it in others]
+            if len({str(it) for it in readings}) != 1:
+                raise ValueError(
+                    f"{table.where(name, cell)}: {cell!r} is not a date like those of training, "
+                    f"such as {datetime(2024, 12, 31):{form}}"
+                ) from None
+            known = readings[0]
+            break
     _warn_of_time_zones(table, name, known)
     return np.array([known[cell] for cell in cells])
 

@@ -278,3 +278,23 @@ def test_times_in_several_zones_are_warned_of():
     assert days("1970-01-03T06:00:00+02:00") == [1.5, 2.25]
     with pytest.warns(data.DataWarning, match="are in different time zones"):
         assert days("1970-01-03T06:00:00-0500") == [1.5, 2.25]
+
+
+def test_dates_that_a_spreadsheet_has_saved_again_are_read_unless_in_doubt():
+    net = cs.Model()
+    net.preprocessing = data.Columns(
+        names=["on"], categories=[None], fill=[0], formats=["%Y-%m-%d"]
+    )
+
+    def days(*cells):
+        return data.read_rows(pd.DataFrame({"on": cells}), net)[:, 0]
+
+    for cells in (
+        ("02.01.1970", "21.01.1970"),
+        ("1/2/1970", "1/21/1970"),
+        ("2 Jan 1970", "21 Jan 1970"),
+    ):
+        assert_array_equal(days(*cells, ""), [1, 20, np.nan])
+    for cell in "1/2/1970", "21/01/70", "45300":
+        with pytest.raises(ValueError, match="is not a date like those of training"):
+            days(cell)
