@@ -1,6 +1,5 @@
 """Starting from a published model, or from one that was fine-tuned from such."""
 
-import json
 import math
 import re
 from contextlib import suppress
@@ -17,6 +16,7 @@ from cysinga._cli.settings import Settings
 from cysinga._cli.tasks.targets import NextToken
 from cysinga._cli.weights import CLASSIFIER_LR_MULT, Weights
 from cysinga._model import Model
+from cysinga._pretrained.checkpoint import Config
 from cysinga.data import Tokenizer
 from cysinga.data._preprocessing import Preprocessing
 
@@ -38,8 +38,8 @@ def open_weights(settings: Settings) -> Weights:
 
 def _fits_a_recipe(folder: str) -> bool:
     """Whether it is one of timm's nets that the zoo has under their own parameter names."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        name = json.loads(Path(folder, "config.json").read_bytes())["architecture"]
+    with suppress(OSError, ValueError):
+        name = Config(Path(folder), "config.json").get("architecture", "")
         return re.fullmatch(r"resnet\d+|vgg\d+(_bn)?", name) is not None
     return False
 

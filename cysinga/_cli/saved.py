@@ -1,6 +1,5 @@
 """A trained model from any kind of file, with what is known of the inputs that it takes."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from cysinga._cli.folder import RunFolder
 from cysinga._cli.settings import Settings
 from cysinga._model import Model, fileformat
 from cysinga._model.scores import BY_CLASS
+from cysinga._pretrained.checkpoint import Config
 from cysinga._pretrained.hub import is_hub_name
 from cysinga.data._images import _implied
 from cysinga.data._paths import existing
@@ -55,10 +55,10 @@ def model_file(name: str) -> Path:
 
 def is_published(name: str) -> bool:
     """Whether it is a name on the hub, or a folder like those there."""
-    if not (config := Path(name, "config.json")).exists():
+    if not Path(name, "config.json").exists():
         return is_hub_name(name)
-    with suppress(ValueError, TypeError):  # one that is damaged is for the reader to report
-        return bool({"model_type", "architecture"} & set(json.loads(config.read_bytes())))
+    with suppress(ValueError):  # one that is damaged is for the reader to report
+        return bool({"model_type", "architecture"} & Config(Path(name), "config.json").keys())
     return True
 
 

@@ -1,6 +1,5 @@
 """Starting from trained weights: which net they fit, what it expects, and its classifier."""
 
-import json
 import math
 import re
 from collections.abc import Callable
@@ -13,14 +12,15 @@ from cysinga import layer, zoo
 from cysinga._cli import console
 from cysinga._cli.problem import Problem
 from cysinga._cli.recipes import Recipe, fine_tuning
-from cysinga._cli.saved import is_onnx, model_file, open_model, run_settings
+from cysinga._cli.saved import is_onnx, is_published, model_file, open_model, run_settings
 from cysinga._cli.settings import Settings
 from cysinga._io.config import decode
 from cysinga._io.state import under_prefix
 from cysinga._model import FeedForwardNet, Model, fileformat
+from cysinga._pretrained.checkpoint import Config
 from cysinga._pretrained.preprocessing import of_timm
 from cysinga.data._paths import warn
-from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing, inputs_for
 from cysinga.layer._tree import walk
 
 _WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+")  # DataParallel, Lightning, torch.compile
@@ -36,7 +36,7 @@ class Weights:
     """
 
     def __init__(self, name: str, image_size: list[int] | None) -> None:
-        self.path = model_file(name)
+        self._name, self.path = name, model_file(name)
         if is_onnx(self.path):
             raise ValueError(
                 f"{name}: --weights takes safetensors; to train an ONNX model, use "
@@ -127,7 +127,9 @@ class Weights:
                 "for images; use cysinga.load(path, into=model) in Python"
             )
         if type(trained) is not type(new):
-            raise ValueError(f"{self.path}: it was trained on another kind of data than these")
+            raise ValueError(
+                f"{self.path}: it takes {inputs_for(trained)}, and the data are {modality.name}"
+            )
         is_same, names = self._has_targets_of(problem), self._class_names
         changes = modality.fine_tuning_arguments(trained, new, problem.train[0])
         changes |= target.scaling(trained, problem.train[1], is_same)
@@ -170,7 +172,12 @@ class Weights:
             if not keeps:
                 state.pop(f"{name}.bias", None)
                 state |= {f"{name}.{key}": value for key, value in head.state_dict().items()}
-            net.load_state_dict(state)
+            try:
+                net.load_state_dict(state)
+            except ValueError:
+                if fresh is None or not (self.has_architecture or is_published(self._name)):
+                    raise
+                raise ValueError("it has another architecture than MODEL; leave that out") from None
         change = "added a classifier"
         if stored:
             change = f"replaced the classifier, which had {stored[0]:,} other outputs,"
@@ -212,9 +219,8 @@ def _unwrapped(contents: fileformat.Contents) -> dict[str, Any]:
 
 
 def _published_config(weights: Path) -> dict[str, Any]:
-    path = weights.with_name("config.json")
-    with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):  # it is not timm's
-        return dict(json.loads(path.read_bytes())["pretrained_cfg"])
+    with suppress(OSError, ValueError):  # it is not timm's
+        return dict(Config(weights.parent, "config.json").get("pretrained_cfg", {}))
     return {}
 
 

@@ -48,6 +48,8 @@ class Columns(Preprocessing):
         [[80.0, 0.0, 1.0], [50.0, 0.0, 0.0]]
     """
 
+    _takes = "a table"
+
     # For pickles that were made without them.
     _formats: tuple[str | None, ...] = ()
     _one_hot: bool = True
@@ -185,6 +187,8 @@ class Vocabulary(Preprocessing):
         >>> vocabulary.decode([1, 3, 0])
         'not to be'
     """
+
+    _takes = "plain text"
 
     def __init__(self, *, tokens: Sequence[str], unit: str = "character") -> None:
         super().__init__()

@@ -14,7 +14,7 @@ import numpy as np
 from cysinga._utils import validate
 from cysinga.data._dataset import Dataset, Part
 from cysinga.data._paths import PathLike, entries, existing, part_named, spelt_like, warn
-from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing, inputs_for
 from cysinga.data._rows import Rows, fits_in_memory
 
 if TYPE_CHECKING:
@@ -298,7 +298,7 @@ def _completed(framing: Preprocessing, files: Sequence[str], source: PathLike) -
     from cysinga.data._pictures import is_grey, probed, size_of
 
     if type(framing) is not Preprocessing:
-        raise ValueError(f"{source}: it holds images, which do not suit {framing!r}")
+        raise ValueError(f"{source}: it holds images, and the model takes {inputs_for(framing)}")
     framing = _implied(framing)
     if framing.channels is None:
         framing = framing.replace(channels=1 if all(probed(is_grey, files)) else 3)

@@ -1,7 +1,7 @@
 """Texts with a class or a number each: the rows of a table, or files in a folder for each class."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from cysinga.data._targets import check_task, dataset_of
 from cysinga.data._tokenizer import Tokenizer
 
 _ENDINGS = (".txt", ".text", ".md", ".eml", "")
+_DOCUMENTS = (".doc", ".docx", ".odt", ".rtf", ".pdf", ".htm", ".html", ".msg", ".pages")
 
 
 def load_text_table(
@@ -59,7 +60,7 @@ def load_text_table(
         numbered = dataclasses.replace(
             each, columns={**each.columns, "\0": list(map(str, range(len(each.lines))))}
         )
-        rows, y = _table._samples(numbered, {"\0": None}, target, numeric, decimal)
+        (rows, y), _ = _table._samples(numbered, {"\0": None}, target, numeric, decimal)
         parts[role] = texts_of(each, columns)[rows[:, 0].astype(np.int64)], y
     found = dataset_of(table.path, parts if numeric else _table.spelt_alike(parts), task, target)
     return _Texts(**vars(found), _tokenizer=preprocessing.replace(columns=columns, target=target))
@@ -106,17 +107,31 @@ def _text_columns(table: Table, left_out: Collection[str]) -> list[str]:
     return chosen
 
 
-def text_files(folder: Path) -> list[str]:
-    """Those in a folder and below it. Collections of mail often name theirs by numbers."""
-    found = []
+def _files(folder: Path) -> Iterator[tuple[str, str]]:
+    """The path and the ending of each in a folder and below it."""
     for entry in entries(folder):
         if entry.is_dir(follow_symlinks=False):
-            found += text_files(Path(entry))
-        elif entry.is_file() and (
-            (ending := Path(entry).suffix.lower()) in _ENDINGS or ending[1:].isdecimal()
-        ):
-            found.append(entry.path)
-    return found
+            yield from _files(Path(entry))
+        elif entry.is_file():
+            yield entry.path, Path(entry).suffix.lower()
+
+
+def text_files(folder: Path) -> list[str]:
+    """Collections of mail often name theirs by numbers."""
+    return [file for file, end in _files(folder) if end in _ENDINGS or end[1:].isdecimal()]
+
+
+def warn_of_documents(folder: Path) -> None:
+    if found := [file for file, end in _files(folder) if end in _DOCUMENTS]:
+        others = f", and {len(found) - 1:,} more" * (len(found) > 1)
+        warn(f"{found[0]}: left out, as it is not plain text{others}; save them as .txt")
+
+
+def texts_in(files: Sequence[str], encoding: str | None) -> list[str]:
+    texts = [read_text(Path(file), encoding) for file in files]
+    if blank := [file for file, text in zip(files, texts, strict=True) if not text.strip()]:
+        warn(f"{blank[0]}: it has no text" + f", like {len(blank) - 1} more" * (len(blank) > 1))
+    return texts
 
 
 def _classes(folder: Path) -> dict[str, list[str]]:
@@ -132,13 +147,14 @@ def holds_texts(folder: Path) -> bool:
 
 def load_text_folders(path: Path, preprocessing: Tokenizer, encoding: str | None = None) -> Dataset:
     """A folder for each class, perhaps within ``train``, ``test`` and ``val``."""
+    warn_of_documents(path)
     inner = {part_named(it.name): _classes(Path(it)) for it in entries(path) if it.is_dir()}
     found = {role: classes for role, classes in inner.items() if role and classes}
     parts = _matched(path, found if "train" in found else {"train": _classes(path)})
     names, pairs = sorted(parts["train"]), dict[str, Part]()
     for role, classes in parts.items():
         groups = [classes.get(name, []) for name in names]
-        texts = [read_text(Path(file), encoding) for group in groups for file in group]
+        texts = texts_in([file for group in groups for file in group], encoding)
         labels = np.repeat(np.arange(len(names), dtype=np.int64), list(map(len, groups)))
         pairs[role] = np.array(texts, object), labels
     return _Texts(**pairs, class_names=names, _tokenizer=preprocessing)

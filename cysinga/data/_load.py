@@ -19,7 +19,7 @@ from cysinga.data._images import has_image_name, holds_images, load_images
 from cysinga.data._labelled_texts import holds_texts, load_text_folders, load_text_table
 from cysinga.data._numbers import is_number
 from cysinga.data._paths import PathLike, entries, existing, listed, part_named, spelt_like, warn
-from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing, inputs_for
 from cysinga.data._table import load_csv
 from cysinga.data._text import load_text
 from cysinga.data._tokenizer import Tokenizer
@@ -96,7 +96,9 @@ def load(
     if "preprocessing" in accepted:
         given["preprocessing"] = preprocessing
     elif isinstance(preprocessing, Columns | Vocabulary):
-        raise ValueError(f"{path}: it holds arrays, which do not suit {preprocessing!r}")
+        raise ValueError(
+            f"{path}: it holds arrays, and the model takes {inputs_for(preprocessing)}"
+        )
     if "task" in accepted and class_names is not None:
         found["task"] = "classification"
     elif "task" in accepted and preprocessing is not None and preprocessing._scales_targets:

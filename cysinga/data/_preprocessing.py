@@ -51,6 +51,8 @@ class Preprocessing(Configurable):
         (2, 1, 28, 28)
     """
 
+    _takes = "images or arrays"
+
     # For pickles that were made without them.
     _interpolation: str = "bilinear"
     _bit_depth: int | None = None
@@ -265,6 +267,11 @@ class Preprocessing(Configurable):
     def _lists(self, *names: str) -> dict[str, Any]:
         present = (name for name in names if name in self._constants)
         return {name: tensor.to_numpy(self._constants[name]).tolist() for name in present}
+
+
+def inputs_for(preprocessing: object) -> str:
+    """What a model that has it takes, for a message."""
+    return getattr(preprocessing, "_takes", repr(preprocessing))
 
 
 def warn_of_other_range(name: str, x: Rows, expected: Preprocessing | None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cysinga._utils import validate
-from cysinga.data._categories import category, respelt
+from cysinga.data._categories import respelt
 from cysinga.data._column_kinds import (
     IDENTIFIER,
     Kinds,
@@ -23,9 +23,8 @@ from cysinga.data._column_kinds import (
 from cysinga.data._dataset import Dataset, Part, mean_and_scale, target_scaling
 from cysinga.data._encodings import TEXT, Columns
 from cysinga.data._frames import PARQUET_ENDINGS, frame_table, is_frame, read_parquet
-from cysinga.data._numbers import is_missing
 from cysinga.data._paths import PathLike, existing, listed, spelt_like, warn
-from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing, inputs_for
 from cysinga.data._table_file import Table, numbered_name, read_table
 from cysinga.data._targets import check_task, dataset_of
 
@@ -94,7 +93,9 @@ def load_csv(
             f"load_csv: target is a name, such as 'price' or 'column 1', not {target!r}"
         )
     if not isinstance(preprocessing, Columns | None):
-        raise ValueError(f"{_name_of(path)}: it is a table, which does not suit {preprocessing!r}")
+        raise ValueError(
+            f"{_name_of(path)}: it is a table, and the model takes {inputs_for(preprocessing)}"
+        )
     if preprocessing is not None:
         target = target or preprocessing.target
         task = task or ("regression" if preprocessing._scales_targets else "classification")
@@ -121,13 +122,13 @@ def load_csv(
     numeric = task == "regression" or has_numeric_target(table, target, task)
     how = encoding, separator, decimal, header
     tables = {"train": table} | held_out_tables(test, validation, how, [*categories, target])
-    parts = {role: _samples(t, categories, target, numeric, decimal) for role, t in tables.items()}
+    read = {role: _samples(t, categories, target, numeric, decimal) for role, t in tables.items()}
+    parts = {role: part for role, (part, _) in read.items()}
     parts = parts if numeric else spelt_alike(parts)
     found = dataset_of(table.path, parts, task, target)
     for name in weighing:
-        found = dataclasses.replace(
-            found, sample_weight=_weights(table, name, target, numeric, decimal)
-        )
+        weights = _weights(table, name, decimal)[read["train"][1]]
+        found = dataclasses.replace(found, sample_weight=weights)
     if found.class_names and found.test:
         for label in np.setdiff1d(found.test[1], found.train[1])[:1]:
             name = found.class_names[label]
@@ -136,12 +137,11 @@ def load_csv(
     return sheet._with_training_categories()
 
 
-def _weights(table: Table, name: str, target: str, numeric: bool, decimal: str | None) -> Any:
+def _weights(table: Table, name: str, decimal: str | None) -> NDArray[np.float64]:
     weights = encoded(table, {name: TEXT}, decimal)[:, 0]
     for row in np.flatnonzero(~(weights >= 0))[:1]:
         raise ValueError(f"{table.at(row)}, column {name!r}: a weight must be a number from 0 up")
-    lacks_target = is_missing if numeric else lambda cell: not category(cell)
-    return weights[[not lacks_target(cell) for cell in table.columns[target]]]
+    return weights
 
 
 def dataset_of_inputs(
@@ -379,8 +379,8 @@ def _withheld(table: Table, tested: Table, ignore: Collection[str]) -> str | Non
 
 def _samples(
     table: Table, categories: Kinds, target: str, numeric: bool, decimal: str | None
-) -> tuple[NDArray[np.float64], NDArray[Any]]:
-    """The inputs and the raw targets of the rows that have a target."""
+) -> tuple[Part, NDArray[np.bool_]]:
+    """The inputs and the raw targets of the rows that have a target, and which rows those are."""
     (target,) = require(table, [target])
     y: NDArray[Any]
     if numeric:
@@ -403,7 +403,7 @@ def _samples(
         warn(f"{table.at(first)}: left out a row with no {target!r}{others}")
     if numeric and not absent[-1] and len(y) > 5:
         _refuse_totals(table, x, y, [kind in (None, TEXT) for kind in categories.values()])
-    return (x[~absent], y[~absent]) if absent.any() else (np.ascontiguousarray(x), y)
+    return (x[~absent], y[~absent]) if absent.any() else (np.ascontiguousarray(x), y), ~absent
 
 
 def _warn_of_lone_class(table: Table, target: str, classes: NDArray[np.str_]) -> None:

@@ -14,7 +14,7 @@ from cysinga.data._array_files import naming
 from cysinga.data._dataset import Dataset, Part
 from cysinga.data._encodings import Vocabulary, tokens_of
 from cysinga.data._paths import PathLike, entries, existing, part_named, read_text
-from cysinga.data._preprocessing import Preprocessing
+from cysinga.data._preprocessing import Preprocessing, inputs_for
 from cysinga.data._tokenizer import Tokenizer
 
 
@@ -53,7 +53,9 @@ def load_text(
     window = validate.integer("load_text", "window", window)
     stride = window if stride is None else validate.integer("load_text", "stride", stride)
     if not isinstance(preprocessing, Vocabulary | Tokenizer | None):
-        raise TypeError(f"{path}: text needs a Vocabulary, not {preprocessing!r}")
+        raise TypeError(
+            f"{path}: text needs a Vocabulary, and the model takes {inputs_for(preprocessing)}"
+        )
     texts = {
         role: "\n".join(read_text(file, encoding) for file in files)
         for role, files in _files(existing(path)).items()

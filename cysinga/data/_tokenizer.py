@@ -38,6 +38,7 @@ class Tokenizer(Preprocessing):
         columns: The columns of a table that hold the text, and `target` the one that is predicted.
     """
 
+    _takes = "texts"
     _unwatched = ("_definition", "_backend", "_cutting")
 
     def __init__(

@@ -135,3 +135,12 @@ def test_a_config_of_the_users_own_does_not_make_a_run_a_published_model(run):
     run("train mlp --epochs 1 --out run")
     Path("run/config.json").write_text('{"notes": "mine"}')
     assert "kept the classifier" in run("train --weights run --epochs 1").out
+
+
+@pytest.mark.usefixtures("encoder")
+def test_weights_that_do_not_suit_the_model_or_the_data(run, refusal):
+    Path("a.csv").write_text("a,b\n" + "".join(f"{n},{n % 2}\n" for n in range(20)), "utf-8")
+    run("train mlp --epochs 1 --out first")
+    assert "another architecture than MODEL; leave" in refusal("train convnet --weights first")
+    assert "a table, and the model takes images" in refusal("train --weights first --data a.csv")
+    assert "it takes texts, and the data are images" in refusal("train --weights encoder")
