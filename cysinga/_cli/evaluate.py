@@ -13,7 +13,7 @@ from cysinga._cli import console, options
 from cysinga._cli.problem import count, read_dataset, read_problem
 from cysinga._cli.saved import Saved, for_files, open_model, run_settings
 from cysinga._cli.tasks import task_of
-from cysinga._cli.tasks.targets import show_report
+from cysinga._cli.tasks.targets import Answers, show_report
 from cysinga._model.report import Report
 from cysinga._model.scores import BY_CLASS, kind_of, sum_to_one
 from cysinga.data._dataset import Part
@@ -48,7 +48,7 @@ def run(given: argparse.Namespace) -> None:
         origin = f"{'all' if dataset.test is None else 'the test part'} of {given.data}"
         warn_of_other_range(given.data, part[0], saved.expects)
     results = model.evaluate(*_prepared(saved, part, has_classes), batch_size=given.batch_size)
-    report = task_of(saved.expects, saved.shape, has_classes).target.report(model, part)
+    report = task_of(saved.expects, saved.shape, has_classes).target.report(Answers(model, part))
     if given.json:
         more = {name: it for name, it in _flattened(report) if name not in results}
         finite = {name: it if np.isfinite(it) else None for name, it in (results | more).items()}

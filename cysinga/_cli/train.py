@@ -21,7 +21,7 @@ from cysinga._cli.recipes import RECIPES
 from cysinga._cli.saved import is_published, model_file
 from cysinga._cli.settings import Settings
 from cysinga._cli.tasks.modalities import AUGMENTATIONS
-from cysinga._cli.tasks.targets import show_report
+from cysinga._cli.tasks.targets import Answers, show_report
 from cysinga._distributed import process_group
 from cysinga._distributed.buckets import Compression
 from cysinga._engine.autocast import AUTOCAST_DTYPES
@@ -228,7 +228,8 @@ def _train(plan: Plan, folder: RunFolder) -> None:
     console.say(f"writing to {folder.path}")
     history = _fit(plan, best, folder.checkpoint, _Writer(folder, plan, best))
     folder.write_results(net, history, plan.description)
-    _draw(plan, history, folder)
+    answers = Answers(net, problem.validation or problem.train)
+    _draw(plan, history, answers, folder)
     if problem.test is not None:
         console.say(f"test, on {count(problem.test)}: {_formatted(net.evaluate(*problem.test))}")
     record = history[(best.best_epoch or 0) - 1]
@@ -240,17 +241,17 @@ def _train(plan: Plan, folder: RunFolder) -> None:
     if problem.validation is not None:
         results = {name[4:]: value for name, value in record.items() if name.startswith("val_")}
         console.say(f"validation: {_formatted(results)}")
-        if report := problem.task.target.report(net, problem.validation):
+        if report := problem.task.target.report(answers):
             show_report(report)
     console.say(f"saved as {folder.model}")
 
 
-def _draw(plan: Plan, history: History, folder: RunFolder) -> None:
-    net, problem = plan.net, plan.problem
+def _draw(plan: Plan, history: History, answers: Answers, folder: RunFolder) -> None:
+    problem = plan.problem
     role = "training" if problem.validation is None else "validation"
     try:
         history.plot(folder.path / "curves.png")
-        if drawn := problem.task.target.picture(net, problem.validation or problem.train, role):
+        if drawn := problem.task.target.picture(answers, role):
             save_figure(drawn[1], folder.path / drawn[0])
     except ImportError as error:
         console.say(f"skipped the pictures, as {error}")

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -17,11 +18,25 @@ from cysinga.data._dataset import Part, target_scaling
 from cysinga.data._numbers import is_number
 from cysinga.data._paths import warn
 from cysinga.data._preprocessing import Preprocessing
-from cysinga.data._rows import Rows
 from cysinga.onnx._model import ImportedModel
 
 _CHUNK, _BATCH = 1024, 32  # samples
 _Column = tuple[str, Sequence[str], bool]  # its heading, its cells, and whether they are numbers
+
+
+class Answers:
+    """A net on labelled samples. It runs once at most, for both a picture and a report."""
+
+    def __init__(self, net: Model, part: Part) -> None:
+        self.net, self.inputs, self._targets = net, *part
+
+    @property
+    def targets(self) -> Array:
+        return np.asarray(self._targets)
+
+    @cached_property
+    def outputs(self) -> Any:
+        return self.net.predict(self.inputs, batch_size=_BATCH)
 
 
 class Target(Protocol):
@@ -58,10 +73,10 @@ class Target(Protocol):
         """The changes to a `trained` model's scaling of its targets, which may be the same ones."""
         return {"target_mean": None, "target_scale": None} if trained._scales_targets else {}
 
-    def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any] | None:
+    def picture(self, answers: Answers, role: str) -> tuple[str, Any] | None:
         """The name of a file, and a Figure of the net's answers against the true ones."""
 
-    def report(self, net: Model, part: Part) -> Report | None:
+    def report(self, answers: Answers) -> Report | None:
         """What the metrics would hide, where there is such a thing."""
         return None
 
@@ -124,14 +139,14 @@ class Numbers(Target):
     def scaling(self, trained: Preprocessing, y: Any, is_same: bool) -> dict[str, Any]:
         return {} if is_same else target_scaling(y)
 
-    def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any]:
-        (x, y), column = part, getattr(net.preprocessing, "target", None)
-        return "predictions.png", pictures.scatter(np.asarray(y), net.predict(x), column, role)
+    def picture(self, answers: Answers, role: str) -> tuple[str, Any]:
+        column = getattr(answers.net.preprocessing, "target", None)
+        return "predictions.png", pictures.scatter(answers.targets, answers.outputs, column, role)
 
-    def report(self, net: Model, part: Part) -> Report | None:
-        if net._classifies():  # as for tags
+    def report(self, answers: Answers) -> Report | None:
+        if answers.net._classifies():  # as for tags
             return None
-        return of_numbers(net.predict(part[0], batch_size=_BATCH), np.asarray(part[1]))
+        return of_numbers(answers.outputs, answers.targets)
 
     def _answers(self, saved: Saved, outputs: Array, given: Namespace) -> Iterator[_Column]:
         name = getattr(saved.expects, "target", None) or "output"
@@ -159,13 +174,16 @@ class Classes(Target):
     def metrics(self, criterion: Any = None) -> list[Any]:
         return [metric.Accuracy(axis=self._axis)]
 
-    def picture(self, net: Model, part: Part, role: str) -> tuple[str, Any] | None:
-        x, y = part
-        names = [self._labels.get(name, name) for name in net.class_names or ()]
-        return "confusion.png", pictures.confusion(np.ravel(y), _labels_of(net, x), names, role)
+    def picture(self, answers: Answers, role: str) -> tuple[str, Any] | None:
+        names = [self._labels.get(name, name) for name in answers.net.class_names or ()]
+        true, chosen = answers.targets.ravel(), self._likeliest(answers)
+        return "confusion.png", pictures.confusion(true, chosen, names, role)
 
-    def report(self, net: Model, part: Part) -> Report | None:
-        outputs, labels = net.predict(part[0], batch_size=_BATCH), np.asarray(part[1])
+    def _likeliest(self, answers: Answers) -> Array:
+        return np.ravel(answers.outputs.argmax(-1))
+
+    def report(self, answers: Answers) -> Report | None:
+        net, outputs, labels = answers.net, answers.outputs, answers.targets
         if labels.ndim != 1 or outputs.ndim != 2:
             return None
         return of_classes(probabilities(outputs, net), labels, net.class_names)
@@ -200,7 +218,13 @@ class NextToken(Classes):
     def describe(self, class_names: Sequence[str], column: str | None) -> str:
         return f", of which there are {len(class_names):,} different ones"
 
-    def report(self, net: Model, part: Part) -> None:
+    def _likeliest(self, answers: Answers) -> Array:
+        """In chunks, as the scores of a whole text would be a great many."""
+        net, x = answers.net, answers.inputs
+        chunks = (x[start : start + _CHUNK] for start in range(0, len(x), _CHUNK))
+        return np.concatenate([net.predict(c, batch_size=_BATCH).argmax(-1) for c in chunks], None)
+
+    def report(self, answers: Answers) -> None:
         """A rare token is seldom the likeliest, and is drawn all the same."""
 
     def checked_loss(self, criterion: Any) -> Any:
@@ -236,12 +260,6 @@ def show_report(report: Report, *, warns_only: bool = False) -> None:
         console.say(f"\n{report!r}\n")
     if problem := report._warning("--class-weight balanced"):
         warn(problem)
-
-
-def _labels_of(net: Model, x: Rows) -> Array:
-    # In chunks, as the scores of a whole text would be a great many.
-    chunks = (x[start : start + _CHUNK] for start in range(0, len(x), _CHUNK))
-    return np.concatenate([net.predict(c, batch_size=_BATCH).argmax(-1) for c in chunks], None)
 
 
 def _outputs(saved: Saved, inputs: Inputs, given: Namespace) -> Array:

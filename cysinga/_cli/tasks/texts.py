@@ -3,7 +3,6 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -12,11 +11,15 @@ from cysinga import zoo
 from cysinga._cli import console
 from cysinga._cli.saved import Saved, Shape
 from cysinga._cli.tasks.modalities import Inputs, Modality, Text
-from cysinga._cli.tasks.targets import NextToken
-from cysinga._model import Model
+from cysinga._cli.tasks.targets import Answers, NextToken
 from cysinga.data import Tokenizer, _column_kinds
-from cysinga.data._dataset import Part
-from cysinga.data._labelled_texts import open_table, read_texts, text_files
+from cysinga.data._labelled_texts import (
+    open_table,
+    read_texts,
+    text_files,
+    texts_in,
+    warn_of_documents,
+)
 from cysinga.data._load import TABLE_ENDINGS
 from cysinga.data._paths import existing, read_text
 from cysinga.data._preprocessing import Preprocessing
@@ -60,13 +63,15 @@ class Texts(Modality):
             yield Inputs([name], [name], [""])
             return
         path, encoding = existing(name), reading.get("encoding")
+        if path.is_dir():
+            warn_of_documents(path)
         if ending.endswith(TABLE_ENDINGS):
             texts = dict(enumerate(read_texts(path, tokenizer, **reading), 1))
         elif tokenizer.columns and not path.is_dir():  # it has learnt from rows, and not files
             lines = enumerate(read_text(path, encoding).split("\n"), 1)
             texts = {number: line for number, line in lines if line.strip()}
         elif files := text_files(path) if path.is_dir() else [name]:
-            yield Inputs([read_text(Path(it), encoding) for it in files], files, [""] * len(files))
+            yield Inputs(texts_in(files, encoding), files, [""] * len(files))
             return
         else:
             texts = {}
@@ -87,7 +92,7 @@ class Continuation(NextToken):
     def describe(self, class_names: Sequence[str], column: str | None) -> str:
         return ""
 
-    def picture(self, net: Model, part: Part, role: str) -> None:
+    def picture(self, answers: Answers, role: str) -> None:
         """It has too many tokens to draw."""
 
     def predict(self, saved: Saved, modality: Modality, given: Namespace) -> None:
