@@ -19,7 +19,9 @@ from cysinga.data._rows import fits_in_memory
 
 PathLike = str | os.PathLike[str]
 
-_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_CLUTTER = (
+    "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "Icon\r",
+)  # fmt: skip
 _PART_NAMES = {
     "train": "train|training",
     "test": "test|testing|t10k",
