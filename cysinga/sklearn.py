@@ -14,13 +14,14 @@ from cysinga._backends.settings import set_default_threads
 from cysinga._core import host_device
 from cysinga._engine.function import enable_grad
 from cysinga._model.frames import target_name
+from cysinga._model.report import of_classes
 from cysinga._model.sample_weights import ClassWeight, checked_weights, weights_of_classes
 from cysinga._model.scores import probabilities
 from cysinga._ops import random
 from cysinga._tabular.model import DROPOUT, HIDDEN, MEMBERS, default_length, merged, tabular
 from cysinga._utils.extras import imported
 from cysinga.data._frames import frame_table, is_frame
-from cysinga.data._paths import listed, warn
+from cysinga.data._paths import warn
 from cysinga.data._table import dataset_of_inputs, dataset_of_numbers, rows_of
 
 imported("sklearn", "sklearn")
@@ -216,14 +217,10 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             )
         names = list(map(str, classes.tolist()))
         x, self.classes_ = self._fit(X, labels.astype(np.int64), weights, names, name), classes
-        some = slice(None, None, len(x) // _CHECKED_ROWS + 1)
-        wanted = np.unique(labels[some][weights[some] > 0])
-        if never := np.setdiff1d(wanted, self._outputs_of(x[some]).argmax(1)).tolist():
-            warn(
-                f"Classifier: it never predicts {listed([names[it] for it in never])}, even for "
-                "its "
-                'training samples. If a class is rare, train with class_weight="balanced"'
-            )
+        some = np.flatnonzero(weights > 0)[:: len(x) // _CHECKED_ROWS + 1]
+        report = of_classes(self._outputs_of(x[some]), labels[some], names)
+        if problem := report._warning('class_weight="balanced"'):
+            warn(f"Classifier: on its training samples, {problem}")
         return self
 
     def _class_weight(self, classes: NDArray[Any]) -> Any:
