@@ -11,8 +11,9 @@ from cysinga._engine.observer import running_as
 from cysinga._model import History, Model
 from cysinga._model.scores import ScoreKind, checked_kind
 from cysinga._utils import validate
+from cysinga.data._batches import Batches
 from cysinga.data._samples import Column, Samples, as_batch
-from cysinga.data._streams import labelled_source
+from cysinga.data._streams import is_stream, labelled_source
 from cysinga.device import Device
 from cysinga.layer import Layer, Linear
 from cysinga.layer._composed import composed
@@ -233,14 +234,11 @@ def _is_pair(batch: Any) -> bool:
 def _are_batches(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return bool(x) and all(isinstance(it, tuple) and _is_pair(it) for it in (x[0], x[-1]))
-    has_rows = (
-        isinstance(x, str | Mapping) or hasattr(x, "shape") or hasattr(x, "__array_interface__")
-    )
-    return isinstance(x, Iterable) and not has_rows
+    return is_stream(x)
 
 
 def _converted(batches: Iterable[Any], convert: Any) -> Any:
-    if hasattr(batches, "_prefetched_shards"):  # data.Batches has arrays already
+    if isinstance(batches, Batches):  # it has arrays already
         return batches
     return map(convert, batches) if isinstance(batches, Iterator) else _Mapped(batches, convert)
 

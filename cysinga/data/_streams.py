@@ -43,9 +43,9 @@ class Stream:
         self, size: int, device: Device, group: ProcessGroup | None = None, skip: int = 0
     ) -> Epoch:
         """Whatever random numbers the skipped batches take are drawn before this returns."""
-        source: Any = self._source
-        # Batches makes only those that are wanted, and only the shard.
-        if (group is not None or skip) and "_prefetched_shards" in vars(type(source)):
+        source = self._source
+        # Batches makes only the shards that are wanted, but a subclass may have its own __iter__.
+        if (group is not None or skip) and type(source) is Batches:
             place = (0, 1) if group is None else (group.rank, group.size)
             shards = source._prefetched_shards(*place, skip)
             return ((n, Samples(self._caller, *batch).whole(device)) for n, batch in shards)
@@ -82,7 +82,7 @@ class Stream:
         source = self._source
         if isinstance(source, list | tuple):
             return [Samples(self._caller, *self._columns(b)).fingerprint() for b in _ends(source)]
-        if hasattr(source, "_fingerprint"):
+        if isinstance(source, Batches):
             return source._fingerprint()
         return [type(source).__name__, self.batch_count(0)]
 
@@ -105,10 +105,10 @@ BatchSource = Samples | Stream
 
 def labelled_source(caller: str, x: Any, y: Any) -> BatchSource:
     if y is not None:
-        if _is_stream(x):
+        if is_stream(x):
             raise TypeError(f"{caller}: an iterable of batches brings its own targets; leave y out")
         return Samples(caller, x, y)
-    if _is_stream(x) or (isinstance(x, list | tuple) and all(map(_is_batch, _ends(x)))):
+    if is_stream(x) or (isinstance(x, list | tuple) and all(map(_is_batch, _ends(x)))):
         return Stream(caller, x, targets=True)
     raise TypeError(f"{caller}: give y too, or pass an iterable of (x, y) batches as x")
 
@@ -117,7 +117,7 @@ def input_source(caller: str, x: Any) -> BatchSource:
     if isinstance(x, Samples):
         return x
     is_list_of_batches = isinstance(x, list) and x and all(map(_is_batch, _ends(x)))
-    if _is_stream(x) or (is_list_of_batches and isinstance(x[0], tuple)):
+    if is_stream(x) or (is_list_of_batches and isinstance(x[0], tuple)):
         return Stream(caller, x, targets=False)
     return Samples(caller, x)
 
@@ -133,7 +133,7 @@ def with_validation(
             raise TypeError("fit: a fraction cannot be held out of batches; give validation data")
         return training.split(validate.real("fit", "validation", validation, high=1))
     is_list = isinstance(validation, list) and all(map(_is_batch, _ends(validation)))
-    if _is_stream(validation) or is_list:
+    if is_stream(validation) or is_list:
         return training, Stream("fit: validation", validation, targets=True)
     if isinstance(validation, tuple | list) and len(validation) == 2:
         return training, Samples("fit: validation", *validation)
@@ -143,7 +143,7 @@ def with_validation(
     )
 
 
-def _is_stream(value: object) -> bool:
+def is_stream(value: object) -> bool:
     if isinstance(value, str | bytes | list | tuple | range | Mapping):
         return False
     return isinstance(value, Iterable) and not hasattr(value, "__array__") and not is_lazy(value)
