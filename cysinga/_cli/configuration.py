@@ -9,7 +9,6 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +19,7 @@ from cysinga._cli.recipes import RECIPES, Length, Recipe
 from cysinga._cli.tasks.modalities import AUGMENTATIONS
 from cysinga._io.config import Configurable, decode
 from cysinga._model import FeedForwardNet, Model
+from cysinga._model.fileformat import naming
 from cysinga._utils import validate
 from cysinga.data._paths import existing, read_text
 from cysinga.opt._optimizer import Rate
@@ -46,7 +46,7 @@ _LONG_KEY = re.compile(r"""(\.[ \t]*([\w-]++|"(\\.|[^"\\])*+"|'[^']*+')[ \t]*){1
 def read(path: str) -> dict[str, Any]:
     """The file's content, with every name in it checked."""
     text = read_text(existing(path), None)
-    with _naming(path):
+    with naming(path):
         if path.lower().endswith(".toml"):
             if _LONG_KEY.search(text):  # tomllib would take the square of its length in memory
                 raise ValueError("it has a key of more than 100 parts")
@@ -64,7 +64,7 @@ def read(path: str) -> dict[str, Any]:
 def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
     """The `base` with what the file sets."""
     changes: dict[str, Any] = {}
-    with _naming(path):
+    with naming(path):
         _require_known(content, _KEYS, "setting")
         if ("layers" in content) == ("model" in content):
             raise ValueError("it must have either layers, or the name of a model to start from")
@@ -81,13 +81,13 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
         if "optimizer" in content:
             kind, arguments = _part("optimizer", content["optimizer"], _OPTIMIZERS)
             rates += [arguments.pop("lr")] if "lr" in arguments else []
-            with _naming("optimizer"):
+            with naming("optimizer"):
                 changes["optimizer"] = partial(kind, **decode(arguments, dict))
                 changes["lr"] = changes["optimizer"]().lr
             changes["groups"] = None
         if "schedule" in content:
             kind, arguments = _part("schedule", content["schedule"], _SCHEDULES)
-            with _naming("schedule"):
+            with naming("schedule"):
                 rates += _rate_in(arguments)
                 changes["schedule"] = partial(_schedule, kind, arguments, content.get("epochs"))
                 changes["schedule"](1.0, Length(content.get("epochs", 1000), 1000))
@@ -104,16 +104,6 @@ def configured(path: str, content: Mapping[str, Any], base: Recipe) -> Recipe:
             _require_known(content["augment"], AUGMENTATIONS, "augmentation")
             changes |= {"augment": tuple(content["augment"]), "always_augments": True}
     return dataclasses.replace(base, **changes)
-
-
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        named = ValueError(f"{place}: {str(error).removeprefix(f'{place}: ')}")
-        named.__notes__ = getattr(error, "__notes__", [])
-        raise named from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -150,7 +140,7 @@ def _checked_layers(tables: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     if not isinstance(tables, list) or not tables:
         raise ValueError("layers must be a list of one or more")
     for place, table in enumerate(tables):
-        with _naming(f"layer {place}"):
+        with naming(f"layer {place}"):
             yield _part("layer", table, _LAYERS)
 
 
@@ -159,7 +149,7 @@ def _net(path: str, layers: list[tuple[Any, dict[str, Any]]], problem: Problem) 
     dense = [place for place, (kind, _) in enumerate(layers) if kind is layer.Linear]
     net = FeedForwardNet()
     for place, (kind, given) in enumerate(layers):
-        with _naming(f"{path}: layer {place}"):
+        with naming(f"{path}: layer {place}"):
             arguments = decode(given, dict)
             if dense and place == dense[-1]:
                 size = arguments.setdefault("out_features", problem.outputs)

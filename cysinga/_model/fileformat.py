@@ -97,8 +97,11 @@ def naming(path: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        message = str(error).removeprefix("load_state_dict: ")
-        raise ValueError(f"{path}: {message}") from error.__cause__
+        message = str(error).removeprefix("load_state_dict: ").removeprefix(f"{path}: ")
+        named = ValueError(f"{path}: {message}")
+        for note in getattr(error, "__notes__", ()):
+            named.add_note(note)
+        raise named from error.__cause__
 
 
 def _description(text: str) -> dict[str, Any]:
