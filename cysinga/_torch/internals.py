@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
-from torch._subclasses.fake_tensor import FakeTensor
 
 _KEYS = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
 
@@ -97,10 +96,6 @@ def is_plain(x: Any) -> bool:
     """Whether a tensor that is being traced is neither a subclass nor inside ``torch.func``."""
     is_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass(x)
     return not (is_subclass or torch._C._are_functorch_transforms_active())
-
-
-def is_traced_tensor(value: object) -> bool:
-    return isinstance(value, FakeTensor)
 
 
 def hint(number: Any) -> Any:

@@ -220,8 +220,7 @@ def is_view(node: Node) -> bool:
     """Whether it is one that we have a rule for."""
     if is_item(node):
         return is_view(node.args[0])
-    rule = RULES.get(name_of(node.target))
-    return rule is not None and rule.kind == "view" and rule_for(node) is not None
+    return (rule := rule_for(node)) is not None and rule.kind == "view"
 
 
 def is_computation(node: Node) -> bool:

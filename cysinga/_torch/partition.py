@@ -49,7 +49,7 @@ def _schedule(graph: Any) -> list[Step]:
             owners[node].append(node)
         elif is_item(node) or is_number(node):
             is_ours = follows_us and not must_wait and _is_arithmetic(node)
-            if is_ours or follows_us or must_wait:
+            if follows_us or must_wait:
                 (segment if is_ours else waiting)[node] = None
             else:
                 steps.append(node)
