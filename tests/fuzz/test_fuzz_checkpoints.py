@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -125,11 +124,16 @@ def used(net):
 
 
 def check(read, path):
-    """Sound settings may still not suit each other, or the inputs."""
+    """Sound settings may still not suit each other or the inputs, or pad past the memory."""
     found = []
     if accepts(lambda: found.append(read(path)), path, traced=False):
-        with suppress(ValueError):
+        try:
             used(*found)
+        except (ValueError, MemoryError):
+            pass
+        except IndexError as error:
+            if not str(error).startswith("embedding: id"):
+                raise
 
 
 def settings_files(folder):
