@@ -82,6 +82,7 @@ test-asan: .venv/has-test
 test-tsan:
 	mkdir -p build
 	$(CC) -O1 -g -fsanitize=thread -pthread -I. tests/backends/cpu/pool_stress.c cysinga/_backends/cpu/pool.c \
+		cysinga/_backends/cpu/system_posix.c \
 		-o build/pool_stress
 	setarch --addr-no-randomize build/pool_stress
 

@@ -9,7 +9,21 @@ project(
 py = import('python').find_installation(pure: false)
 cc = meson.get_compiler('c')
 root = include_directories('.')
-system = [cc.find_library('m', required: false), dependency('threads'), dependency('dl')]
+if cc.get_argument_syntax() != 'gcc'
+  error('The kernels need GCC or Clang. On Windows, install a wheel, or build with MinGW-w64.')
+endif
+
+is_windows = host_machine.system() == 'windows'
+if is_windows
+  # GCC spills wide vectors with aligned moves to a stack that it aligns to only 16 bytes there.
+  if cc.get_id() == 'gcc'
+    add_project_arguments('-Wa,-muse-unaligned-vector-move', language: 'c')
+  endif
+  add_project_link_arguments('-static', language: 'c') # no DLL of MinGW's is needed
+  libraries = []
+else
+  libraries = [cc.find_library('m', required: false), dependency('threads'), dependency('dl')]
+endif
 
 # Integer tensors wrap on overflow. The two -fno flags change no result: they let loops with
 # comparisons and square roots be vectorised.
@@ -89,6 +103,16 @@ foreach variant, flags : variants
   endforeach
 endforeach
 
+system = declare_dependency(
+  link_with: static_library(
+    'system',
+    'cysinga/_backends/cpu/system_' + (is_windows ? 'windows.c' : 'posix.c'),
+    gnu_symbol_visibility: 'hidden',
+    pic: true,
+  ),
+  dependencies: libraries,
+)
+
 pool = declare_dependency(
   sources: [
     'cysinga/_backends/cpu/followers.c', 'cysinga/_backends/cpu/pool.c',
@@ -118,7 +142,7 @@ foreach folder, modules : {
       folder / module + '.pyx',
       # Cython's temporaries drop the const of arrays within structs.
       c_args: cc.get_supported_arguments('-Wno-discarded-qualifiers'),
-      dependencies: system + [declare_dependency(sources: dtypes)] + (module == 'runtime' ? [pool] : []),
+      dependencies: [system, declare_dependency(sources: dtypes)] + (module == 'runtime' ? [pool] : []),
       include_directories: root,
       install: true,
       subdir: folder,
@@ -130,7 +154,8 @@ not_shipped = ['_backends/cpu/simd', '__pycache__']
 foreach package : [
   '_backends', '_backends/cpu', '_backends/cuda', '_backends/cuda/kernels', '_cli', '_cli/tasks',
   '_distributed', '_engine', '_graph', '_io', '_model', '_ops', '_pretrained', '_tabular', '_torch',
-  '_torch/aten', '_utils', 'data', 'layer', 'loss', 'onnx', 'onnx/_export', 'onnx/_operators', 'opt',
+  '_torch/aten', '_utils', '_utils/system', 'data', 'layer', 'loss', 'onnx', 'onnx/_export',
+  'onnx/_operators', 'opt',
 ]
   not_shipped += package / '__pycache__'
 endforeach

@@ -12,6 +12,7 @@ from cysinga import __version__
 from cysinga._backends.settings import restoring_precision
 from cysinga._cli import check, console, evaluate, export, info, predict, train
 from cysinga._distributed import process_group
+from cysinga._utils import system
 from cysinga._utils.launchers import launch_of
 from cysinga._utils.progress import discard_output
 
@@ -19,7 +20,7 @@ _REPORTED = (ValueError, TypeError, IndexError, OverflowError, RuntimeError, Imp
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which ends a command as Ctrl-C does."""
+    """SIGTERM or Ctrl-Break, which ends a command as Ctrl-C does."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,10 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(request, "terminated", 128 + signal.SIGTERM)
     except KeyboardInterrupt as interrupt:
         return _fail(interrupt, "interrupted", 130)
-    except BrokenPipeError:
-        discard_output(sys.stdout)  # the reader has gone, as with `| head`
-        return 141
     except OSError as error:
+        if system.is_broken_pipe(error):
+            discard_output(sys.stdout)  # the reader has gone, as with `| head`
+            return 141
         return _fail(error, f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError as error:
         return _fail(error, f"{str(error) or 'out of memory'}; try a smaller --batch-size")
@@ -65,14 +66,14 @@ def _reporting_termination() -> Iterator[None]:
         raise _Terminated
 
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    if not is_main or signal.getsignal(system.TERMINATE) != signal.SIG_DFL:
         yield
         return
-    signal.signal(signal.SIGTERM, terminate)
+    signal.signal(system.TERMINATE, terminate)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(system.TERMINATE, signal.SIG_DFL)
 
 
 def _parser() -> argparse.ArgumentParser:

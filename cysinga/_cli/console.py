@@ -20,7 +20,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 def attached() -> Iterator[None]:
     """Warnings take one line, and no character is an error in any locale."""
     if sys.stdout is None:  # it was closed
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        sys.stdout = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     seen: set[str] = set()
@@ -76,7 +76,7 @@ def csv_rows(rows: Iterable[Sequence[str]], numeric: Collection[int] = ()) -> No
     """Print a header and rows as CSV, in which text stays text when a spreadsheet opens it."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         # A program will read it, so names must come through exactly, whatever the locale.
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")
     # Ending lines in both characters is what makes the writer quote a cell that has either.
     writer = csv.writer(sys.stdout)
     for number, row in enumerate(rows):

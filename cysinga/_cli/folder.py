@@ -1,6 +1,5 @@
 """The folder of a run: its files, and the lock that keeps other runs out."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from typing import Any, BinaryIO, Self
 
 from cysinga._cli.settings import Settings
 from cysinga._model import History, Model, fileformat
+from cysinga._utils import system
 from cysinga._utils.files import write_atomically
 from cysinga.tensor import Tensor
 
@@ -46,20 +46,21 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         if not os.access(self.path, os.W_OK | os.X_OK):
             raise PermissionError(f"{self.path}: the folder cannot be written to")
-        with self._locked():
-            try:
-                yield
-            finally:
-                with suppress(OSError):
+        lock = self._locked()
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                with lock:
                     self._lock.unlink()
-                    if self._is_new:
-                        self.path.rmdir()  # if nothing came of it
+                if self._is_new:
+                    self.path.rmdir()  # if nothing came of it
 
     def _locked(self) -> BinaryIO:
         while True:
-            file = self._lock.open("ab")
+            file = open(self._lock, "ab", opener=system.open_removable)  # noqa: SIM115
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                system.lock(file, wait=False)
             except BlockingIOError:
                 file.close()
                 raise FileExistsError(

@@ -1,7 +1,6 @@
 """From a run's settings to a compiled net and its data."""
 
 import math
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from cysinga._model import FeedForwardNet, Model
 from cysinga._model.sample_weights import weights_of_classes
 from cysinga._model.scores import BY_CLASS
 from cysinga._ops import random
+from cysinga._utils import system
 from cysinga.data._column_kinds import FreeTextError
 from cysinga.data._preprocessing import Preprocessing, warn_of_other_range
 
@@ -149,7 +149,7 @@ def _command_for_text(settings: Settings) -> str:
     for name, value in options.reading(settings).items():
         for each in value if isinstance(value, list) else [value]:
             words += [f"--{name}", str(each)] * (name != "categorical")
-    return shlex.join(words)
+    return system.command_line(words)
 
 
 def _recipe(

@@ -7,6 +7,7 @@ import os
 from cysinga._cli import options
 from cysinga._cli.saved import for_files, is_published, open_model, open_published
 from cysinga._cli.tasks import task_of
+from cysinga._utils import system
 
 SUMMARY = "apply a saved model to images, rows, texts or a prompt"
 
@@ -47,6 +48,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
+    given.inputs = system.expand_wildcards(given.inputs)
     # A run that is misspelt should not be asked of the hub.
     is_run = "/" not in given.model or given.model.startswith("runs/")
     is_own = not is_published(given.model) or (is_run and not os.path.exists(given.model))

@@ -4,7 +4,6 @@ checkpoint are saved after every epoch. The defaults depend on the model and the
 import argparse
 import io
 import math
-import shlex
 import warnings
 from argparse import ArgumentTypeError
 from collections.abc import Mapping
@@ -28,6 +27,7 @@ from cysinga._engine.autocast import AUTOCAST_DTYPES
 from cysinga._model import History, Model
 from cysinga._model.history import save_figure
 from cysinga._tabular.model import MONITORED
+from cysinga._utils import system
 from cysinga.data._paths import warn
 
 SUMMARY = "train a model and save it"
@@ -171,7 +171,7 @@ def run(given: argparse.Namespace) -> None:
                 isinstance(error, OSError) and plan is not None
             )
             if was_stopped and is_resumable:
-                out = shlex.quote(str(folder.path))
+                out = system.command_line([str(folder.path)])
                 error.add_note(f"to continue, run: cysinga train --out {out} --resume")
             elif not given.resume and not folder.results():
                 folder.clear()

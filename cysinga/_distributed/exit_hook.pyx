@@ -4,6 +4,7 @@ cdef extern from *:
     """
     #include <stdio.h>
     #include <stdlib.h>
+    #ifdef __GLIBC__
     #include <unistd.h>
     static void cs_abort_job(int status, void *socket) {
         if (!status) return;
@@ -11,10 +12,9 @@ cdef extern from *:
         usleep(300000); /* for the launcher to pass on what the ranks have printed */
         dprintf((int)(size_t)socket, "cmd=abort exitcode=%d\\n", status);
     }
-    #ifdef __GLIBC__
     #define cs_abort_job_at_exit(socket) on_exit(cs_abort_job, (void *)(size_t)(socket))
     #else
-    #define cs_abort_job_at_exit(socket) ((void)cs_abort_job)
+    #define cs_abort_job_at_exit(socket) ((void)(socket))
     #endif
     """
     void cs_abort_job_at_exit(int socket)

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from cysinga._backends import settings
 from cysinga._backends.cpu import cores
 from cysinga._distributed.exit_hook import abort_job_on_failure
+from cysinga._utils import system
 from cysinga._utils.launchers import Launch, claim, launch_of, variable_of
 
 _T = TypeVar("_T")
@@ -140,7 +141,7 @@ class ProcessGroup:
         host = world.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
         self.local_rank: int = host.rank
         self.is_on_one_host: bool = host.size == self.size
-        settings.set_default_threads(cores.share_of_cores(host.allgather(cores.allowed_cpus())))
+        settings.set_default_threads(cores.share_of_cores(host.allgather(system.allowed_cpus())))
         host.Free()
 
         self._pending: list[Any] = []
@@ -233,7 +234,7 @@ class ProcessGroup:
         started = time.perf_counter()
         while not request.Test():
             if time.perf_counter() - started < _SPIN_SECONDS:
-                os.sched_yield()
+                system.yield_core()
             else:
                 self._check_peers()
                 time.sleep(_SLEEP_SECONDS)

@@ -18,11 +18,11 @@ from cysinga._core cimport (
 from cysinga._launch cimport cs_compute_dtype, cs_is_float
 from cysinga._layout cimport extent, is_dense, repeats_elements, same_layout
 
-import os
 from heapq import heappop, heappush
 from threading import RLock
 
 from cysinga._core import compute_dtype, empty, empty_like
+from cysinga._utils import system
 
 
 cdef extern from *:
@@ -43,7 +43,7 @@ def _forget_other_threads():
     accumulating = RLock()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+system.after_fork(_forget_other_threads)
 
 
 class GradientError(ValueError, RuntimeError):

@@ -1,6 +1,5 @@
 """From a finished recorder to a Recording that can be replayed."""
 
-import os
 import threading
 from typing import Any
 
@@ -10,6 +9,7 @@ from cysinga._graph.memory import plan_memory
 from cysinga._graph.nodes import Buffer, BufferView, Node
 from cysinga._graph.recorder import Recorder, clear
 from cysinga._graph.recording import Plan, Recording
+from cysinga._utils import system
 
 # The CPU's pool marks a block that it gets back, which makes a huge page of it resident.
 LARGE_BYTES = 1 << 21
@@ -23,7 +23,7 @@ def _forget_other_threads() -> None:
     planning = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+system.after_fork(_forget_other_threads)
 
 
 def compile_recording(

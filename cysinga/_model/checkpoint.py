@@ -117,10 +117,10 @@ class Checkpoint:
             return None
         if self._state.group is None:
             return self._restore_from(self.path, epochs)
-        with tempfile.NamedTemporaryFile(prefix="cysinga-") as copy:
-            copy.write(self._on_root(Path(self.path).read_bytes))
-            copy.flush()
-            return self._restore_from(copy.name, epochs)
+        with tempfile.TemporaryDirectory(prefix="cysinga-") as folder:
+            copy = Path(folder, "checkpoint")
+            copy.write_bytes(self._on_root(Path(self.path).read_bytes))
+            return self._restore_from(str(copy), epochs)
 
     def _restore_from(self, path: str, epochs: int) -> _Saved:
         state = self._state

@@ -1,9 +1,9 @@
 """The limits that a container or a batch job puts on this process."""
 
-import os
-import resource
 from collections.abc import Iterator
 from pathlib import Path
+
+from cysinga._utils import system
 
 _ROOT = Path("/")
 
@@ -21,9 +21,7 @@ def memory_limit(root: Path = _ROOT) -> int:
     """The bytes of the machine's memory that this process may have."""
     names = "memory.max", "memory.high", "memory.limit_in_bytes"
     limits = [read_or_empty(folder / name) for folder in _folders("memory", root) for name in names]
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits.append(str(resource.getrlimit(resource.RLIMIT_AS)[0]))  # -1 if there is none
-    return min([machine, *(int(limit) for limit in limits if limit.isdecimal())])
+    return min([system.memory_size(), *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def _folders(controller: str, root: Path) -> Iterator[Path]:
@@ -40,6 +38,6 @@ def _folders(controller: str, root: Path) -> Iterator[Path]:
 
 def read_or_empty(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(encoding="utf-8").strip()
     except OSError:
         return ""

@@ -1,11 +1,12 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
-import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from cysinga._utils import system
 
 _TEMPORARY = ".cysinga-{}.tmp"
 
@@ -16,12 +17,11 @@ def write_atomically(
     """Afterwards `path` holds either all of `content` or what it held before."""
     with _temporary_for(path) as (file, target):
         if target.exists():
-            os.fchmod(file.fileno(), target.stat().st_mode)
+            system.copy_permissions(target, file)
         file.writelines([content] if isinstance(content, bytes) else content)
         file.flush()
         os.fsync(file.fileno())
-        os.replace(file.name, target)
-        _sync_folder(target.parent)
+        system.replace(file.name, target)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -41,9 +41,9 @@ def _temporary_for(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Pat
         while True:
             temporary = target.parent / _TEMPORARY.format(os.urandom(8).hex())
             try:
-                with open(temporary, "xb") as file:
+                with open(temporary, "xb", opener=system.open_removable) as file:
                     with suppress(OSError):  # without locks, nobody removes stale files either
-                        fcntl.flock(file, fcntl.LOCK_EX)
+                        system.lock(file, wait=True)
                     if temporary.exists():  # or another writer removed it before it was locked
                         yield file, target
                         return
@@ -59,15 +59,6 @@ def _temporary_for(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Pat
 
 def _remove_stale_temporaries(folder: Path) -> None:
     for temporary in folder.glob(_TEMPORARY.format("[0-9a-f]" * 16)):
-        with suppress(OSError), open(temporary, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError), open(temporary, "r+b", opener=system.open_removable) as file:
+            system.lock(file, wait=False)
             temporary.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    """A rename lasts through a power cut only once its folder is on disk."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -85,4 +85,4 @@ def is_the_command() -> bool:
     program = sys.argv[0] if sys.argv else ""
     if program == "-m":  # Python has yet to find the module
         program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
-    return os.path.basename(program) == "cysinga"
+    return os.path.basename(program) in ("cysinga", "cysinga.exe")

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TextIO, TypeVar
 
+from cysinga._utils import system
+
 _T = TypeVar("_T")
 
 
@@ -16,9 +18,8 @@ def progress_bar(
     items: Iterable[_T], total: int | None, title: str | None, unit: str, done: int = 0
 ) -> Iterator[Iterable[_T]]:
     """`items`, with a bar that is wiped afterwards, if there is a title and somebody to see it."""
-    in_notebook = hasattr(
-        getattr(sys.modules.get("IPython"), "get_ipython", type(None))(), "kernel"
-    )
+    ipython = sys.modules.get("IPython")
+    in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
     if title is None or not (in_notebook or (sys.stderr is not None and sys.stderr.isatty())):
         yield items
         return
@@ -37,7 +38,7 @@ def report(line: str, stream: TextIO | None = None, end: str = "\n") -> None:
     try:
         print(line, file=stream, end=end, flush=True)
     except OSError as error:
-        if error.errno not in (errno.EPIPE, errno.EIO):  # the second is a terminal that has closed
+        if not (system.is_broken_pipe(error) or error.errno == errno.EIO):  # a closed terminal
             raise
         discard_output(stream)
 

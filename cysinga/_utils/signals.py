@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from cysinga._utils import system
+
 _PATIENCE = 5.0  # seconds
 _Item = TypeVar("_Item")
 
@@ -22,7 +23,7 @@ class DeferredSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
+            for number in system.STOP_SIGNALS:
                 # None is a handler in C, which could not be put back.
                 if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
                     self._handlers[number] = handler
@@ -79,7 +80,7 @@ class DeferredSignals:
         delivered = self._delivered
         while not delivered.wait(_PATIENCE):
             if self._is_waiting:
-                signal.pthread_kill(threading.main_thread().ident or 0, number)
+                system.signal_main_thread(number)
 
 
 class _GaveUp(BaseException):

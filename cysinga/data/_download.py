@@ -1,6 +1,5 @@
 """Fetching a data set into the user's cache."""
 
-import fcntl
 import hashlib
 import http.client
 import math
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import platformdirs
 
+from cysinga._utils import system
 from cysinga._utils.files import write_atomically
 from cysinga._utils.progress import progress_bar
 from cysinga.data._archives import files_in
@@ -32,9 +32,9 @@ def cached_folder(url: str, sha256: str, folder: str, files: Collection[str]) ->
     target.mkdir(parents=True, exist_ok=True)
     print(f"downloading {url} to {cache}", file=sys.stderr, flush=True)
     # It outlasts a broken download. A second process waits for its lock, and then finds the files.
-    with open(cache / f".{sha256}.part", "a+b") as archive:
+    with open(cache / f".{sha256}.part", "a+b", opener=system.open_removable) as archive:
         with suppress(OSError):  # a file system without locks
-            fcntl.flock(archive, fcntl.LOCK_EX)
+            system.lock(archive, wait=True)
         path = Path(archive.name)
         try:
             if not all((target / name).is_file() for name in files):

@@ -2,9 +2,10 @@
 
 from cpython.pythread cimport PyThread_get_thread_ident
 
-import os
 import sys
 import threading
+
+from cysinga._utils import system
 
 cdef object lock = threading.Lock()
 cdef object released = threading.Condition(lock)
@@ -20,7 +21,7 @@ def _forget_other_threads():
     waiting.clear()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+system.after_fork(_forget_other_threads)
 
 
 cdef class ModeSwitch:

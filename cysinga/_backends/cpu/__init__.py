@@ -7,9 +7,10 @@ from typing import NoReturn
 
 from cysinga import _core
 from cysinga._backends.cpu import runtime
-from cysinga._backends.cpu.cores import allowed_cpus, usable_cores
+from cysinga._backends.cpu.cores import usable_cores
 from cysinga._backends.cpu.device import CpuDevice
 from cysinga._utils.launchers import is_the_command, launch_of
+from cysinga._utils.system import allowed_cpus
 
 _KERNEL_MODULES = (
     "ctc",

@@ -4,22 +4,18 @@ The GIL is its lock, which also makes it safe across a fork.
 """
 
 from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport free
-from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.stdlib cimport posix_memalign
 
 from cysinga._utils.cgroups import memory_limit
 
 
+cdef extern from "cysinga/_backends/cpu/system.h":
+    void* cs_allocate_aligned(size_t alignment, size_t bytes)
+    void cs_free_aligned(void* data)
+    void* cs_map_memory(size_t bytes)
+    void cs_unmap_memory(void* data, size_t bytes)
+
 cdef extern from *:
     """
-    #include <sys/mman.h>
-    #ifdef MADV_HUGEPAGE
-    #define ask_for_huge_pages(data, size) madvise(data, size, MADV_HUGEPAGE)
-    #else
-    #define ask_for_huge_pages(data, size) ((void)0)
-    #endif
-
     /* AddressSanitizer is told which bytes of the pool are a tensor's, and each block has a gap. */
     #ifdef __SANITIZE_ADDRESS__
     #include <sanitizer/asan_interface.h>
@@ -35,14 +31,12 @@ cdef extern from *:
     const int GAP
     void forbid(void* data, size_t size)
     void allow(void* data, size_t size)
-    void ask_for_huge_pages(void* data, size_t size)
     int leading_zeros "__builtin_clzll"(unsigned long long)
 
 cdef enum:
     ALIGNMENT = 64
     CLASSES = 256  # four sizes to each doubling
     MAPPED = 1 << 18  # from here up, blocks come straight from the system, and can go back to it
-    HUGE = 1 << 22
     SLACK = 1 << 25
 
 cdef char* free_lists[CLASSES]  # a waiting block starts with the address of the next
@@ -63,24 +57,20 @@ cdef inline int64_t class_size(int index) noexcept:
 
 
 cdef char* from_system(int64_t size) noexcept:
-    cdef void* data = NULL
     if size < MAPPED:
-        return NULL if posix_memalign(&data, ALIGNMENT, size) else <char*>data
-    data = mmap(NULL, size + GAP, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
-    if data == MAP_FAILED:
-        return NULL
-    if size >= HUGE:
-        ask_for_huge_pages(data, size)
-    forbid(<char*>data + size, GAP)
-    return <char*>data
+        return <char*>cs_allocate_aligned(ALIGNMENT, size)
+    cdef char* data = <char*>cs_map_memory(size + GAP)
+    if data != NULL:
+        forbid(data + size, GAP)
+    return data
 
 
 cdef void to_system(char* data, int64_t size) noexcept:
     if size < MAPPED:
-        free(data)
+        cs_free_aligned(data)
     else:
         allow(data, size + GAP)
-        munmap(data, size + GAP)
+        cs_unmap_memory(data, size + GAP)
 
 
 cdef inline char* pop(int index) noexcept:

@@ -4,11 +4,13 @@ The pool splits products among its own threads, and overlapping calls into a thr
 returned wrong numbers. The setting is process-wide; the GIL guards the count of those holding it.
 """
 
-from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
-
 import os
 
 from scipy.linalg import cython_blas
+
+
+cdef extern from "cysinga/_backends/cpu/system.h":
+    void* cs_find_function(const char* path, const char* name)
 
 ctypedef int (*Getter)() noexcept nogil
 ctypedef void (*Setter)(int) noexcept nogil
@@ -17,11 +19,11 @@ cdef Getter get_threads = NULL
 cdef Setter set_threads = NULL
 cdef int holders = 0, users_threads = 1
 
-cdef void* library = dlopen(os.fsencode(cython_blas.__file__), RTLD_LAZY)
-for prefix in (b"scipy_openblas", b"openblas", b"flexiblas") if library != NULL else ():
+cdef bytes library = os.fsencode(cython_blas.__file__)
+for prefix in (b"scipy_openblas", b"openblas", b"flexiblas"):
     if get_threads == NULL or set_threads == NULL:
-        get_threads = <Getter>dlsym(library, prefix + b"_get_num_threads")
-        set_threads = <Setter>dlsym(library, prefix + b"_set_num_threads")
+        get_threads = <Getter>cs_find_function(library, prefix + b"_get_num_threads")
+        set_threads = <Setter>cs_find_function(library, prefix + b"_set_num_threads")
 
 
 cdef bint hold_blas() noexcept:

@@ -1,17 +1,11 @@
 """How many cores this process can really use."""
 
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from cysinga._utils.cgroups import cpu_quotas, read_or_empty
-
-
-def allowed_cpus() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
+from cysinga._utils.system import allowed_cpus, physical_cores
 
 
 def share_of_cores(masks: Sequence[set[int]], root: Path = Path("/")) -> int:
@@ -26,4 +20,6 @@ def usable_cores(root: Path = Path("/")) -> int:
     # Two hardware threads of one core share its vector units, so the second adds nothing.
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {read_or_empty(root / siblings.format(cpu)) or cpu for cpu in allowed_cpus()}
-    return max(1, min([len(cores), *map(math.ceil, cpu_quotas(root))]))
+    return max(
+        1, min([len(cores), physical_cores() or len(cores), *map(math.ceil, cpu_quotas(root))])
+    )

@@ -1,12 +1,9 @@
-#define _GNU_SOURCE
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
-#include <time.h>
+
+#include "system.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -68,9 +65,6 @@ static struct {
 static _Thread_local cs_team team;
 static int is_forked;
 
-static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t wake_up = PTHREAD_COND_INITIALIZER;
-
 static void run_shares(int thread) {
     for (int turn = 0; turn < pool.threads; turn++) {
         share *part = &pool.shares[(thread + turn) % pool.threads];
@@ -81,27 +75,21 @@ static void run_shares(int thread) {
     }
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
-}
-
 static void await_next_job(unsigned seen) {
-    int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+    int64_t deadline = cs_nanoseconds() + SPIN_NANOSECONDS;
     do {
         for (int spin = 0; spin < SPINS_PER_YIELD; spin++) {
             if (atomic_load(&pool.generation) != seen) return;
             relax();
         }
-        sched_yield();
-    } while (nanoseconds() < deadline);
+        cs_yield();
+    } while (cs_nanoseconds() < deadline);
 
-    pthread_mutex_lock(&sleep_lock);
+    cs_lock_sleepers();
     atomic_fetch_add(&pool.sleepers, 1);
-    while (atomic_load(&pool.generation) == seen) pthread_cond_wait(&wake_up, &sleep_lock);
+    while (atomic_load(&pool.generation) == seen) cs_sleep_until_woken();
     atomic_fetch_sub(&pool.sleepers, 1);
-    pthread_mutex_unlock(&sleep_lock);
+    cs_unlock_sleepers();
 }
 
 static int join_job(void) {
@@ -132,27 +120,15 @@ static void forget_workers(void) {
     memset(&pool, 0, sizeof pool);
     is_forked = 1;
     team.parallel = NULL;
-    pthread_mutex_init(&sleep_lock, NULL);
-    pthread_cond_init(&wake_up, NULL);
 }
 
-__attribute__((constructor)) static void watch_for_forks(void) {
-    pthread_atfork(NULL, NULL, forget_workers);
-}
+__attribute__((constructor)) static void watch_for_forks(void) { cs_after_fork(forget_workers); }
 
 /* If the system refuses a thread, the others take its share. */
 static void hire_workers(int count) {
-    sigset_t all, previous;
-    pthread_attr_t attributes;
-    sigfillset(&all); /* signals belong to the interpreter's threads */
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    for (pthread_t worker; pool.workers < count; pool.workers++)
-        if (pthread_create(&worker, &attributes, work, (void *)(intptr_t)(pool.workers + 1))) break;
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    while (pool.workers < count &&
+           cs_start_thread(work, (void *)(intptr_t)(pool.workers + 1), STACK_BYTES))
+        pool.workers++;
 }
 
 /* OpenMP's threads do not survive a fork, and it would wait for them. */
@@ -170,13 +146,13 @@ static void work_in_team(void *callers_team) {
 }
 
 static void run_with_workers(void) {
-    if (pool.workers < pool.threads - 1) hire_workers(pool.threads - 1);
+    hire_workers(pool.threads - 1);
     atomic_store(&pool.entry, OPEN);
     atomic_fetch_add(&pool.generation, 1);
     if (atomic_load(&pool.sleepers)) {
-        pthread_mutex_lock(&sleep_lock);
-        pthread_cond_broadcast(&wake_up);
-        pthread_mutex_unlock(&sleep_lock);
+        cs_lock_sleepers();
+        cs_wake_sleepers();
+        cs_unlock_sleepers();
     }
 
     run_shares(0);
@@ -184,7 +160,7 @@ static void run_with_workers(void) {
     atomic_fetch_and(&pool.entry, ~OPEN);
     for (int spin = 1; atomic_load(&pool.entry); spin++) {
         relax();
-        if (spin % SPINS_PER_YIELD == 0) sched_yield();
+        if (spin % SPINS_PER_YIELD == 0) cs_yield();
     }
 }
 

@@ -1,7 +1,6 @@
 /* What this processor has, and which instruction-set variants it can run. */
-#include <unistd.h>
-
 #include "kernel.h"
+#include "system.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -10,11 +9,9 @@
 cs_processor cs_cpu = {32 << 10, 512 << 10};
 
 __attribute__((constructor)) static void describe_processor(void) {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-    cs_cpu.first_cache = cs_max(cs_cpu.first_cache, sysconf(_SC_LEVEL1_DCACHE_SIZE));
-    long second = sysconf(_SC_LEVEL2_CACHE_SIZE);
-    if (second > 0) cs_cpu.second_cache = cs_min(cs_max(second, 256 << 10), 2 << 20);
-#endif
+    cs_cpu.first_cache = cs_max(cs_cpu.first_cache, cs_cache_bytes(1));
+    int64_t second = cs_cache_bytes(2);
+    if (second) cs_cpu.second_cache = cs_min(cs_max(second, 256 << 10), 2 << 20);
 #if defined(__x86_64__)
     unsigned signature = 0, unused;
     __builtin_cpu_init();

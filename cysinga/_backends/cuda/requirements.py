@@ -1,5 +1,6 @@
 """Saying which of CuPy, a driver and a GPU is missing, and how to get it."""
 
+import sys
 from typing import Any
 
 _EXTRAS = "the `cuda13` extra (`cuda12` if nvidia-smi shows CUDA 12)"
@@ -7,6 +8,8 @@ _NO_DEVICE = 100  # cudaErrorNoDevice
 
 
 def import_cupy() -> Any:
+    if sys.platform != "linux":
+        raise OSError("cuda: the GPU back end is for Linux; on Windows, run it under WSL 2")
     try:
         import cupy
     except ImportError as error:
