@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 MOST_BYTES = 5_000_000
-SHIPPED = (".py", ".pyi", ".typed", ".pxd", ".cu", ".cuh", ".npz", ".txt")
+SHIPPED = (".py", ".pyi", ".typed", ".pxd", ".cu", ".cuh", ".npz", ".txt", ".csv")
 ROOT = Path(__file__).parent.parent
 
 
@@ -19,7 +19,7 @@ def problems_of(wheel: Path) -> list[str]:
         for path in sources
         if path.suffix in SHIPPED and path.as_posix() not in names
     ]
-    compiled = {name.partition(".")[0] for name in names if name.endswith(".so")}
+    compiled = {name.partition(".")[0] for name in names if name.endswith((".so", ".pyd"))}
     problems += [
         f"{path} was not compiled"
         for path in sources
