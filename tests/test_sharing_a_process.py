@@ -61,6 +61,7 @@ def test_threads_never_draw_the_same_numbers():
 
 
 @pytest.mark.parametrize("use_graph", [True, False])
+@pytest.mark.posix
 def test_a_child_can_use_the_model_that_another_thread_was_predicting_with(use_graph):
     code = f"""
         import os, signal, threading
@@ -88,7 +89,7 @@ def test_a_child_can_use_the_model_that_another_thread_was_predicting_with(use_g
     assert run_python(code).stdout.split() == ["0"] * 8
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.posix), "spawn"])
 def test_worker_processes_train_a_model_that_is_sent_to_them(method):
     code = f"""
         import multiprocessing

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import termios
 import time
 from pathlib import Path
 
@@ -88,7 +87,10 @@ def test_ctrl_c_and_a_full_disk_say_how_to_resume(epoch, error, houses, run, mon
     assert outcome("my run") == outcome("whole")
 
 
+@pytest.mark.posix
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_a_model():
+    import termios
+
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     with subprocess.Popen(

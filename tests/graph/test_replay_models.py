@@ -246,6 +246,7 @@ def test_threads_share_models_and_steps():
         assert_same(list(pool.map(lambda x: net.predict(x, batch_size=999), inputs)), expected)
 
 
+@pytest.mark.posix
 def test_a_forked_child_replays():
     cs.set_num_threads(2)
     net, (x, _) = mlp(), batch(20_000)

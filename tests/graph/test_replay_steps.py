@@ -486,6 +486,7 @@ def test_another_thread_cannot_read_what_has_not_been_computed():
         graph.replay(step)(tensor.ones(3))
 
 
+@pytest.mark.posix
 def test_ctrl_c_stops_a_long_replay():
     progress = tensor.zeros((), "int64")
 

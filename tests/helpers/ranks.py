@@ -14,6 +14,8 @@ SECONDS = 150
 
 def run_ranks(count, *arguments, folder, **variables):
     """Python with these arguments on each rank. Returns the status and all of the output."""
+    if sys.platform == "win32":
+        pytest.skip("MPICH has no build for Windows")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     mpiexec = shutil.which("mpiexec", path=path)
     assert mpiexec, "these tests need an MPI: pip install mpi4py mpich"

@@ -366,6 +366,7 @@ def assert_same_as_unbroken(train, path, epochs):
     assert_equal(safetensors.numpy.load_file(path), safetensors.numpy.load_file(unbroken))
 
 
+@pytest.mark.posix
 def test_a_run_killed_at_random_moments(train, path):
     def epochs_done():
         cs.load(path)
@@ -382,6 +383,7 @@ def test_a_run_killed_at_random_moments(train, path):
     assert_same_as_unbroken(train, path, max(reached) + 1)
 
 
+@pytest.mark.posix
 def test_a_disk_that_fills(train, path):
     assert train(path, 2) == 0
     content = path.read_bytes()

@@ -167,6 +167,7 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.posix
 def test_saving_keeps_links_and_permissions(path):
     path.touch(0o600)
     (link := path.with_name("latest")).symlink_to(path)

@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-import threading
+import time
 
 import numpy as np
 import pytest
@@ -112,6 +112,7 @@ def test_a_programs_own_handler_runs_after_the_save_and_may_carry_on(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+@pytest.mark.posix
 def test_a_request_to_end_is_obeyed_after_the_save_and_at_once_in_a_worker(name, tmp_path):
     code = f"""
         import os, signal, numpy as np, cysinga as cs
@@ -143,7 +144,7 @@ def test_a_signal_that_ends_the_workers_still_saves(workers, tmp_path, monkeypat
         signal.raise_signal(signal.SIGINT)
         if workers == "fail":
             raise BrokenPipeError
-        threading.Event().wait(60)
+        time.sleep(60)
 
     monkeypatch.setattr(signals, "_PATIENCE", 0.05)
     monkeypatch.setitem(SOURCES, "workers", lambda: (batches(),))

@@ -42,9 +42,38 @@ static void run_job(int threads, int count, int nests) {
     require(total == count * (count - 1) / 2, "the caller sees all that the tasks wrote");
 }
 
+/* A stand-in for an OpenMP runtime, whose own ordering ThreadSanitizer would not see. */
+typedef struct {
+    void (*member)(void *), *data;
+    int number;
+} seat;
+
+static _Thread_local int own_number;
+static int thread_number(void) { return own_number; }
+
+static void *take_seat(void *taken) {
+    seat *own = taken;
+    own_number = own->number;
+    own->member(own->data);
+    return NULL;
+}
+
+static void parallel(void (*member)(void *), void *data, unsigned threads, unsigned flags) {
+    pthread_t members[MOST_THREADS];
+    seat seats[MOST_THREADS];
+    for (unsigned n = 1; n < threads; n++) {
+        seats[n] = (seat){member, data, (int)n};
+        pthread_create(&members[n], NULL, take_seat, &seats[n]);
+    }
+    member(data);
+    for (unsigned n = 1; n < threads; n++) pthread_join(members[n], NULL);
+}
+
 static void *call(void *number) {
     unsigned seed = (unsigned)(intptr_t)number;
     for (int round = 0; round < ROUNDS; round++) {
+        /* Teams both smaller and larger than the job asks for. */
+        cs_use_team((cs_team){round % 5 ? NULL : parallel, thread_number, 1 + round % MOST_THREADS});
         run_job(1 + rand_r(&seed) % MOST_THREADS, rand_r(&seed) % (MOST_TASKS + 1), round % 7 == 0);
         if (round % 100 == 0) usleep(2000); /* long enough for the workers to fall asleep */
     }

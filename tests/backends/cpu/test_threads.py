@@ -40,6 +40,7 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         ({SIBLINGS.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
     ],
 )
+@pytest.mark.posix
 def test_the_default_size_follows_affinity_and_quota(tmp_path, monkeypatch, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     for name, text in files.items():
@@ -48,6 +49,7 @@ def test_the_default_size_follows_affinity_and_quota(tmp_path, monkeypatch, file
     assert usable_cores(tmp_path) == expected
 
 
+@pytest.mark.posix
 def test_the_memory_limit_is_the_least_of_the_groups(tmp_path):
     files = {
         "proc/self/cgroup": "5:memory:/slurm/job\n0::/pod",
@@ -101,6 +103,7 @@ def test_python_threads_share_the_pool_and_blas():
             np.testing.assert_array_equal(result[1], expected[1])
 
 
+@pytest.mark.posix
 def test_a_child_forked_in_the_middle_of_a_kernel_can_compute():
     code = """
         import os, signal, threading
@@ -132,20 +135,24 @@ def test_a_child_forked_in_the_middle_of_a_kernel_can_compute():
     assert run_python(code).stdout.split() == ["0"] * 20
 
 
-def test_scipy_gets_its_blas_threads_back():
+def test_scipys_blas_is_held_to_one_thread_and_gets_its_own_back():
     code = """
-        import ctypes
-        from scipy.linalg import cython_blas
+        import threading, time
+        import threadpoolctl
         from cysinga import tensor
 
-        blas = ctypes.CDLL(cython_blas.__file__)
-        if hasattr(blas, "scipy_openblas_set_num_threads"):
-            blas.scipy_openblas_set_num_threads(3)
-            tensor.ones((200, 200), "float64") @ tensor.ones((200, 200), "float64")
-            print(blas.scipy_openblas_get_num_threads())
+        blas = threadpoolctl.ThreadpoolController().select(internal_api="openblas")
+        blas.limit(limits=3)
+        a, seen = tensor.ones((1000, 1000), "float64"), set()
+        busy = threading.Thread(target=lambda: [a @ a for _ in range(3)])
+        busy.start()
+        while busy.is_alive():
+            seen.update(it["num_threads"] for it in blas.info())
+            time.sleep(0.001)
+        print(min(seen, default=0), *{it["num_threads"] for it in blas.info()})
     """
+    pytest.importorskip("threadpoolctl")
     result = run_python(code)
-    assert result.returncode == 0
-    if not result.stdout:
+    if result.stdout.split() == ["0"]:
         pytest.skip("this SciPy does not bundle OpenBLAS")
-    assert result.stdout.strip() == "3"
+    assert result.stdout.split() == ["1", "3"], result.stderr
