@@ -4,8 +4,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-cuda lint docs bench wheel check-wheel env clean
-.PHONY: test-asan test-tsan test-oldest test-without-avx test-aarch64
+.PHONY: demo test test-cuda lint docs bench wheel wheels check-wheel env clean
+.PHONY: test-asan test-tsan test-oldest test-windows test-without-avx test-aarch64
 
 demo: env
 	$(BIN)/cysinga train
@@ -22,6 +22,7 @@ lint: .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $$(find cysinga -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 cysinga/_utils/system/windows.py
 
 docs: .venv/has-docs
 	$(BIN)/sphinx-build -q -W docs docs/_build
@@ -42,13 +43,13 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/pretrained.py generate
 	$(BIN)/python benchmarks/pretrained.py int8
 
-# The wheel is built from the sdist, which holds the last commit.
-wheel: .venv/has-wheel
-	rm -rf dist build/plain
-	$(BIN)/python -m build --outdir build/plain
-	$(BIN)/auditwheel repair --strip --wheel-dir dist build/plain/*.whl
-	mv build/plain/*.tar.gz dist
-	$(BIN)/python tools/check_wheel.py dist/*.whl
+# These need micromamba, for compilers and Pythons.
+wheel:
+	tools/build_wheel.sh linux $$($(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+
+wheels:
+	tools/build_wheel.sh linux 3.11 3.12 3.13 3.14
+	tools/build_wheel.sh windows 3.12
 
 # An editable install can hide a file that the wheel lacks, so train from a real one.
 # It reuses what has been compiled, but for the variant that only the tests run.
@@ -86,12 +87,18 @@ test-tsan:
 		-o build/pool_stress
 	setarch --addr-no-randomize build/pool_stress
 
-# The next two take the wheel that `make wheel` left in dist.
-test-oldest: .venv/has-pip
-	rm -rf build/oldest
-	$(PYTHON) -m venv build/oldest
-	$(BIN)/pip --python build/oldest install --quiet --group test --group oldest dist/*.whl
-	build/oldest/bin/pytest $(TESTS)
+# The next four take the wheels that `make wheels` left in dist. This one is as in test-python3.14.
+test-python%:
+	build/wheels/python-$*/bin/python -m venv --clear build/$@
+	build/wheels/python-$*/bin/pip --python build/$@ install --quiet --group test $(PINS) \
+		dist/*cp$(subst .,,$*)-manylinux*.whl
+	build/$@/bin/pytest $(TESTS)
+
+test-oldest:
+	$(MAKE) test-python3.11 PINS='--group oldest'
+
+test-windows:
+	tools/wine.sh $(TESTS)
 
 test-without-avx:
 	tools/emulate.sh without-avx $(TESTS)
@@ -112,8 +119,8 @@ env: .venv/has-cysinga
 	$(PIP) 'pip>=25.1'
 	touch $@
 
-.venv/has-build .venv/has-wheel: .venv/has-%: .venv/has-pip
-	$(PIP) --group $*
+.venv/has-build: .venv/has-pip
+	$(PIP) --group build
 	touch $@
 
 # timm's models run without its torchvision, whose wheel does not suit PyTorch's CPU build.
