@@ -53,7 +53,7 @@ from cysinga.data._preprocessing import Preprocessing
 
 _sys.meta_path.append(_MovedModules())
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FeedForwardNet",
