@@ -71,8 +71,9 @@ def check_cysinga(words):
 
 
 def check_make(words):
-    rules = re.findall(r"^([\w -]+):(?!=)", (ROOT / "Makefile").read_text("utf-8"), re.M)
-    assert {word for word in words if "=" not in word} <= set(" ".join(rules).split())
+    rules = re.findall(r"^([\w% -]+):(?!=)", (ROOT / "Makefile").read_text("utf-8"), re.M)
+    targets = "|".join(" ".join(rules).split()).replace("%", ".+")
+    assert [word for word in words if "=" not in word and not re.fullmatch(targets, word)] == []
 
 
 def check_pip(words):
@@ -81,25 +82,25 @@ def check_pip(words):
 
 
 def check_python(words):
-    if words[0] == "-m":
-        assert words[1] == "venv"
-        return
-    source = (ROOT / words[0]).read_text("utf-8")
-    assert all(f'"{word}"' in source for word in words if word.startswith("--"))
+    if words[:2] != ["-m", "venv"]:
+        source = (ROOT / words[0]).read_text("utf-8")
+        assert all(f'"{word}"' in source for word in words if word.startswith("--"))
 
 
-def names_nothing_of_ours(_):
+def needs_no_check(_):
     pass
 
 
+SCRIPTS = [
+    it.relative_to(ROOT).as_posix() for it in [*ROOT.glob(".ci/*"), *ROOT.glob("tools/*.sh")]
+]
 COMMANDS = {
     "cysinga": check_cysinga,
     "make": check_make,
     "pip": check_pip,
     "python": check_python,
     "python3": check_python,
-    ".ci/run": lambda _: (ROOT / ".ci/run").stat(),
-    **dict.fromkeys(["cd", "mkdir", "source"], names_nothing_of_ours),
+    **dict.fromkeys(["cd", "mkdir", "source", *SCRIPTS], needs_no_check),
 }
 
 
