@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cysinga._utils.extras import imported
 from cysinga._utils.files import write_atomically
 from cysinga._utils.tables import html_table
 
@@ -85,12 +86,9 @@ class History(list[dict[str, float]]):
 
 def new_figure(inches: tuple[float, float], *, shown: bool = False) -> Any:
     """An empty Figure. Only one that is to be `shown` involves pyplot and a display."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("plots need matplotlib: pip install matplotlib") from error
+    figures = imported("matplotlib.figure", "plot", "a plot")
     if not shown:
-        return Figure(figsize=inches, layout="constrained")
+        return figures.Figure(figsize=inches, layout="constrained")
     from matplotlib import pyplot
 
     return pyplot.figure(figsize=inches, layout="constrained")

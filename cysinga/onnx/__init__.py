@@ -4,9 +4,9 @@ import importlib
 import os
 from types import ModuleType
 
+from cysinga._utils.extras import imported
 from cysinga.onnx import _model  # so that cysinga.load knows the class, too
 from cysinga.onnx._export import export
-from cysinga.onnx._extra import require_onnx
 
 __all__ = ["export", "load"]
 
@@ -21,7 +21,7 @@ def load(path: str | os.PathLike[str]) -> _model.ImportedModel:
         ValueError: If the file is damaged, or uses something unsupported. The error lists every
             such operator, attribute and dtype.
     """
-    require_onnx("cysinga.onnx.load")
+    imported("onnx", "onnx", "cysinga.onnx.load")
     from cysinga.onnx._loading import from_file
 
     return from_file(path)

@@ -13,9 +13,9 @@ import numpy as np
 from cysinga import autograd, tensor
 from cysinga import device as devices
 from cysinga._model import Model
-from cysinga.onnx._extra import require_onnx
+from cysinga._utils.extras import imported
 
-require_onnx("cysinga.onnx.backend")
+imported("onnx", "onnx", "cysinga.onnx.backend")
 
 import onnx  # noqa: E402
 from onnx.backend.base import Backend, BackendRep, namedtupledict  # noqa: E402

@@ -97,7 +97,7 @@ def test_regression_is_in_the_targets_units_and_has_pictures(houses, run):
 
 def test_pictures_are_skipped_without_matplotlib(houses, run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "pip install matplotlib" in run("train --data houses.csv --epochs 1 --out run").out
+    assert 'pip install "cysinga[plot]"' in run("train --data houses.csv --epochs 1 --out run").out
     assert not list(Path("run").glob("*.png"))
 
 

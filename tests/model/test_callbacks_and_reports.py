@@ -99,7 +99,7 @@ def test_the_history_plots_itself(linear_net, problem, tmp_path, monkeypatch):
     ]
     assert (accuracies.get_title(), list(rates.lines[0].get_xdata())) == ("accuracy", [1, 2, 3])
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(ImportError, match="pip install matplotlib"):
+    with pytest.raises(ImportError, match=r'pip install "cysinga\[plot\]"'):
         history.plot()
 
 

@@ -156,7 +156,7 @@ def test_a_saved_model_needs_neither_its_file_nor_the_onnx_package(model, tmp_pa
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
-    assert "pip install onnx" in done.stdout, done.stderr
+    assert 'pip install "cysinga[onnx]"' in done.stdout, done.stderr
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), model.predict(IMAGES), 1e-5, 1e-5)
 
 

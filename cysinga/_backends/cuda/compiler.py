@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cysinga._utils.extras import install_command
 from cysinga._utils.files import write_atomically
 
 
@@ -69,7 +70,7 @@ def _target(nvrtc: Any, architecture: int) -> str:
     if not older:
         raise OSError(
             f"cuda: this NVRTC no longer compiles for compute capability {architecture / 10}; "
-            "install cysinga with the `cuda12` extra"
+            f"run {install_command('cuda12')}"
         )
     # For a GPU that is newer than the compiler, the driver finishes the job.
     return f"sm_{architecture}" if architecture in known else f"compute_{max(older)}"

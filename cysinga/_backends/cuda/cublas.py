@@ -10,7 +10,7 @@ from typing import Any
 from cysinga._backends.cuda import libraries
 from cysinga._backends.cuda.driver import Driver
 from cysinga._backends.cuda.launcher import View
-from cysinga._backends.cuda.requirements import import_cupy
+from cysinga._backends.cuda.requirements import INSTALL, import_cupy
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper, and more than older GPUs need
 AS_IS, TRANSPOSED = 0, 1  # cublasOperation_t
@@ -44,7 +44,7 @@ def _functions() -> dict[str, Any]:
     except (OSError, AttributeError) as error:
         message = (
             f"cuda: large matrix products will be slower, as cuBLAS does not load ({error}); "
-            "install cysinga with the `cuda13` or `cuda12` extra"
+            f"run {INSTALL}"
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return {}

@@ -9,6 +9,8 @@ import functools
 from importlib import metadata
 from typing import Any
 
+from cysinga._utils.extras import install_command
+
 
 def cuda_version(cupy: Any) -> int:
     return int(cupy.cuda.runtime.runtimeGetVersion()) // 1000
@@ -39,17 +41,17 @@ def load_nvrtc(cupy: Any) -> None:
     """CuPy takes one that is loaded already."""
     version = cuda_version(cupy)
     open_nvrtc(version)
+    install = install_command(f"cuda{version}")
     try:
         found = cupy.cuda.nvrtc.getVersion()[0]
     except (RuntimeError, ImportError, OSError) as error:
         raise OSError(
-            f"cuda: NVRTC, which compiles the kernels, does not load ({error}); install cysinga "
-            f"with the `cuda{version}` extra"
+            f"cuda: NVRTC, which compiles the kernels, does not load ({error}); run {install}"
         ) from None
     if found > cupy.cuda.runtime.driverGetVersion() // 1000:
         raise OSError(
             f"cuda: CuPy is for CUDA {version} but has loaded the NVRTC of CUDA {found}, whose "
-            f"kernels this driver cannot run; install cysinga with the `cuda{version}` extra, and "
+            f"kernels this driver cannot run; run {install}, and "
             "open the GPU before importing the package that brings the other"
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cysinga._backends.cuda.requirements import import_cupy
+from cysinga._backends.cuda.requirements import INSTALL, import_cupy
 from cysinga._core import Tensor
 
 
@@ -28,9 +28,7 @@ def run(
     try:
         results = _results(cupy, kernel, operands, ints, outputs[-1] is not None)
     except ImportError as error:
-        raise OSError(
-            f"cuda: cuSOLVER does not load ({error}); install cysinga with a `cuda` extra"
-        ) from None
+        raise OSError(f"cuda: cuSOLVER does not load ({error}); run {INSTALL}") from None
     # Left to itself, CuPy answers with NaN or infinities where LAPACK reports a failure.
     is_checked = kernel in ("solve", "cholesky") and is_finite
     if is_checked and not cupy.isfinite(results[0]).all() and cupy.isfinite(operands[-1]).all():

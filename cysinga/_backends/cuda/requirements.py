@@ -3,7 +3,9 @@
 import sys
 from typing import Any
 
-_EXTRAS = "the `cuda13` extra (`cuda12` if nvidia-smi shows CUDA 12)"
+from cysinga._utils.extras import install_command
+
+INSTALL = f"{install_command('cuda13')} (cuda12 if nvidia-smi shows CUDA 12)"
 _NO_DEVICE = 100  # cudaErrorNoDevice
 
 
@@ -14,7 +16,7 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         state = "is not installed" if error.name == "cupy" else f"does not load ({error})"
-        raise OSError(f"cuda: CuPy {state}; install cysinga with {_EXTRAS}") from None
+        raise OSError(f"cuda: CuPy {state}; run {INSTALL}") from None
     return cupy
 
 
@@ -51,6 +53,6 @@ def _driver_trouble(runtime: Any, error: Exception) -> str:
     if driver < needed:
         return (
             f"the NVIDIA driver is for CUDA {driver} and CuPy for CUDA {needed}; update the "
-            f"driver, or install cysinga with {_EXTRAS}"
+            f"driver, or run {INSTALL}"
         )
     return f"the NVIDIA driver does not start ({error}); check nvidia-smi"

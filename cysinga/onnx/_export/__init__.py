@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
+from cysinga._utils.extras import imported
 from cysinga._utils.files import write_atomically
 from cysinga.layer import Layer
-from cysinga.onnx._extra import require_onnx
 
 
 def export(
@@ -25,7 +25,7 @@ def export(
         ValueError: If a graph cannot repeat what the model does, as when it reads values on the
             host or branches on the batch size.
     """
-    require_onnx("export")
+    imported("onnx", "onnx", "export")
     if not isinstance(model, Layer):
         raise TypeError(f"export: expected a Model or a Layer, not {type(model).__name__}")
     path = os.fspath(path)
