@@ -4,6 +4,7 @@
 # Usage: tools/emulate.sh without-avx|aarch64 [PYTEST_ARGUMENT...]
 #
 # It needs Debian's qemu-user, and for aarch64 also gcc-aarch64-linux-gnu and mmdebstrap.
+# QEMU_CPU names the Arm processor: neoverse-n1 by default, or cortex-a72 for one without dot products.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 processor=$1 build=$PWD/build/$1
@@ -17,18 +18,24 @@ prepare_without_avx() {
 }
 
 prepare_aarch64() {
-    local root=$build/root
+    local root=$build/root ccache
+    ccache=$(command -v ccache) || true
+    export QEMU_CPU=${QEMU_CPU:-neoverse-n1}
     [ -d "$root/usr/include" ] || mmdebstrap --quiet --variant=extract --architectures=arm64 \
         --include=python3,libpython3-dev,libstdc++6 bookworm "$root"
     python=("$build/python")
+    # With -0 this script is sys.executable, so that child processes are emulated too.
     cat >"$build/python" <<END
 #!/bin/sh
-PYTHONPATH='$build/site' exec qemu-aarch64 -cpu neoverse-n1 -L '$root' '$root/usr/bin/python3' "\$@"
+export PYTHONHOME='$root/usr' PYTHONPATH='$build/site'\${PYTHONPATH:+:\$PYTHONPATH}
+exec qemu-aarch64 -0 '$build/python' -L '$root' '$root/usr/bin/python3' "\$@"
 END
     chmod +x "$build/python"
     cat >"$build/cross.ini" <<END
 [binaries]
-c = 'aarch64-linux-gnu-gcc'
+c = [${ccache:+"'$ccache', "}'aarch64-linux-gnu-gcc']
+ar = 'aarch64-linux-gnu-ar'
+strip = 'aarch64-linux-gnu-strip'
 python = '$build/python'
 [built-in options]
 c_args = ['-idirafter', '$root/usr/include']
@@ -41,9 +48,16 @@ cpu_family = 'aarch64'
 cpu = 'aarch64'
 endian = 'little'
 END
-    [ -d "$build/site/numpy" ] || pip install --quiet --target "$build/site" --only-binary :all: \
-        --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        numpy scipy safetensors tqdm platformdirs pillow pytest hypothesis
+    python3 -c '
+import sys, tomllib
+print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], "pytest", "hypothesis", sep="\n")
+' <pyproject.toml >"$build/wanted.txt"
+    if ! cmp --quiet "$build/wanted.txt" "$build/site/installed.txt"; then
+        rm -rf "$build/site"
+        pip install --quiet --target "$build/site" --only-binary :all: --python-version 3.11 \
+            --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 -r "$build/wanted.txt"
+        cp "$build/wanted.txt" "$build/site/installed.txt"
+    fi
     meson setup --reconfigure --cross-file "$build/cross.ini" "$build/objects" >/dev/null
     meson install --quiet -C "$build/objects"
 }
@@ -54,5 +68,5 @@ import platform
 from cysinga._backends.cpu import runtime
 print(platform.machine(), "runs", *runtime.runnable_variants())'
 "${python[@]}" -P -m cysinga train --epochs 1 --out "$build/run" --overwrite
-[ $# -gt 0 ] || set -- tests/ops tests/backends/cpu/test_matrix_kernels.py
+[ $# -gt 0 ] || set -- tests/ops tests/backends/cpu tests/model/test_quantize.py
 "${python[@]}" -P -m pytest "$@"
