@@ -9,7 +9,7 @@ INLINE void take_step(int kind, int rows, int vectors, vec sums[][MOST_VECTORS],
     UNROLLED_FOR (int i = 0; i < rows; i++) {
         vec left = kind < PAIRS ? splat(a[i][at]) : splat_bits(a[i] + at);
         UNROLLED_FOR (int v = 0; v < vectors; v++)
-            sums[i][v] = kind < PAIRS ? multiply_add(left, right[v], sums[i][v])
+            sums[i][v] = kind < PAIRS ? multiply_add_splat(left, right[v], sums[i][v])
                                       : add_pairs(kind, left, right[v], sums[i][v]);
     }
 }
@@ -114,7 +114,7 @@ static double int16_gain(void) {
     return cs_cpu.has_vnni ? 1.7 : 1;
 #elif defined(__AVX2__) && CS_VECTOR_BYTES == 32
     return cs_cpu.adds_beside_products ? 1.4 : 1;
-#else
+#else /* NEON multiplies as many floats at a time as 16-bit integers, whole or by their bytes */
     return 1;
 #endif
 }

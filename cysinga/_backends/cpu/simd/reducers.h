@@ -131,7 +131,7 @@ static void TYPED(find_columns)(cs_total *totals, const void *data, int64_t rows
     for (int64_t position = first; position < first + rows; position++, x += stride)
         INDEPENDENT_FOR (int64_t c = 0; c < columns; c++) {
             int found = (x[c] == wanted[c]) | (x[c] != x[c]);
-            out[c] = found & (position < out[c]) ? position : out[c];
+            out[c] = (found & (position < out[c])) ? position : out[c];
         }
 }
 

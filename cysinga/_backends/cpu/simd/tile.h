@@ -43,6 +43,17 @@ INLINE vec multiply_add(vec a, vec b, vec sum) {
 #endif
 }
 
+/* The same, if all lanes of `a` are equal. NEON can take one lane, which a plain load fills. */
+INLINE vec multiply_add_splat(vec a, vec b, vec sum) {
+#if defined(__aarch64__) && !defined(CS_DOUBLE)
+    /* Left to choose the order, compilers load far ahead, and move and spill sums. */
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(b), "w"(a[0]));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+}
+
 /* Where a vector of a tile's row is, if its panels are `apart`. */
 INLINE int64_t vector_offset(int v, int64_t apart) {
     return v / TILE_VECTORS * apart + v % TILE_VECTORS * LANES;
@@ -57,7 +68,7 @@ INLINE void add_outer_product(tile sums, int rows, int panels, const real *const
     UNROLLED_FOR (int i = 0; i < rows; i++) {
         vec left = splat(a[i][at]);
         UNROLLED_FOR (int v = 0; v < panels * TILE_VECTORS; v++)
-            sums[i][v] = multiply_add(left, right[v], sums[i][v]);
+            sums[i][v] = multiply_add_splat(left, right[v], sums[i][v]);
     }
 }
 

@@ -11,11 +11,18 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+/* Given a count, Clang unrolls before it inlines, and a tile's sums then stay in memory. */
+#define UNROLLED_FOR _Pragma("clang loop unroll(full)") for
+#else
 /* GCC gives this to the loop around it, if it ends the body of one that has no increment. */
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#endif
 /* A loop whose iterations may run at once, even if its output is one of its inputs. */
 #if defined(__clang__)
 #define INDEPENDENT_FOR _Pragma("clang loop vectorize(assume_safety)") for
@@ -40,7 +47,11 @@ typedef int32_t integer;
 #endif
 
 enum { LANES = CS_VECTOR_BYTES / sizeof(real), LINE = 64 / sizeof(real) };
-enum { REGISTERS = CS_VECTOR_BYTES == 64 ? 32 : 16 };
+#if CS_VECTOR_BYTES == 64 || defined(__aarch64__)
+enum { REGISTERS = 32 };
+#else
+enum { REGISTERS = 16 };
+#endif
 
 /* Elements worth handing to another thread. */
 enum { TASK_ELEMENTS = 16384 };
@@ -71,6 +82,8 @@ INLINE int any_lane(ivec mask) {
     return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
 #elif defined(__AVX2__) && CS_VECTOR_BYTES == 32
     return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#elif defined(__aarch64__)
+    return vmaxvq_u32((uint32x4_t)mask) != 0;
 #else
     integer any = 0;
     UNROLLED_FOR (int i = 0; i < LANES; i++) any |= mask[i];
@@ -104,6 +117,11 @@ INLINE vec load_first(const real *from, int64_t count) {
     return _mm512_maskz_loadu_ps((__mmask16)((1u << count) - 1), from);
 #elif defined(__AVX2__) && CS_VECTOR_BYTES == 32 && !defined(CS_DOUBLE)
     return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
+#elif defined(__aarch64__) /* a call of memcpy would spill every vector that is in use */
+    vec value = {0};
+    UNROLLED_FOR (int i = 0; i < LANES - 1; i++)
+        if (i < count) value[i] = from[i];
+    return value;
 #else
     real lanes[LANES] = {0};
     memcpy(lanes, from, count * sizeof(real));
@@ -118,6 +136,9 @@ INLINE void store_first(real *to, vec value, int64_t count) {
     }
 #if defined(__AVX512F__) && !defined(CS_DOUBLE)
     _mm512_mask_storeu_ps(to, (__mmask16)((1u << count) - 1), value);
+#elif defined(__aarch64__)
+    UNROLLED_FOR (int i = 0; i < LANES - 1; i++)
+        if (i < count) to[i] = value[i];
 #else
     real lanes[LANES];
     const real *from = lanes;
