@@ -54,6 +54,8 @@ if host_machine.cpu_family() == 'x86_64'
   if get_option('wide_variant')
     variants += {'wide': avx2 + ['-DCS_VECTOR_BYTES=64', '-Wno-psabi']}
   endif
+elif host_machine.cpu_family() == 'aarch64'
+  variants += {'dotprod': variants['baseline'] + ['-march=armv8.2-a+dotprod', '-DCS_DOTPROD']}
 endif
 
 dtypes = custom_target(

@@ -38,6 +38,18 @@ def test_no_sum_overflows_and_a_nan_stays_in_its_row(variant):
     assert_allclose(small(dense).predict(x), expected[:, None].repeat(20, 1), 1e-3)
 
 
+@pytest.mark.parametrize("rows", [2, 11])
+@pytest.mark.parametrize("depth", [1, 2, 3, 4, 5, 250])
+def test_sums_of_integers_are_exact(rows, depth, variant, rng):
+    """With the largest of each range in every row, both scales are 1."""
+    x = rng.choice([32767, 32640, 32639, 256, 255, 128, 127, 1, 0], (rows, depth))
+    x, weight = x * rng.choice([-1, 1], x.shape), rng.integers(-127, 128, (21, depth))
+    x[:, 0], weight[:, -1] = rng.choice([-32767, 32767], rows), rng.choice([-127, 127], 21)
+    dense = layer.Linear(depth, 21, bias=False)
+    dense.load_state_dict({"weight": weight.astype("float32")})
+    assert_array_equal(small(dense).predict(x.astype("float32")), (x @ weight.T).astype("float32"))
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"stride": (2, 1), "padding": (1, 3), "bias": False}, {"dilation": 2, "padding": "same"}],

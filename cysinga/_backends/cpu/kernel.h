@@ -91,7 +91,7 @@ extern cs_processor cs_cpu;
  * last is for tests, on processors where that is never quicker. */
 enum { CS_FLOAT32_PRODUCTS, CS_INT16_IF_QUICKER, CS_INT16_ALWAYS };
 
-/* The variants in this build that this processor can run, slowest first; NULL past the last. */
+/* The variants in this build that this processor can run, the default last; NULL past it. */
 const cs_variant *cs_runnable_variant(int index);
 
 /* Lays buffers out in a workspace. With no memory yet, it only adds up their sizes. */

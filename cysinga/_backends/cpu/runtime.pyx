@@ -141,7 +141,7 @@ def row_numbers():
 
 
 def runnable_variants():
-    """The instruction sets that both this build and this processor have, the best last."""
+    """The instruction sets that both this build and this processor have, the default last."""
     names = []
     while cs_runnable_variant(len(names)) != NULL:
         names.append(cs_runnable_variant(len(names)).name.decode())

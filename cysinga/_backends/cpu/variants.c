@@ -22,7 +22,24 @@ __attribute__((constructor)) static void describe_processor(void) {
 #endif
 }
 
-extern const cs_variant variant_baseline, variant_wide, variant_avx2, variant_avx512;
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static int has_dotprod(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+
+static int has_dotprod(void) {
+    int answer = 0;
+    size_t size = sizeof answer;
+    return !sysctlbyname("hw.optional.arm.FEAT_DotProd", &answer, &size, NULL, 0) && answer;
+}
+#elif defined(__aarch64__)
+static int has_dotprod(void) { return 0; }
+#endif
+
+extern const cs_variant variant_baseline, variant_wide, variant_avx2, variant_avx512,
+    variant_dotprod;
 
 const cs_variant *cs_runnable_variant(int index) {
     const cs_variant *runnable[4] = {&variant_baseline};
@@ -38,6 +55,9 @@ const cs_variant *cs_runnable_variant(int index) {
             __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
             runnable[count++] = &variant_avx512;
     }
+#elif defined(__aarch64__)
+    /* It has only run under emulation, so it is not the last, which is the default. */
+    if (has_dotprod()) runnable[0] = &variant_dotprod, runnable[count++] = &variant_baseline;
 #endif
     return index < count ? runnable[index] : NULL;
 }

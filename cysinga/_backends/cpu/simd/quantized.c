@@ -10,7 +10,12 @@
 
 enum { Y, X, WEIGHT, SCALE, BIAS };
 enum { COLUMNS = 16 }; /* of a panel of weights, which is [step][column][2] */
-enum { ROWS = 6, VECTORS = REGISTERS / 8, STRIP = 4 * LANES > COLUMNS ? 4 * LANES : COLUMNS };
+#ifdef CS_DOTPROD
+enum { VECTORS = 2 }; /* each has two sums */
+#else
+enum { VECTORS = REGISTERS / 8 };
+#endif
+enum { ROWS = 6, STRIP = 4 * LANES > COLUMNS ? 4 * LANES : COLUMNS };
 enum { BAND_BYTES = 192 << 10, TASK_PRODUCTS = 1 << 15, AHEAD = 1024 };
 
 typedef struct {
@@ -97,6 +102,9 @@ static float round_row(int16_t *restrict to, const float *restrict from, int64_t
     return unit;
 }
 
+#if defined(__aarch64__)
+#include "quantized_neon.h"
+#else
 /* The two weights of each of LANES columns, in 16 bits. */
 INLINE vec widened(const int8_t *from) {
 #if defined(__AVX512BW__)
@@ -109,6 +117,7 @@ INLINE vec widened(const int8_t *from) {
     return load((const float *)wide);
 #endif
 }
+#endif
 
 /* Rows from `top`, of which `count` are stored, and `vectors` of columns from `left`. */
 INLINE void multiply_tile(int kind, int rows, int vectors, const job *work, const float *a,
@@ -126,6 +135,9 @@ INLINE void multiply_tile(int kind, int rows, int vectors, const job *work, cons
             __builtin_prefetch((float *)views[Y].data + (top + i) * work->n + column, 1);
         }
     }
+#if defined(__aarch64__)
+    add_steps(rows, vectors, sums, a, pitch, b[0], steps);
+#else
     _Pragma("GCC unroll 2") for (int64_t step = 0; step < steps; step++) {
         vec weights[4];
         UNROLLED_FOR (int v = 0; v < vectors; v++) {
@@ -139,6 +151,7 @@ INLINE void multiply_tile(int kind, int rows, int vectors, const job *work, cons
                 sums[i][v] = add_pairs(kind, pair, weights[v], sums[i][v]);
         }
     }
+#endif
     UNROLLED_FOR (int v = 0; v < vectors; v++) {
         int64_t column = left + v * LANES, lanes = work->n - column;
         if (lanes <= 0) break;
@@ -179,6 +192,9 @@ static void run_task(void *data, int64_t task, int thread) {
     for (int64_t i = 0; i < count; i++)
         own.units[i] = round_row((int16_t *)(own.rows + i * work->pitch),
                                  window_of(work, top + i, own.window), depth);
+#ifdef CS_DOTPROD
+    for (int64_t i = 0; i < count; i++) split_row(own.rows + i * work->pitch, work->steps);
+#endif
     /* The tile's spare rows read whatever is in the scratch, and are not stored. */
     int64_t tall = count % ROWS > 2 ? count : count - count % ROWS;
     int64_t strips = cs_ceil_div(work->n, STRIP), piece = task % work->pieces;
