@@ -69,4 +69,5 @@ from cysinga._backends.cpu import runtime
 print(platform.machine(), "runs", *runtime.runnable_variants())'
 "${python[@]}" -P -m cysinga train --epochs 1 --out "$build/run" --overwrite
 [ $# -gt 0 ] || set -- tests/ops tests/backends/cpu tests/model/test_quantize.py
-"${python[@]}" -P -m pytest "$@"
+# qemu 7.2 aborts when the child of a process with threads starts one.
+"${python[@]}" -P -m pytest -k 'not forked_in_the_middle' "$@"
