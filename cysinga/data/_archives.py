@@ -7,7 +7,7 @@ from typing import Any
 
 from cysinga.data._array_files import naming
 
-_CHUNK = 1 << 24
+_CHUNK = 1 << 22
 _LONGEST_HEADER = 1 << 20
 
 

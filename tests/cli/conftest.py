@@ -1,3 +1,4 @@
+import os
 import shlex
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,10 @@ class Result(NamedTuple):
     err: str
 
 
+def words_of(line):
+    return shlex.split(line.replace(os.sep, "/"))  # a backslash would escape
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
@@ -32,7 +37,7 @@ def run(capsys):
 
     def run(line):
         capsys.readouterr()
-        status = main(shlex.split(line))
+        status = main(words_of(line))
         result = Result(*capsys.readouterr())
         assert status == 0, result.err
         return result
@@ -47,7 +52,7 @@ def refusal(capsys):
     def refusal(line):
         capsys.readouterr()
         try:
-            status = main(shlex.split(line))
+            status = main(words_of(line))
         except SystemExit as stop:
             status = stop.code
         assert status in (1, 2)

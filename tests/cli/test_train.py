@@ -1,6 +1,7 @@
 """Training on each kind of data."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -37,7 +38,7 @@ def test_the_default_run_learns_the_digits():
     assert history[-1]["val_accuracy"] >= 0.97
     assert " ".join(history[0]) == "epoch lr loss accuracy val_loss val_accuracy seconds"
     assert result.stderr == b""
-    assert b"\r" not in result.stdout
+    assert b"\r" not in result.stdout.replace(os.linesep.encode(), b"")
     assert result.stdout.count(b"\nepoch ") == len(history)
 
     net, (x, y) = cs.load("runs/convnet-1/model.safetensors"), data.load_digits().test

@@ -365,7 +365,7 @@ def answers(model, source):
     found = [json.loads(command(f"evaluate {model} --data {source} --json"))]
     if source.endswith(".txt"):
         return [*found, command(f"predict {model} --prompt the --length 12 --temperature 0")]
-    rows = command(f"predict {model} {source} --csv").splitlines()
+    rows = command(f"predict {model} {source} --csv").replace("\\", "/").splitlines()
     return [*found, [[_number_or_text(cell) for cell in row.split(",")] for row in rows]]
 
 

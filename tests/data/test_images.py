@@ -194,6 +194,7 @@ def test_a_model_that_names_no_size(put):
         data.read_images(files, grey)
 
 
+@pytest.mark.posix
 def test_a_link_to_the_top_brings_no_other_class_in(put, tmp_path):
     put("a/1.png"), put("b/1.png")
     (tmp_path / "b/top").symlink_to(tmp_path)
@@ -222,6 +223,7 @@ def test_classes_match_across_spellings(put, tmp_path):
     assert (album.class_names, list(album.test[1])) == (["Bar", "Caf\u00e9"], [1])
 
 
+@pytest.mark.posix
 def test_a_class_that_is_gone_is_reported(put, tmp_path):
     put("a/1.png")
     (tmp_path / "b").mkdir()

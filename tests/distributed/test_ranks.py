@@ -136,6 +136,7 @@ def test_a_job_that_a_rank_submits_has_ranks_of_its_own(monkeypatch):
     assert launch_of(variables | {"SLURM_JOB_ID": "8"}) is not None
 
 
+@pytest.mark.posix
 def test_ranks_share_the_cores_that_they_are_not_bound_to(monkeypatch, tmp_path):
     own = set(range(8))
     monkeypatch.setattr(cores, "allowed_cpus", lambda: own)

@@ -7,6 +7,8 @@ import pickle
 import tarfile
 import zipfile
 from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -32,25 +34,23 @@ MARKS = [
 ]  # fmt: skip
 
 
-def fuzz(folder, count, files, read=data.load):
+def fuzz(root, count, files, read=data.load):
     """`files(rng, log)` gives the name and content of each."""
 
-    def use():
+    def use(folder):
         found = read(folder)
         if isinstance(found, data.Dataset):
             with suppress(ValueError):  # such as for NaN; a Dataset does not know its file
                 found.preprocessing  # noqa: B018
 
     def case(rng, log):
-        written = files(rng, log)
-        for name, content in written.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
-        try:
-            outcomes.add(accepts(use, folder))
-        finally:
-            for name in written:
-                (folder / name).unlink()
+        # Windows does not remove a file that an array still maps.
+        with TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as made:
+            folder = Path(made)
+            for name, content in files(rng, log).items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_bytes(content)
+            outcomes.add(accepts(lambda: use(folder), folder))
 
     outcomes = set()
     campaign(count, case)

@@ -92,7 +92,7 @@ def accepts(read, path, *, traced=True):
         try:
             read()
         except (ValueError, OSError) as error:
-            if str(path) not in str(error):
+            if str(path) not in f"{error} {getattr(error, 'filename', '')}":
                 raise
             return False
     return True

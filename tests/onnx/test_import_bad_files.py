@@ -140,9 +140,6 @@ class TestExternalData:
         (folder / "parts").mkdir(parents=True)
         for place in (tmp_path, folder / "parts"):
             (place / "w.bin").write_bytes(bytes(8) + normal(3, 4).tobytes())
-        (folder / "out.bin").symlink_to(tmp_path / "w.bin")
-        (folder / "up").symlink_to(tmp_path)
-        (folder / "in.bin").symlink_to(folder / "parts" / "w.bin")
         return folder
 
     def pointing(self, location, **entries):
@@ -154,19 +151,28 @@ class TestExternalData:
             weight.external_data.add(key=key, value=str(value))
         return proto
 
-    @pytest.mark.parametrize("location", ["parts/w.bin", "in.bin"])
-    def test_inside_the_folder(self, folder, location):
-        np.testing.assert_array_equal(loaded(self.pointing(location), folder).w, normal(3, 4))
+    def test_inside_the_folder(self, folder):
+        np.testing.assert_array_equal(loaded(self.pointing("parts/w.bin"), folder).w, normal(3, 4))
 
     def test_outside_the_folder(self, folder):
-        for location in ["../w.bin", "parts/../../w.bin", "out.bin", "up/w.bin", folder / "in.bin"]:
+        for location in ["../w.bin", "parts/../../w.bin", folder / "parts/w.bin"]:
+            with pytest.raises(ValueError, match="outside the model's folder"):
+                loaded(self.pointing(location), folder)
+
+    @pytest.mark.posix
+    def test_links_are_followed_within_the_folder(self, folder):
+        (folder / "out.bin").symlink_to(folder.parent / "w.bin")
+        (folder / "up").symlink_to(folder.parent)
+        (folder / "in.bin").symlink_to(folder / "parts" / "w.bin")
+        np.testing.assert_array_equal(loaded(self.pointing("in.bin"), folder).w, normal(3, 4))
+        for location in ["out.bin", "up/w.bin"]:
             with pytest.raises(ValueError, match="outside the model's folder"):
                 loaded(self.pointing(location), folder)
 
     @pytest.mark.parametrize("entries", [{"offset": 12}, {"offset": -1}, {"length": 44}])
     def test_too_little(self, folder, entries):
         with pytest.raises(ValueError, match="tensor 'w'"):
-            loaded(self.pointing("in.bin", **entries), folder)
+            loaded(self.pointing("parts/w.bin", **entries), folder)
 
     def test_missing(self, folder):
         with pytest.raises(FileNotFoundError, match=r"gone\.bin"):
