@@ -72,7 +72,7 @@ INLINE vec pick(ivec mask, vec yes, vec no) {
 
 /* Lane i takes the value of lane i ^ distance. */
 INLINE vec swap_lanes(vec value, int distance) {
-    vec swapped;
+    vec swapped = value;
     UNROLLED_FOR (int i = 0; i < LANES; i++) swapped[i] = value[i ^ distance];
     return swapped;
 }
