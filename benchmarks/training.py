@@ -29,7 +29,7 @@ def prepare(work: Work) -> tuple[cs.FeedForwardNet, np.ndarray, np.ndarray]:
         x = (work.vocabulary ** random.random(work.shape)).astype(np.int64) - 1
     else:
         x = work.spread * random.standard_normal(work.shape, dtype=np.float32)
-    net = work.make().build(work.shape, x.dtype)
+    net = work.make().build((1, *work.shape[1:]), x.dtype)
     net.compile(opt.Adam() if work.adam else opt.SGD(**RECIPE), loss.SoftmaxCrossEntropy())
     pixels = work.shape[2:] if work.labels_pixels else ()
     return net, x, random.integers(len(net.parameters()[-1]), size=(len(x), *pixels))
