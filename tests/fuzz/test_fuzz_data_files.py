@@ -219,7 +219,10 @@ def test_rows_for_a_model(text, tmp_path):
     model = cs.Model()
     model.preprocessing = data.load(path).preprocessing
     fuzz(
-        tmp_path, 60, lambda rng, log: table(rng, log, text), lambda _: data.read_rows(path, model)
+        tmp_path,
+        60,
+        lambda rng, log: table(rng, log, text),
+        lambda it: data.read_rows(it / "a.csv", model),
     )
 
 
