@@ -227,11 +227,12 @@ def test_attention(gpu, emulated, mode, queries, keys, depth, width, is_causal, 
         assert np.linalg.norm(ours - theirs) < ROUNDING.get(mode, 5e-7) * np.linalg.norm(theirs)
 
 
-def test_attention_stores_no_scores(gpu):
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_attention_stores_no_scores(gpu, dropout):
     q = tensor.zeros((2, 4096, 64), device=gpu, requires_grad=True)
     recorder = Recorder(None)
     with observed_by(recorder):
-        functional.scaled_dot_product_attention(q, q, q).sum().backward()
+        functional.scaled_dot_product_attention(q, q, q, dropout_p=dropout).sum().backward()
     workspaces = {node.kernel: gpu._workspace(node) for node in recorder.nodes}
     q.grad = None
     recorder.finish()

@@ -1,5 +1,6 @@
 """Nothing is left out. By its name, this file comes last."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -46,14 +47,11 @@ def test_the_hot_kernels_spill_no_registers(gpu, counts, dtype, architecture):
 
     dtype, plans = np.dtype(dtype), []
     rows = View(9, 0, (2, 256, 64), (256 * 64, 64, 1), dtype)
-    for precision in ("highest", "high"):
-        options = Options(precision, has_tensor_cores=True)
-        plans.append(
-            Plan(
-                Launch("attention", [rows._replace(slot=0)], [rows] * 3 + [None] * 2, (1,), (1, 0)),
-                options,
-            )
-        )
+    generator = View(8, 0, (2,), (1,), np.dtype("int64"))
+    for precision, draws in itertools.product(("highest", "high"), (None, generator)):
+        inputs = [rows, rows, rows, None, draws]
+        launch = Launch("attention", [rows._replace(slot=0)], inputs, (1,), (1, 0.1))
+        plans.append(Plan(launch, Options(precision, has_tensor_cores=True)))
     texts = {plan.actions[0].kernel.source for plan in plans}
     for (file, itemsize, *_), (tile, _) in tiles.table().items():
         if itemsize == dtype.itemsize:

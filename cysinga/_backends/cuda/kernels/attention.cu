@@ -1,5 +1,6 @@
 /* The softmax of attention, in place, with a thread group for each row of contiguous scores. The
- * operands of `indexer`, which goes through the rows, are the mask and the noise. */
+ * operand of `indexer`, which goes through the rows, is the mask. */
+#include "philox.cuh"
 #include "thread_groups.cuh"
 #include "strided_index.cuh"
 
@@ -13,13 +14,15 @@ struct Settings {
  * weights, that becomes the gradient of the scores. */
 KERNEL(BLOCK_THREADS)
 weigh(const ThreadGroups rows, const StridedIndex indexer, const Settings given, T *scores,
-      T *dscores, const T *mask, const T *noise) {
+      T *dscores, const T *mask, const i64 *generator) {
     Member me = member_of(rows);
-    i64 start = me.group * rows.terms, at[2];
+    i64 start = me.group * rows.terms, at[1];
     i64 seen = given.causal ? me.group % given.queries + 1 : rows.terms;
     locate(indexer, me.group, at);
     T *row = scores + start, gain = given.dropout < 1 ? 1 / (1 - given.dropout) : 0;
-    auto kept = [&](i64 i) -> T { return noise && noise[at[1] + i] < given.dropout ? 0 : gain; };
+    auto kept = [&](i64 i) -> T {
+        return generator && uniform_at<T>(generator, start + i) < given.dropout ? 0 : gain;
+    };
 
     Total largest = -INFINITY, sum = 0, moment = 0;
     FOR_TERMS (i, me, rows) {

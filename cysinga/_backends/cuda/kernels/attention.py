@@ -3,7 +3,7 @@ and the scores live in the workspace."""
 
 from typing import Any
 
-from cysinga._backends.cuda.kernels import flash_attention, random
+from cysinga._backends.cuda.kernels import flash_attention
 from cysinga._backends.cuda.kernels.elementwise import copy
 from cysinga._backends.cuda.kernels.matmul import plan_matmul
 from cysinga._backends.cuda.kernels.staging import staged
@@ -29,29 +29,20 @@ def _product(plan: Plan, a: View, b: View) -> View:
     return c
 
 
-def _weigh(plan: Plan, scores: View, dscores: View | None, *masks: View | None) -> None:
+def _weigh(
+    plan: Plan, scores: View, dscores: View | None, mask: View | None, generator: View | None
+) -> None:
     *rows, keys = shape = scores.shape
-    indexer = strided_index(shape, masks, range(len(rows)))
+    indexer = strided_index(shape, [mask], range(len(rows)))
     scale, dropout = plan.reals
     given = {"queries": rows[-1], "causal": plan.ints[0], "scale": scale, "dropout": dropout}
-    kernel = summing_source("attention", scores.dtype, OPERANDS=2)["weigh"]
+    kernel = summing_source("attention", scores.dtype, OPERANDS=1)["weigh"]
     groups = thread_groups(indexer["size"], keys)
-    plan.launch(kernel, *groups, indexer, given, scores, dscores, *masks)
-
-
-def _with_noise(plan: Plan, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """In place of the generator. It is in the workspace, so all the layers use the same memory."""
-    query, key, value, mask, generator, *rest = inputs
-    if generator is None:
-        return inputs
-    noise = plan.scratch((*query.shape[:-1], key.shape[-2]), compute_dtype(query.dtype))
-    random.fill(plan, noise, generator, 0, 1)
-    return query, key, value, mask, noise, *rest
+    plan.launch(kernel, *groups, indexer, given, scores, dscores, mask, generator)
 
 
 @planner("attention", signature="aaaaTl")
 def _attention(plan: Plan, y: View, *inputs: Any) -> None:
-    inputs = _with_noise(plan, inputs)
     if flash_attention.suits(plan, inputs[0], inputs[2]):
         flash_attention.attend(plan, y, *inputs)
         return
@@ -63,7 +54,6 @@ def _attention(plan: Plan, y: View, *inputs: Any) -> None:
 
 @planner("attention_gradient", signature="aaaaaaTla")
 def _gradient(plan: Plan, dquery: View, dkey: View, dvalue: View, *inputs: Any) -> None:
-    inputs = _with_noise(plan, inputs)
     if flash_attention.suits(plan, inputs[0], inputs[2]):
         flash_attention.differentiate(plan, dquery, dkey, dvalue, *inputs)
         return

@@ -3,6 +3,7 @@
  * A block owns 16 queries or keys for each warp, and goes through the others SPAN at a time. So
  * the gradient takes two kernels, and no atomics. Rows are whole chunks, and count as HEAD long. */
 #include "mma.cuh"
+#include "philox.cuh"
 
 constexpr int OPERANDS = 9;
 #include "strided_index.cuh"
@@ -12,7 +13,7 @@ enum {
     KEY,
     VALUE,
     MASK,
-    NOISE,
+    NOISE, /* it is not stored, but its strides give each draw its place */
     DY,
     OUT,
     DKEY,
@@ -95,7 +96,7 @@ DEVICE int own_row(const Head &head, int half) {
 /* Scale and mask the scores. With dropout, `kept` gets the factor of each weight. */
 template <bool OWNS_QUERIES>
 DEVICE void prepare(Sums (&scores)[BLOCKS], Sums (&kept)[BLOCKS], const Head &head, int start,
-                    const float *mask, const float *noise) {
+                    const float *mask, const i64 *generator) {
     const Attention &job = head.job;
     int first_query = OWNS_QUERIES ? head.first : start,
         first_key = OWNS_QUERIES ? start : head.first;
@@ -112,16 +113,24 @@ DEVICE void prepare(Sums (&scores)[BLOCKS], Sums (&kept)[BLOCKS], const Head &he
         low[half] = (job.causal ? own : 0) - base;
         high[half] = (own < (OWNS_QUERIES ? job.queries : job.keys) ? end : 0) - base;
     }
+    auto query_and_key = [&](int n, int &query, int &key) {
+        int own = own_row(head, half_of(n)), other = base + n / 4 * 8 + n % 2;
+        query = OWNS_QUERIES ? own : other, key = OWNS_QUERIES ? other : own;
+    };
+    int query, key;
+    u32 dropped = 0; /* a bit for each score. Unrolled, the draws would spill registers */
+    _Pragma("unroll 2") for (int n = 0; HAS_NOISE && n < 8 * BLOCKS; n++) {
+        query_and_key(n, query, key);
+        i64 at = head.at[NOISE] + query * job.row_stride[NOISE] + key;
+        dropped |= (u32)(uniform_at<float>(generator, at) < job.dropout) << n;
+    }
     FOR_SCORES(n) {
-        int own = own_row(head, half_of(n)), ahead = n / 4 * 8 + n % 2;
-        int query = OWNS_QUERIES ? own : base + ahead, key = OWNS_QUERIES ? base + ahead : own;
+        query_and_key(n, query, key);
+        int ahead = n / 4 * 8 + n % 2;
         bool is_seen = (OWNS_QUERIES | (ahead >= low[half_of(n)])) & (ahead < high[half_of(n)]);
         if (HAS_MASK && is_seen)
             entry(scores, n) += mask[head.at[MASK] + query * job.row_stride[MASK] + key];
-        if (HAS_NOISE && is_seen) {
-            float drawn = noise[head.at[NOISE] + query * job.row_stride[NOISE] + key];
-            entry(kept, n) = drawn < job.dropout ? 0 : job.gain;
-        }
+        if (HAS_NOISE) entry(kept, n) = dropped >> n & 1 ? 0 : job.gain;
         if (!is_seen) entry(scores, n) = -INFINITY;
     }
 }
@@ -210,7 +219,7 @@ DEVICE void for_keys(u8 *ring, const Head &head, const Operand *key, const Opera
 
 KERNEL(THREADS, RESIDENT)
 attend(const Attention job, const StridedIndex batch, const Operand *query, const Operand *key,
-       const Operand *value, const float *mask, const float *noise, Item *y) {
+       const Operand *value, const float *mask, const i64 *generator, Item *y) {
     Head head = head_of(job, batch, true);
     u8 *queries = dynamic_shared_memory();
     copy_rows<OWN>(queries, head, QUERY, query, head.first);
@@ -220,7 +229,7 @@ attend(const Attention job, const StridedIndex batch, const Operand *query, cons
         Sums scores[BLOCKS], kept[BLOCKS];
         float shrink[2];
         compare(scores, queries, stage);
-        prepare<true>(scores, kept, head, start, mask, noise);
+        prepare<true>(scores, kept, head, start, mask, generator);
         advance(rows, shrink, scores);
         FOR_SCORES(n) entry(scores, n) *= entry(kept, n);
         UNROLLED_FOR (int n = 0; n < 8 * WIDTHS; n++)
@@ -233,7 +242,7 @@ attend(const Attention job, const StridedIndex batch, const Operand *query, cons
 /* A first pass finds each query's Softmax, which the keys' kernel needs too. */
 KERNEL(THREADS, RESIDENT)
 query_gradient(const Attention job, const StridedIndex batch, const Operand *query,
-               const Operand *key, const Operand *value, const float *mask, const float *noise,
+               const Operand *key, const Operand *value, const float *mask, const i64 *generator,
                const Operand *dy, Item *dquery, float *softmaxes) {
     Head head = head_of(job, batch, true);
     u8 *queries = dynamic_shared_memory(), *dys = queries + OWN * BYTES, *ring = dys + OWN * BYTES;
@@ -244,7 +253,7 @@ query_gradient(const Attention job, const StridedIndex batch, const Operand *que
         Sums kept[BLOCKS];
         compare(scores, queries, stage);
         compare(gradients, dys, stage + PANEL);
-        prepare<true>(scores, kept, head, start, mask, noise);
+        prepare<true>(scores, kept, head, start, mask, generator);
         FOR_SCORES(n) entry(gradients, n) *= entry(kept, n);
     };
 
@@ -281,7 +290,7 @@ query_gradient(const Attention job, const StridedIndex batch, const Operand *que
 
 KERNEL(THREADS, RESIDENT)
 key_gradients(const Attention job, const StridedIndex batch, const Operand *query,
-              const Operand *key, const Operand *value, const float *mask, const float *noise,
+              const Operand *key, const Operand *value, const float *mask, const i64 *generator,
               const Operand *dy, Item *dkey, Item *dvalue, const float *softmaxes) {
     Head head = head_of(job, batch, false);
     u8 *keys = dynamic_shared_memory(), *values = keys + OWN * BYTES;
@@ -301,7 +310,7 @@ key_gradients(const Attention job, const StridedIndex batch, const Operand *quer
         Sums scores[BLOCKS], gradients[BLOCKS], kept[BLOCKS];
         compare(scores, keys, stage);
         compare(gradients, values, stage + PANEL);
-        prepare<false>(scores, kept, head, start, mask, noise);
+        prepare<false>(scores, kept, head, start, mask, generator);
         FOR_SCORES(n) {
             Softmax row = ((const Softmax *)(stage + 2 * PANEL))[other_row(n)];
             float weight = quick_exp(entry(scores, n) - row.shift) * row.factor;

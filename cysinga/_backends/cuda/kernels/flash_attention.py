@@ -1,5 +1,6 @@
 """Attention on tensor cores, with heads of up to `LONGEST_HEAD`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -54,7 +55,14 @@ def _in_runs(plan: Plan, x: View) -> View:
 
 def _launch(plan: Plan, name: str, roles: Sequence[Any], *pointers: View | None) -> None:
     """`roles` are the operands in the order of the kernels' enum."""
-    (query, key, value, mask, noise), (scale, dropout) = roles[:5], plan.reals
+    (query, key, value, mask, generator), (scale, dropout) = roles[:5], plan.reals
+    scores = *query.shape[:-1], key.shape[-2]
+    strides = tuple(math.prod(scores[axis + 1 :]) for axis in range(len(scores)))
+    roles = [
+        *roles[:4],
+        generator and generator._replace(shape=scores, strides=strides),
+        *roles[5:],
+    ]
     dtype, batch_shape = query.dtype, query.shape[:-2]
     head = next(n for n in HEADS if n >= max(query.shape[-1], value.shape[-1]))
     splits = dtype == np.float32 and plan.options.precision == "highest"
@@ -69,7 +77,7 @@ def _launch(plan: Plan, name: str, roles: Sequence[Any], *pointers: View | None)
         SPAN=span,
         RESIDENT=resident,
         HAS_MASK=mask is not None,
-        HAS_NOISE=noise is not None,
+        HAS_NOISE=generator is not None,
     )
     batch = strided_index(
         batch_shape, [x and x.strides[:-2] for x in roles], range(len(batch_shape))
