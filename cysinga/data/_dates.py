@@ -71,7 +71,8 @@ def days_of(table: Table, name: str, form: str) -> NDArray[np.float64]:
             # A spreadsheet saves dates in its own way. That will do if there is no doubt about it.
             others = [it for it in FORMATS if "%d" in it and "%Y" in it and _fits(known, it)]
             readings = [{each: _days(each, it) for each in known} for it in others]
-            if len({str(it) for it in readings}) != 1:
+            is_mixed = any(_fits([each], form) for each in known)
+            if is_mixed or len({str(it) for it in readings}) != 1:
                 raise ValueError(
                     f"{table.where(name, cell)}: {cell!r} is not a date like those of training, "
                     f"such as {datetime(2024, 12, 31):{form}}"

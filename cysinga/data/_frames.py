@@ -71,7 +71,7 @@ def _numbers(column: Any) -> NDArray[np.float64]:
     import narwhals.stable.v2 as nw
 
     # Arrow would refuse to round long integers, such as identifiers.
-    numbers = column if column.dtype.is_integer() else column.cast(nw.Float64)
+    numbers = column if column.dtype in (nw.Int64, nw.UInt64) else column.cast(nw.Float64)
     values = np.asarray(numbers.to_numpy(), np.float64)
     if column.dtype == nw.Float32:  # a file has its shortest digits
         distinct, places = np.unique(values.astype(np.float32), return_inverse=True)

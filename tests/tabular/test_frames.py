@@ -298,3 +298,20 @@ def test_dates_that_a_spreadsheet_has_saved_again_are_read_unless_in_doubt():
     for cell in "1/2/1970", "21/01/70", "45300":
         with pytest.raises(ValueError, match="is not a date like those of training"):
             days(cell)
+
+
+def test_one_odd_date_does_not_swap_the_days_and_months_of_the_rest():
+    net = cs.Model()
+    net.preprocessing = data.Columns(
+        names=["on"], categories=[None], fill=[0], formats=["%d/%m/%Y"]
+    )
+    with pytest.raises(ValueError, match="'05/13/2024' is not a date like those of training"):
+        data.read_rows(pd.DataFrame({"on": ["01/02/2024", "05/13/2024"]}), net)
+
+
+def test_integers_wider_than_numpys():
+    polars = pytest.importorskip("polars")
+    net = cs.Model()
+    net.preprocessing = data.Columns(names=["n"], categories=[None], fill=[0])
+    frame = polars.DataFrame({"n": [2**100, 3]}, schema={"n": polars.Int128})
+    assert_array_equal(data.read_rows(frame, net)[:, 0], [2.0**100, 3])
