@@ -77,5 +77,10 @@ def test_stars_are_expanded(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("b[1].jpg", "a[1].jpg", "a1.jpg", "x"):
         Path(name).touch()
-    words = ["*[1].jpg", "?", "5* film", ""]
+    words = ["*[1].jpg", "?", "*", "5* film", ""]
     assert system.expand_wildcards(words) == ["a[1].jpg", "b[1].jpg", *words[1:]]
+
+
+def test_a_command_quotes_what_a_shell_would_split():
+    words = system.command_line(["--out", "R&D(1)", "my run", "runs/a-1"])
+    assert words.replace('"', "'") == "--out 'R&D(1)' 'my run' runs/a-1"

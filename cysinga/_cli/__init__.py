@@ -48,10 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(request, "terminated", 128 + signal.SIGTERM)
     except KeyboardInterrupt as interrupt:
         return _fail(interrupt, "interrupted", 130)
+    except BrokenPipeError:
+        discard_output(sys.stdout)  # the reader has gone, as with `| head`
+        return 141
     except OSError as error:
-        if system.is_broken_pipe(error):
-            discard_output(sys.stdout)  # the reader has gone, as with `| head`
-            return 141
         return _fail(error, f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError as error:
         return _fail(error, f"{str(error) or 'out of memory'}; try a smaller --batch-size")

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from cysinga._utils import system
 from cysinga._utils.progress import report
 from cysinga._utils.tables import printable, text_table
 
@@ -33,7 +34,18 @@ def attached() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = show
         yield
-    sys.stdout.flush()
+    with _writing():
+        sys.stdout.flush()
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in system.BROKEN_PIPE:
+            raise BrokenPipeError from None
+        raise
 
 
 def say(text: str) -> None:
@@ -80,10 +92,9 @@ def csv_rows(rows: Iterable[Sequence[str]], numeric: Collection[int] = ()) -> No
     # Ending lines in both characters is what makes the writer quote a cell that has either.
     writer = csv.writer(sys.stdout)
     for number, row in enumerate(rows):
-        writer.writerow(
-            cell if number and place in numeric else _as_text(cell)
-            for place, cell in enumerate(row)
-        )
+        cells = [it if number and at in numeric else _as_text(it) for at, it in enumerate(row)]
+        with _writing():
+            writer.writerow(cells)
 
 
 def is_formula(cell: str) -> bool:

@@ -38,7 +38,7 @@ def report(line: str, stream: TextIO | None = None, end: str = "\n") -> None:
     try:
         print(line, file=stream, end=end, flush=True)
     except OSError as error:
-        if not (system.is_broken_pipe(error) or error.errno == errno.EIO):  # a closed terminal
+        if error.errno not in (*system.BROKEN_PIPE, errno.EIO):  # the last is a closed terminal
             raise
         discard_output(stream)
 

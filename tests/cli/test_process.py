@@ -76,6 +76,16 @@ def test_csv_through_a_pipe_is_utf8_with_one_line_ending(run):
     assert {"猫", "犬"} & set(printed.decode())
 
 
+def test_an_answer_that_nobody_reads_ends_quietly(run):
+    Path("t.csv").write_text("x,y\n" + "0,a\n1,b\n" * 20)
+    run("train mlp --data t.csv --epochs 1 --out run")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, "predict", "run", "t.csv", "--csv"], **pipes) as job:
+        job.stdout.close()
+        assert job.stderr.read() == b""
+    assert job.returncode == 141
+
+
 def test_a_task_of_srun_does_its_own_work(refusal, monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "3")
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")

@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 TERMINATE = signal.SIGTERM
 STOP_SIGNALS = (signal.SIGINT, TERMINATE, signal.SIGHUP)
+BROKEN_PIPE = (errno.EPIPE,)  # what a write to standard output gives once it has no reader
 
 command_line = shlex.join
 yield_core = os.sched_yield
@@ -40,11 +41,6 @@ def replace(temporary: str, target: Path) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
-
-
-def is_broken_pipe(error: OSError) -> bool:
-    """Whether a write failed because its pipe has no reader."""
-    return error.errno == errno.EPIPE
 
 
 def signal_main_thread(number: int) -> None:

@@ -9,10 +9,10 @@ import errno
 import glob
 import msvcrt
 import os
+import re
 import signal
-import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
 from pathlib import Path
@@ -22,8 +22,8 @@ import psutil
 
 TERMINATE = signal.SIGBREAK  # Ctrl-Break. No other process can send SIGTERM
 STOP_SIGNALS = (signal.SIGINT, TERMINATE, signal.SIGTERM)
+BROKEN_PIPE = (errno.EPIPE, errno.EINVAL)
 
-command_line = subprocess.list2cmdline
 signal_main_thread = signal.raise_signal
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -34,6 +34,11 @@ _DISPOSITIONS = {os.O_CREAT | os.O_EXCL: 1, 0: 3, os.O_CREAT: 4}  # new, existin
 
 _LOCKED_BYTE = 1 << 40  # past any content, since a lock also keeps readers out
 _PAUSE, _PATIENCE = 0.05, 5.0  # seconds
+
+
+def command_line(words: Iterable[str]) -> str:
+    """For cmd and PowerShell alike, which give a meaning to more than spaces."""
+    return " ".join(it if re.fullmatch(r"[\w./:=\\-]+", it) else f'"{it}"' for it in words)
 
 
 def yield_core() -> None:
@@ -78,10 +83,6 @@ def replace(temporary: str, target: Path) -> None:
     raise PermissionError(errno.EACCES, "it is read-only, or another program has it open")
 
 
-def is_broken_pipe(error: OSError) -> bool:
-    return error.errno in (errno.EPIPE, errno.EINVAL) and error.filename is None
-
-
 def after_fork(reset: Callable[[], object]) -> None:
     """There is no fork."""
 
@@ -99,7 +100,11 @@ def memory_size() -> int:
 
 
 def expand_wildcards(words: list[str]) -> list[str]:
-    """Neither cmd nor PowerShell does. Only stars count, since a word may be a question."""
-    patterns = ("*".join(map(glob.escape, word.split("*"))) for word in words)
-    found = (sorted(glob.glob(pattern)) for pattern in patterns)
-    return [name for word, names in zip(words, found, strict=True) for name in names or [word]]
+    """Neither cmd nor PowerShell does. A word may be a text, so only a path's stars count."""
+
+    def matches(word: str) -> list[str]:
+        if "*" not in word or not re.search(r"[/\\]|\.\w+$", word):
+            return []
+        return sorted(glob.glob("*".join(map(glob.escape, os.path.expanduser(word).split("*")))))
+
+    return [name for word in words for name in matches(word) or [word]]
