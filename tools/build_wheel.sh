@@ -27,7 +27,8 @@ build_linux() {
     environment gcc "gcc_impl_$subdir=12" "sysroot_$subdir=2.28"
     # Its specs would have each module look for libraries in the compiler's own folder.
     rm -f "$build"/gcc/lib/gcc/*/*/specs
-    CC="$(command -v ccache || true) $build/gcc/bin/$machine-conda-linux-gnu-gcc" compile
+    local tools=$build/gcc/bin/$machine-conda-linux-gnu
+    CC="$(command -v ccache || true) $tools-gcc" AR=$tools-ar compile
     auditwheel repair --plat "manylinux_2_28_$machine" --only-plat -w "$work/done" "$work"/*.whl
 }
 
@@ -77,5 +78,7 @@ for version; do
     python -m pip install --quiet --root-user-action ignore --group build --group wheel
     "build_$system"
     python tools/check_wheel.py "$work"/done/*.whl
-    mv "$work"/done/*.whl dist
+    wheel=$(basename "$work"/done/*.whl)
+    rm -f dist/cysinga-*-"${wheel#cysinga-*-}" # of an older version
+    mv "$work/done/$wheel" dist
 done

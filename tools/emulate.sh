@@ -13,7 +13,8 @@ mkdir -p "$build"
 
 prepare_without_avx() {
     python3 -m venv --clear "$build/venv"
-    "$build/venv/bin/pip" install --quiet dist/*.whl pytest hypothesis
+    "$build/venv/bin/pip" install --quiet --no-index --no-deps --find-links dist cysinga
+    "$build/venv/bin/pip" install --quiet cysinga pytest hypothesis
     python=(qemu-x86_64 -cpu Nehalem "$build/venv/bin/python")
 }
 

@@ -33,7 +33,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13", "3.14"]
-    runs-on: macos-14
+    runs-on: macos-15
     env:
       MACOSX_DEPLOYMENT_TARGET: "12.0"
     steps:
@@ -52,10 +52,11 @@ jobs:
 
   test:
     needs: [conda-forge, macos]
+    if: ${{ !cancelled() }}
     strategy:
       fail-fast: false
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-14, windows-2022]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2022]
         python: ["3.11", "3.12", "3.13", "3.14"]
     runs-on: ${{ matrix.runner }}
     defaults:
