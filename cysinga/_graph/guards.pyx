@@ -54,7 +54,7 @@ cdef frozenset COMPUTES_NAMES = frozenset(("getattr", "attrgetter", "__getattrib
 cdef frozenset CONSTRUCTORS = frozenset(("__init__", "__new__", "__post_init__"))
 cdef frozenset NEVER_IMPLICIT = CONSTRUCTORS | frozenset((
     "__del__", "__repr__", "__init_subclass__", "__getstate__", "__setstate__", "__reduce__",
-    "__reduce_ex__",
+    "__reduce_ex__", "__annotate__", "__annotate_func__",
 ))
 cdef tuple COLLECTIONS = (dict, list, tuple, set, frozenset, deque)
 cdef frozenset ONLY_INTERFACES = frozenset("abc builtins collections.abc types typing".split())

@@ -214,7 +214,7 @@ def test_state_is_followed_however_it_is_nested(innermost, around, values):
     get, put = innermost()
     for make in around:
         outer, hold = make()
-        hold(functools.partial(get))  # which a class does not bind
+        hold(functools.partial(get).__call__)  # which a class does not bind
         get = functools.partial(lambda outer: outer()(), outer)
     follow(get, put, [1, *values])
 
