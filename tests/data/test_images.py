@@ -270,8 +270,8 @@ def test_what_does_not_show_is_said(put):
     film = put("film.gif", save_all=True, append_images=[Image.new("RGB", (6, 4), "blue")])
     with pytest.warns(data.DataWarning, match="several pages or frames"):
         data.read_images(film, model_with())
-    with pytest.raises(ValueError, match="a kind of TIFF that cannot be read"):
-        data.read_images(put("odd.tif", b"MM\0*\0\0\0\x08" + bytes(6)), model_with())
+    with pytest.raises(ValueError, match="a kind of TIFF that cannot be read"):  # of float colours
+        data.read_images(put("odd.tif", tiffinfo={339: 3}), model_with())
 
 
 @pytest.mark.parametrize("size", [(5, 7), (23, 31)])
