@@ -68,7 +68,7 @@ check-wheel: env
 # preloaded, with libstdc++ for the packages that throw.
 test-asan: .venv/has-test
 	$(PYTHON) -m venv build/asan/venv
-	$(BIN)/pip --python build/asan/venv install --quiet --group test
+	$(BIN)/pip --python build/asan/venv install --quiet --group test-torch
 	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/asan . \
 		-Cbuild-dir=build/asan/objects -Csetup-args=-Db_sanitize=address,undefined \
 		-Csetup-args=-Dbounds_checks=true -Csetup-args=-Doptimization=1 -Csetup-args=-Dc_args=-g1

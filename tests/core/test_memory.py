@@ -96,7 +96,8 @@ def test_a_million_operations_leave_memory_flat():
     twenty_operations(50_000)
     assert CPU.memory_stats() == stats
     assert sys.getallocatedblocks() - objects < 500
-    assert resident_bytes() - resident < 2**20
+    if "ASAN_OPTIONS" not in os.environ:  # AddressSanitizer holds freed memory back
+        assert resident_bytes() - resident < 2**20
 
 
 def test_the_pool_is_bounded_and_can_be_emptied():
