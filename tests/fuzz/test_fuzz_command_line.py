@@ -32,6 +32,9 @@ JSON = {
 }
 
 
+pytestmark = pytest.mark.posix  # for its cap on memory, as a net may be of any size
+
+
 @pytest.fixture(autouse=True)
 def _plan_but_do_not_train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
