@@ -10,6 +10,7 @@ build=$PWD/build/wine
 # Wine's C runtime lacks functions that NumPy calls, so take Microsoft's, which comes with Python.
 export WINEPREFIX=$build/prefix WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;winedbg.exe=d'
 export LC_ALL=C.UTF-8 RUST_BACKTRACE=0 # under Wine, Polars crashes while it prints one
+export HF_HUB_DISABLE_SYMLINKS=1 # Wine only pretends to make links
 mkdir -p "$build"
 
 python=(wine "$build/venv/Scripts/python.exe")
