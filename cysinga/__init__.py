@@ -1,5 +1,6 @@
 """cysinga: Apache SINGA's tensor core and model layer, rebuilt for today's Python."""
 
+import gc as _gc
 import sys as _sys
 
 try:
@@ -12,44 +13,51 @@ except ImportError as error:
         "Python from another folder, or build it there with `make env`."
     ) from error
 
-# The CPU comes first: it is the device of every tensor that an import makes.
-from cysinga._backends import cpu as _cpu  # noqa: F401
+# These make no garbage, and one full collection among them would add a quarter to their time.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    # The CPU comes first: it is the device of every tensor that an import makes.
+    from cysinga._backends import cpu as _cpu  # noqa: F401
 
-# isort: split
-from cysinga import (
-    autograd,
-    callback,
-    data,
-    device,
-    distributed,
-    functional,
-    graph,
-    initializer,
-    layer,
-    linalg,
-    loss,
-    metric,
-    onnx,
-    opt,
-    tensor,
-    zoo,
-)
-from cysinga._backends.settings import (
-    get_matmul_precision,
-    get_num_threads,
-    set_matmul_precision,
-    set_num_threads,
-    set_winograd,
-)
-from cysinga._engine.autocast import autocast
-from cysinga._graph.profiler import profile
-from cysinga._model import FeedForwardNet, History, Model, load
-from cysinga._model.quantization import quantize
-from cysinga._model.report import Report
-from cysinga._model.singa_states import read_singa_states
-from cysinga._ops.random import seed
-from cysinga._utils.moved import MovedModules as _MovedModules
-from cysinga.data._preprocessing import Preprocessing
+    # isort: split
+    from cysinga import (
+        autograd,
+        callback,
+        data,
+        device,
+        distributed,
+        functional,
+        graph,
+        initializer,
+        layer,
+        linalg,
+        loss,
+        metric,
+        onnx,
+        opt,
+        tensor,
+        zoo,
+    )
+    from cysinga._backends.settings import (
+        get_matmul_precision,
+        get_num_threads,
+        set_matmul_precision,
+        set_num_threads,
+        set_winograd,
+    )
+    from cysinga._engine.autocast import autocast
+    from cysinga._graph.profiler import profile
+    from cysinga._model import FeedForwardNet, History, Model, load
+    from cysinga._model.quantization import quantize
+    from cysinga._model.report import Report
+    from cysinga._model.singa_states import read_singa_states
+    from cysinga._ops.random import seed
+    from cysinga._utils.moved import MovedModules as _MovedModules
+    from cysinga.data._preprocessing import Preprocessing
+finally:
+    if _was_collecting:
+        _gc.enable()
 
 _sys.meta_path.append(_MovedModules())
 

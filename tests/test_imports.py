@@ -6,6 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from processes import run_python
+
 PACKAGE = Path(__file__).parents[1] / "cysinga"
 
 # From the bottom up. A part imports only those before it.
@@ -86,3 +89,9 @@ def test_importing_cysinga_loads_no_extra():
             "torch",
         ]
     } & set(loaded)
+
+
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_importing_leaves_the_collector_as_it_was(switch):
+    done = run_python(f"import gc; gc.{switch}(); import cysinga; print(gc.isenabled())")
+    assert done.stdout.split() == [str(switch == "enable")], done.stderr
