@@ -83,6 +83,13 @@ def test_attention(gpu, queries, keys, options, dtype, tolerance):
     )
 
 
+def test_attention_drops_the_cpus_weights_in_every_block(gpu, dtype, tolerance):
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, dropout_p=0.3)
+
+    assert_matches_cpu(attend, [(2, 130, 4), (2, 150, 4), (2, 150, 5)], gpu, dtype, tolerance)
+
+
 def test_a_net_trains_alike(gpu, dtype, tolerance):
     def trained(device):
         cs.seed(0)

@@ -48,8 +48,10 @@ def test_the_hot_kernels_spill_no_registers(gpu, counts, dtype, architecture):
     dtype, plans = np.dtype(dtype), []
     rows = View(9, 0, (2, 256, 64), (256 * 64, 64, 1), dtype)
     generator = View(8, 0, (2,), (1,), np.dtype("int64"))
-    for precision, draws in itertools.product(("highest", "high"), (None, generator)):
-        inputs = [rows, rows, rows, None, draws]
+    mask = View(7, 0, (2, 256, 256), (256, 0, 1), np.dtype("float32"))
+    extras = [None, None], [None, generator], [mask, generator]
+    for precision, extra in itertools.product(("highest", "high"), extras):
+        inputs = [rows, rows, rows, *extra]
         launch = Launch("attention", [rows._replace(slot=0)], inputs, (1,), (1, 0.1))
         plans.append(Plan(launch, Options(precision, has_tensor_cores=True)))
     texts = {plan.actions[0].kernel.source for plan in plans}

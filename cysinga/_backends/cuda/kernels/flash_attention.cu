@@ -118,6 +118,7 @@ DEVICE void prepare(Sums (&scores)[BLOCKS], Sums (&kept)[BLOCKS], const Head &he
         query = OWNS_QUERIES ? own : other, key = OWNS_QUERIES ? other : own;
     };
     int query, key;
+    static_assert(8 * BLOCKS <= 32);
     u32 dropped = 0; /* a bit for each score. Unrolled, the draws would spill registers */
     _Pragma("unroll 2") for (int n = 0; HAS_NOISE && n < 8 * BLOCKS; n++) {
         query_and_key(n, query, key);
