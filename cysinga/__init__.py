@@ -1,7 +1,9 @@
 """cysinga: Apache SINGA's tensor core and model layer, rebuilt for today's Python."""
 
 import gc as _gc
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
 try:
     from cysinga import _core  # noqa: F401
@@ -34,10 +36,8 @@ try:
         linalg,
         loss,
         metric,
-        onnx,
         opt,
         tensor,
-        zoo,
     )
     from cysinga._backends.settings import (
         get_matmul_precision,
@@ -48,6 +48,7 @@ try:
     )
     from cysinga._engine.autocast import autocast
     from cysinga._graph.profiler import profile
+    from cysinga._io.config import LAZY_MODULES as _LAZY_MODULES
     from cysinga._model import FeedForwardNet, History, Model, load
     from cysinga._model.quantization import quantize
     from cysinga._model.report import Report
@@ -60,6 +61,19 @@ finally:
         _gc.enable()
 
 _sys.meta_path.append(_MovedModules())
+
+if _typing.TYPE_CHECKING:
+    from cysinga import onnx, zoo
+else:
+
+    def __getattr__(name: str) -> object:
+        if (module := f"{__name__}.{name}") not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module(module)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.2.0"
 

@@ -95,3 +95,26 @@ def test_importing_cysinga_loads_no_extra():
 def test_importing_leaves_the_collector_as_it_was(switch):
     done = run_python(f"import gc; gc.{switch}(); import cysinga; print(gc.isenabled())")
     assert done.stdout.split() == [str(switch == "enable")], done.stderr
+
+
+def test_the_zoo_and_onnx_are_imported_on_first_use():
+    done = run_python("""
+        import sys, cysinga
+        assert not {"cysinga.zoo", "cysinga.onnx", "cysinga._pretrained"} & set(sys.modules)
+        assert set(cysinga.__all__) <= set(dir(cysinga)) and not hasattr(cysinga, "zebra")
+        assert cysinga.zoo is sys.modules["cysinga.zoo"]
+        from cysinga import *
+        assert onnx is sys.modules["cysinga.onnx"]
+    """)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_new_process_knows_every_class_that_a_file_can_name():
+    marked = re.compile(r"^@(?:saveable|composed)\n(?:@.*\n)*class _?(\w+)", re.M)
+    names = [name for _, path in sources() for name in marked.findall(path.read_text("utf-8"))]
+    assert {"Linear", "BasicBlock", "ImportedModel", "LanguageModel", "Tabular"} <= set(names)
+    done = run_python(f"""
+        from cysinga._io.config import _class_named
+        print(*(_class_named(name).__name__.lstrip("_") for name in {names}))
+    """)
+    assert done.stdout.split() == names, done.stderr

@@ -4,6 +4,7 @@ Only classes marked `@saveable` can be named, so reading a configuration runs no
 Their names and arguments are part of the file format.
 """
 
+import importlib
 import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
@@ -13,6 +14,8 @@ from cysinga._utils.hints import init_with_hints
 _Class = TypeVar("_Class", bound=type["Configurable"])
 _Kind = TypeVar("_Kind")
 _classes: dict[str, type["Configurable"]] = {}
+# `import cysinga` leaves these until they are used, or a file names one of their classes.
+LAZY_MODULES = ("cysinga.onnx", "cysinga.zoo")
 
 
 class NotSaveableError(TypeError):
@@ -75,6 +78,13 @@ def _decode(config: object) -> object:
     arguments = {key: _decode(item) for key, item in config.items() if key != "type"}
     if "type" not in config:
         return arguments
-    if not isinstance(config["type"], str) or config["type"] not in _classes:
-        raise ValueError(f"this version of cysinga has no type {config['type']!r}")
-    return _classes[config["type"]](**arguments)
+    return _class_named(config["type"])(**arguments)
+
+
+def _class_named(name: object) -> type[Configurable]:
+    if isinstance(name, str) and name not in _classes:
+        for module in LAZY_MODULES:
+            importlib.import_module(module)
+    if not isinstance(name, str) or name not in _classes:
+        raise ValueError(f"this version of cysinga has no type {name!r}")
+    return _classes[name]

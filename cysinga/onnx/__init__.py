@@ -5,7 +5,7 @@ import os
 from types import ModuleType
 
 from cysinga._utils.extras import imported
-from cysinga.onnx import _model  # so that cysinga.load knows the class, too
+from cysinga.onnx import _model
 from cysinga.onnx._export import export
 
 __all__ = ["export", "load"]
