@@ -68,19 +68,23 @@ def days_of(table: Table, name: str, form: str) -> NDArray[np.float64]:
         try:
             known[cell] = _days(cell, form)
         except ValueError:
-            # A spreadsheet saves dates in its own way. That will do if there is no doubt about it.
-            others = [it for it in FORMATS if "%d" in it and "%Y" in it and _fits(known, it)]
-            readings = [{each: _days(each, it) for each in known} for it in others]
-            is_mixed = any(_fits([each], form) for each in known)
-            if is_mixed or len({str(it) for it in readings}) != 1:
-                raise ValueError(
-                    f"{table.where(name, cell)}: {cell!r} is not a date like those of training, "
-                    f"such as {datetime(2024, 12, 31):{form}}"
-                ) from None
-            known = readings[0]
+            known = _in_another_format(table, name, form, cell)
             break
     _warn_of_time_zones(table, name, known)
     return np.array([known[cell] for cell in cells])
+
+
+def _in_another_format(table: Table, name: str, form: str, misfit: str) -> dict[str, float]:
+    """A spreadsheet saves dates in its own way. That will do if there is no doubt about it."""
+    cells = dict.fromkeys(table.columns[name])
+    others = [it for it in FORMATS if "%d" in it and "%Y" in it and _fits(cells, it)]
+    readings = [{cell: _days(cell, it) for cell in cells} for it in others]
+    if any(_fits([cell], form) for cell in cells) or len({str(it) for it in readings}) != 1:
+        raise ValueError(
+            f"{table.where(name, misfit)}: {misfit!r} is not a date like those of training, "
+            f"such as {datetime(2024, 12, 31):{form}}"
+        ) from None
+    return readings[0]
 
 
 def _warn_of_time_zones(table: Table, name: str, cells: Iterable[str]) -> None:
