@@ -48,7 +48,7 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     if settings.freeze and not settings.weights:
         raise ValueError("--freeze needs --weights, as it trains only their classifier")
     if settings.lora and not settings.weights:
-        raise ValueError("--lora needs --weights, a published model to adapt")
+        raise ValueError("--lora needs --weights, a pretrained model to adapt")
     dataset, seed = settings.data or "digits", settings.seed or 0
     settings = replace(settings, data=dataset, seed=seed, precision=settings.precision or "highest")
     device = options.open_device(settings)

@@ -1,4 +1,4 @@
-"""Starting from a published model, or from one that was fine-tuned from such."""
+"""Starting from a pretrained model, or from one that was fine-tuned from such."""
 
 import math
 import re
@@ -32,7 +32,7 @@ def open_weights(settings: Settings) -> Weights:
     if weights.saved is not None and isinstance(weights.saved.model, zoo.Pretrained):
         return Published(str(weights.path), weights.saved.model, settings)
     if settings.lora:
-        raise ValueError(f"{name}: --lora is for a published model, given by its name on the hub")
+        raise ValueError(f"{name}: --lora is for a pretrained model, given by its name on the hub")
     return weights
 
 

@@ -93,8 +93,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "--weights",
         metavar="NAME",
-        help="fine-tune a published model, by its name on the Hugging Face hub or its folder; or a "
-        "cysinga model, or PyTorch's safetensors",
+        help="fine-tune a pretrained model, by its name on the Hugging Face hub or its folder; or "
+        "a cysinga model, or PyTorch's safetensors",
     )
     add(
         "--lora",
@@ -102,7 +102,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=integer(1),
         const=8,
         metavar="RANK",
-        help="fine-tune a published model through low-rank adapters (default rank: 8)",
+        help="fine-tune a pretrained model through low-rank adapters (default rank: 8)",
     )
     add("--freeze", action="store_const", const=True, help="fine-tune only the classifier")
     add(

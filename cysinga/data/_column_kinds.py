@@ -115,7 +115,7 @@ def inputs_of(
             categories[name] = form
         elif name not in categorical and (reason := _why_useless(table, name, numeric)):
             is_prose = is_free_text(table.columns[name], _WORDS_OF_PROSE)
-            advice = "; to learn from it, start from a published model of text" * is_prose
+            advice = "; to learn from it, start from a pretrained model of text" * is_prose
             warn(f"{table.path}: left out the column {name!r}, {reason}{advice}")
         elif numeric:
             categories[name] = TEXT if table.types.get(name) == "text" else None

@@ -155,7 +155,7 @@ def _recognise(path: Path, is_table: bool) -> tuple[Path, _Reader, dict[str, Any
     if len(found) == 1 and (found[0].is_file() or not found[0].is_symlink()):
         return _recognise(Path(found[0]), is_table)
     if holds_texts(path):
-        raise FreeTextError(f"{path}: it has folders of texts, which take a published model")
+        raise FreeTextError(f"{path}: it has folders of texts, which take a pretrained model")
     raise ValueError(f"{path}: expected {_KINDS}; if it holds several, name the file")
 
 
