@@ -10,10 +10,12 @@ from cysinga.data._categories import category, codes_among
 from cysinga.data._column_kinds import encoded, require
 from cysinga.data._encodings import TEXT, Columns
 from cysinga.data._frames import as_cell, frame_table, is_frame
+from cysinga.data._labelled_texts import text_columns, texts_of
 from cysinga.data._numbers import is_number
 from cysinga.data._paths import listed, warn
 from cysinga.data._table import dataset_of_inputs, rows_of
 from cysinga.data._table_file import Table
+from cysinga.data._tokenizer import Tokenizer
 
 
 def from_frame(
@@ -35,10 +37,15 @@ def from_frame(
             raise TypeError(f"{caller}: give y too: the targets, or the name of their column")
         (target,) = require(table, [name])
     inputs = [name for name in table.columns if name != target]
-    if caller == "fit" and not model.class_names:
+    if caller == "fit" and labelled and not model.class_names:
         _name_classes(model, table, y, target)
     if isinstance(columns, Columns) and not _is_encoded(table, columns):
         return rows_of(table, columns), _targets(model, table, y, target) if labelled else None
+    if isinstance(columns, Tokenizer) and (columns.columns or set(inputs) - set(table.numbers)):
+        names = columns.columns or text_columns(table, [target] if target else [])
+        if caller == "fit" and not columns.columns:
+            model.preprocessing = columns.replace(columns=names, target=target)
+        return texts_of(table, names), _targets(model, table, y, target) if labelled else None
     if columns is None and caller == "fit" and not _are_numbers(x, table, inputs):
         return _learn(model, table, y, target)
     known = columns.names if isinstance(columns, Columns) else model._column_names or ()

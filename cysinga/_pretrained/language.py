@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cysinga import autograd, functional, tensor
 from cysinga._model import History
+from cysinga._model.frames import from_frame
 from cysinga._model.objective import Criterion, Metrics
 from cysinga._pretrained.model import Pretrained, _kind_of_first
 from cysinga._pretrained.sampling import Sampler, read_tokens, until_stop
@@ -175,6 +176,7 @@ class LanguageModel(TextModel):
         return Tokens([it[-most:] for it in ids])
 
     def _labelled(self, caller: str, x: Any, y: Any, **options: Any) -> Any:
+        x, _ = from_frame(self, caller, x, labelled=False)
         if (pair := self._next_tokens(caller, x)) is None:
             return super()._labelled(caller, x, y, **options)
         if y is not None:

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from cysinga import functional
 from cysinga._engine.observer import running_as
 from cysinga._model import History, Model
+from cysinga._model.frames import from_frame
 from cysinga._model.scores import ScoreKind, checked_kind
 from cysinga._utils import validate
 from cysinga.data._batches import Batches
+from cysinga.data._frames import is_frame
 from cysinga.data._samples import Column, Samples, as_batch
 from cysinga.data._streams import is_stream, labelled_source
 from cysinga.device import Device
@@ -48,6 +50,9 @@ class Pretrained(Model):
         return self._as_embedding(features) if self.head is None else self.head(features)
 
     def fit(self, x: Any, y: Any = None, *, validation: Any = None, **options: Any) -> History:
+        x, y = self._labelled("fit", x, y, keeps_features=True)
+        if is_frame(validation):
+            validation = validation, None
         if (
             isinstance(validation, tuple | list)
             and len(validation) == 2
@@ -56,7 +61,6 @@ class Pretrained(Model):
             validation = self._labelled("fit: validation", *validation, keeps_features=True)
         elif validation is not None and not isinstance(validation, float | np.floating):
             validation = self._labelled("fit: validation", validation, None)[0]
-        x, y = self._labelled("fit", x, y, keeps_features=True)
         return super().fit(x, y, validation=validation, **options)
 
     def train_on_batch(self, x: Any, y: Any = None) -> tuple[Tensor, Any]:
@@ -140,6 +144,7 @@ class Pretrained(Model):
         raise NotImplementedError
 
     def _unlabelled(self, caller: str, x: Any) -> Any:
+        x, _ = from_frame(self, caller, x, labelled=False)
         if _are_batches(x):
             return _converted(
                 x, lambda batch: self._inputs(caller, batch[0] if _is_pair(batch) else batch)
@@ -147,6 +152,7 @@ class Pretrained(Model):
         return self._inputs(caller, x)
 
     def _labelled(self, caller: str, x: Any, y: Any, *, keeps_features: bool = False) -> Any:
+        x, y = from_frame(self, caller, x, y, labelled=True)
         if y is None and _are_batches(x):
             return _converted(
                 x, lambda it: self._labelled(caller, *it) if _is_pair(it) else it

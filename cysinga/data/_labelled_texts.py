@@ -51,7 +51,7 @@ def load_text_table(
             place, table = list(table.columns).index(target), _table._open(path, *how, ())
             target = list(table.columns)[place]
     (target,) = _column_kinds.require(table, [target])
-    columns = columns or _text_columns(table, [target, *ignore])
+    columns = columns or text_columns(table, [target, *ignore])
     numeric = task == "regression" or _column_kinds.has_numeric_target(table, target, task)
     tables = {"train": table} | _table.held_out_tables(test, validation, how, [*columns, target])
     parts: dict[str, Part] = {}
@@ -82,7 +82,7 @@ def texts_of(table: Table, columns: Sequence[str]) -> NDArray[np.object_]:
 def read_texts(path: PathLike, tokenizer: Tokenizer, **options: Any) -> NDArray[np.object_]:
     """Those of a table that need have no target."""
     table = open_table(path, tokenizer, **options)
-    return texts_of(table, tokenizer.columns or _text_columns(table, []))
+    return texts_of(table, tokenizer.columns or text_columns(table, []))
 
 
 def open_table(path: PathLike, tokenizer: Tokenizer, **options: Any) -> Table:
@@ -90,7 +90,7 @@ def open_table(path: PathLike, tokenizer: Tokenizer, **options: Any) -> Table:
     return _table._open(path, *how, tokenizer.columns or ())  # type: ignore[call-arg, arg-type]
 
 
-def _text_columns(table: Table, left_out: Collection[str]) -> list[str]:
+def text_columns(table: Table, left_out: Collection[str]) -> list[str]:
     """Those of free text, or else the one that has the most words."""
     others = {name: cells for name, cells in table.columns.items() if name not in left_out}
     worded = [name for name, cells in others.items() if not mostly_numbers(cells) and any(cells)]

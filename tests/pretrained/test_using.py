@@ -65,6 +65,32 @@ def test_every_form_of_texts_gives_the_same(folders):
         assert "val_loss" in net.fit(TEXTS, list(labels), validation=validation, verbose=False)[0]
 
 
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_texts_are_taken_from_a_dataframe(library, folders, rng):
+    make, (texts, labels) = pytest.importorskip(library).DataFrame, sentences(64, rng)
+    kinds = [("any", "cat")[it] for it in labels]
+    frame = make({"id": range(64), "kind": kinds, "note": texts})
+    net = compiled(zoo.pretrained(folders["bert"], 2))
+    with pytest.warns(data.DataWarning, match="the text is 'note'; left out 'id'"):
+        history = net.fit(frame, "kind", validation=frame, verbose=False)
+    assert net.class_names == ["any", "cat"]
+    expected = net.evaluate(texts, labels)
+    assert history[0]["val_loss"] == pytest.approx(expected["loss"], 1e-5)
+    assert net.evaluate(frame) == net.evaluate(frame[["note"]], frame["kind"]) == expected
+    assert repr(net.report(frame)) == repr(net.report(texts, labels))
+    assert_array_equal(net.predict(frame), net.predict(texts))
+    assert_array_equal(net.embed(frame), net.embed(texts))
+    with pytest.raises(ValueError, match="no column 'note'"):
+        net.predict(frame[["id"]])
+
+
+def test_a_language_model_takes_a_dataframe(folders):
+    frame = pytest.importorskip("pandas").DataFrame({"note": TEXTS})
+    net = compiled(zoo.pretrained(folders["llama"]))
+    history = net.fit(frame, validation=frame, verbose=False)
+    assert history[0]["val_loss"] == pytest.approx(net.evaluate(TEXTS)["loss"], 1e-5)
+
+
 def test_long_texts_are_cut_and_counted(folders):
     net = zoo.pretrained(folders["bert"])
     with pytest.warns(data.DataWarning, match="cut 2 of 3 texts to 40 tokens"):
