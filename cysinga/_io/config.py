@@ -29,13 +29,18 @@ class Configurable:
 
     def _arguments(self) -> dict[str, Any]:
         """The keyword arguments that would make this object again."""
-        names = inspect.signature(type(self)).parameters
-        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+        return constructor_arguments(self)
 
     def __repr__(self) -> str:
         arguments = self._arguments() if is_saveable(self) else {}
         shown = (f"{name}={value!r}" for name, value in arguments.items() if value is not None)
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def constructor_arguments(value: object) -> dict[str, Any]:
+    """Its attributes that are named as its constructor's parameters are."""
+    names = inspect.signature(type(value)).parameters
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def saveable(cls: _Class) -> _Class:

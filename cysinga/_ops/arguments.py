@@ -40,6 +40,13 @@ def float_for(dtype: DType) -> DType:
     return dtype if is_float(dtype) else float32
 
 
+def bounds(x: Tensor) -> tuple[float, float]:
+    """The lowest and the highest value of its dtype."""
+    if x._is_integer:
+        return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    return (-np.inf, np.inf) if x._is_float else (0, 1)
+
+
 def require_tensor(name: str, value: object, role: str = "the input") -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: {role} must be a Tensor, not {type(value).__name__}")

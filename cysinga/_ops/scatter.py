@@ -1,6 +1,5 @@
 """Writing values to the places that indices name, and combining those that meet."""
 
-import math
 from typing import Any, Literal
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from cysinga._core import Tensor, compute_dtype, copy_of, launch, promote_types
 from cysinga._engine.autograd import GradientError, is_grad_enabled
 from cysinga._engine.op import Op
-from cysinga._ops.arguments import Operand, int32, int64, method, one_axis, require_tensor
+from cysinga._ops.arguments import Operand, bounds, int32, int64, method, one_axis, require_tensor
 from cysinga._ops.checks import require_none
 from cysinga._ops.copies import as_type
 from cysinga._ops.creation import ones_like, zeros, zeros_like
@@ -76,10 +75,7 @@ SCATTER_REDUCE = Op("scatter_reduce", _forward, _backward, backward_is_ops=True)
 def _identity(reduce: str, x: Tensor) -> float:
     if reduce not in ("amax", "amin"):
         return int(reduce == "prod")
-    limits = (
-        (-math.inf, math.inf) if x._is_float else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    )
-    return limits[reduce == "amin"]
+    return bounds(x)[reduce == "amin"]
 
 
 @method

@@ -6,7 +6,7 @@ from typing import Any, overload
 from cysinga.layer._base import Layer
 
 
-def _checked(owner: Layer, layer: Layer) -> Layer:
+def checked_layer(owner: Layer, layer: Layer) -> Layer:
     if not isinstance(layer, Layer):
         raise TypeError(f"{owner._title}: expected a layer, not {layer!r}")
     return layer
@@ -27,7 +27,7 @@ class ModuleList(Layer, MutableSequence[Any]):
         self._hold(list(layers))
 
     def _hold(self, layers: list[Layer]) -> None:
-        layers = [_checked(self, layer) for layer in layers]
+        layers = [checked_layer(self, layer) for layer in layers]
         for place in range(self._length):
             delattr(self, str(place))
         for place, layer in enumerate(layers):
@@ -100,7 +100,7 @@ class ModuleDict(Layer, MutableMapping[str, Any]):
     def __setitem__(self, key: str, value: Layer) -> None:
         if not isinstance(key, str) or "." in key or hasattr(type(self), key):
             raise ValueError(f"{self._title}: {key!r} cannot be the name of a layer in it")
-        setattr(self, key, _checked(self, value))
+        setattr(self, key, checked_layer(self, value))
 
     def __delitem__(self, key: str) -> None:
         self[key]  # raises if it is not a layer's

@@ -7,6 +7,7 @@ from cysinga import tensor
 from cysinga._io.config import NotSaveableError, encode, saveable
 from cysinga._utils import validate
 from cysinga.layer._base import Layer
+from cysinga.layer._collections import checked_layer
 from cysinga.layer._tree import members
 from cysinga.tensor import Tensor
 
@@ -51,7 +52,7 @@ class Chain(Layer):
         return getattr(self, self._key(index))
 
     def __setitem__(self, index: int, layer: Layer) -> None:
-        setattr(self, self._key(index), self._checked(layer))
+        setattr(self, self._key(index), checked_layer(self, layer))
 
     def _key(self, index: int) -> str:
         if isinstance(index, slice):
@@ -65,14 +66,9 @@ class Chain(Layer):
             raise IndexError(f"{self._title}: there is no layer {index} among {len(self)}")
         return self._keys[index]
 
-    def _checked(self, layer: Layer) -> Layer:
-        if not isinstance(layer, Layer):
-            raise TypeError(f"{self._title}: expected a layer, not {layer!r}")
-        return layer
-
     def _adopt(self, layer: Layer, unnamed: str) -> str:
         """Make `layer` an attribute, and return the name of that."""
-        key = self._checked(layer).name or unnamed
+        key = checked_layer(self, layer).name or unnamed
         if hasattr(self, key):
             raise ValueError(f"{self._title}: the name {key!r} is taken")
         setattr(self, key, layer)

@@ -10,6 +10,7 @@ from cysinga._core import compute_dtype, observer
 from cysinga._engine import parallel
 from cysinga._engine.autograd import check_writable
 from cysinga._engine.observer import graph_break, on_host, running_as, unobserved
+from cysinga._io.config import constructor_arguments
 from cysinga._io.state import checked_state
 from cysinga._utils import validate
 from cysinga.device import Device
@@ -186,8 +187,7 @@ class Optimizer:
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments, but for the parameters, as they are now."""
-        names = inspect.signature(type(self)).parameters
-        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+        return constructor_arguments(self)
 
     def _group_settings(self) -> dict[str, Any]:
         """What each group has of its own, for a checkpoint. None follows the optimizer."""

@@ -6,8 +6,8 @@ from functools import reduce
 from typing import Any, Literal
 
 from cysinga import functional, tensor
+from cysinga._ops.arguments import bounds
 from cysinga._ops.reductions import vector_norm
-from cysinga.onnx._operators.reductions import bounds
 from cysinga.onnx._operators.shapes import padded
 from cysinga.onnx._operators.table import Numbers, operator
 from cysinga.onnx._operators.windows import AutoPad, Window, as_2d, windows_over

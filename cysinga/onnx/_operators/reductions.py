@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from cysinga import tensor
-from cysinga._ops.arguments import one_axis, replaced, some_axes
+from cysinga._ops.arguments import bounds, one_axis, replaced, some_axes
 from cysinga._ops.reductions import vector_norm
 from cysinga._ops.views import narrow
 from cysinga.onnx._operators.shapes import flatten
@@ -15,13 +13,6 @@ from cysinga.onnx._operators.table import Number, Numbers, operator
 from cysinga.tensor import Tensor
 
 Axes = tuple[int, ...]
-
-
-def bounds(x: Tensor) -> tuple[float, float]:
-    """The lowest and the highest value of its dtype."""
-    if x._is_integer:
-        return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
-    return (-math.inf, math.inf) if x._is_float else (0, 1)
 
 
 def _as_float(x: Tensor) -> Tensor:
