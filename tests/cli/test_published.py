@@ -45,6 +45,9 @@ def test_a_table_of_texts_is_classified(more, run):
         assert [
             it.split(",")[1] for it in run(f"predict run {inputs} --csv").out.splitlines()[1:]
         ] == ["feline", "other"]
+    for missing in "new-mail/", "data/pets", "pets.cvs":
+        assert f"{missing}: there is no such file" in run(f"predict run {missing}").err
+    assert not run("predict run 'a cat and/or a dog.' cat. ").err
     assert run("predict run pets.csv --keep id --csv").out.startswith("row,id,class,")
     assert "texts of up to 40 tokens, from note" in run("info run").out
     assert "attention_mask, token_type_ids, each int64" in run("export run").out

@@ -1,6 +1,7 @@
 """The inputs and targets of a model that has a tokenizer."""
 
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -21,9 +22,11 @@ from cysinga.data._labelled_texts import (
     warn_of_documents,
 )
 from cysinga.data._load import TABLE_ENDINGS
-from cysinga.data._paths import existing, read_text
+from cysinga.data._paths import existing, read_text, warn
 from cysinga.data._preprocessing import Preprocessing
 from cysinga.data._rows import Rows
+
+_LIKE_A_PATH = re.compile(r"\S*[/\\]\S*|\S+\.\w{2,7}")
 
 
 class Texts(Modality):
@@ -60,6 +63,8 @@ class Texts(Modality):
         tokenizer, ending = cast(Tokenizer, saved.expects), name.lower().removesuffix(".gz")
         is_named = ending.endswith((*TABLE_ENDINGS, ".txt"))
         if not is_named and not os.path.exists(name):
+            if _LIKE_A_PATH.fullmatch(name):
+                warn(f"{name}: there is no such file or folder, so it is taken as the text itself")
             yield Inputs([name], [name], [""])
             return
         path, encoding = existing(name), reading.get("encoding")
