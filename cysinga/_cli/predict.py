@@ -49,6 +49,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> None:
     given.inputs = system.expand_wildcards(given.inputs)
+    if given.model.lower().endswith((".csv", ".parquet")) and os.path.isfile(given.model):
+        raise ValueError(f"{given.model}: it is a table; the model comes first, then the inputs")
     # A run that is misspelt should not be asked of the hub.
     is_run = "/" not in given.model or given.model.startswith("runs/")
     is_own = not is_published(given.model) or (is_run and not os.path.exists(given.model))

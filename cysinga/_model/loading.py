@@ -1,5 +1,6 @@
 """Making a model from its file."""
 
+import errno
 import math
 import os
 from collections.abc import Mapping
@@ -44,6 +45,10 @@ def load(path: str | os.PathLike[str], *, into: Model | None = None) -> Model:
     """
     if not isinstance(into, Model | None):
         raise TypeError(f"load: into must be an instance of a Model, not {into!r}")
+    if os.path.isdir(path):
+        raise IsADirectoryError(
+            errno.EISDIR, "Expected a file such as model.safetensors, not a folder", os.fspath(path)
+        )
     with fileformat.opened(os.fspath(path)) as (state, _, description):
         if into is not None:
             return _load(state, description, into)

@@ -447,6 +447,8 @@ class Model(Layer):
             >>> cs.load("pets.safetensors").class_names
             ['cat', 'dog']
         """
+        if str(path).lower().endswith(".onnx"):
+            warn(f"save: {path} will be a safetensors file; cysinga.onnx.export writes ONNX")
         with self._mode():
             contents = self._named_tensors("save"), self._description()
             if parallel.active is None or parallel.active.group.rank == 0:

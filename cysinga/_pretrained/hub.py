@@ -51,7 +51,7 @@ def folder_of(name: str, files: list[str]) -> Path:
         ) from None
     except errors.RepositoryNotFoundError:
         raise FileNotFoundError(
-            f"{name}: it is no folder here, and the hub has no public model of that name; check "
+            f"{name}: there is no such folder, and the hub has no public model of that name; check "
             "the spelling, or for a private one run hf auth login"
         ) from None
     except Exception as error:  # the client lets those of its HTTP library through
@@ -61,6 +61,6 @@ def folder_of(name: str, files: list[str]) -> Path:
             raise
         problem = "cannot be reached" if status is None else f"refuses it with status {status}"
         raise ConnectionError(
-            f"{name}: it is no folder here, it is not downloaded whole, and the hub {problem} "
+            f"{name}: there is no such folder or downloaded model, and the hub {problem} "
             f"({str(cause).strip().partition(chr(10))[0]})"
         ) from None

@@ -86,8 +86,10 @@ def _as_array(caller: str, value: Any) -> Tensor | NDArray[Any]:
         return value.detach()
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" and array.dtype != tensor.bfloat16:
+        advice = "; data.read_images and data.read_rows read files" * (array.dtype.kind == "U")
         raise TypeError(
-            f"{caller}: expected an array of numbers, not a {type(value).__name__} of {array.dtype}"
+            f"{caller}: expected an array of numbers, not a {type(value).__name__} of "
+            f"{array.dtype}{advice}"
         )
     if np.ma.is_masked(value):
         raise ValueError(f"{caller}: the array has masked values; fill them in first")

@@ -341,3 +341,13 @@ def test_a_file_of_torch_save(net, tmp_path):
     np.savez(tmp_path / "archive.npz", weight=np.ones(3))  # both are zip archives
     with pytest.raises(ValueError, match=r"zip archive.*save_file"):
         cs.load(tmp_path / "archive.npz", into=net)
+
+
+def test_likely_mistakes_with_paths_are_explained(tmp_path):
+    net = cs.FeedForwardNet([layer.Linear(4, 2)])
+    with pytest.warns(cs.data.DataWarning, match="export writes ONNX"):
+        net.save(tmp_path / "net.onnx")
+    with pytest.raises(IsADirectoryError, match="not a folder"):
+        cs.load(tmp_path)
+    with pytest.raises(TypeError, match="read_rows read files"):
+        net.predict("rows.csv")

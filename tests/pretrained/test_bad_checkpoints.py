@@ -124,7 +124,7 @@ def test_shards_are_read_and_no_code_is_run(tmp_path):
     ("status", "code", "message"),
     [
         (403, "GatedRepo", "PermissionError: some/model: it is gated"),
-        (404, "RepoNotFound", "FileNotFoundError: some/model: it is no folder here"),
+        (404, "RepoNotFound", "FileNotFoundError: some/model: there is no such folder"),
         (None, "", "the hub cannot be reached"),
     ],
 )
