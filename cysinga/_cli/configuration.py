@@ -21,7 +21,7 @@ from cysinga._io.config import Configurable, decode
 from cysinga._model import FeedForwardNet, Model
 from cysinga._model.fileformat import naming
 from cysinga._utils import validate
-from cysinga.data._paths import existing, read_text
+from cysinga.data._paths import counted, existing, read_text
 from cysinga.opt._optimizer import Rate
 from cysinga.opt._schedules import Schedule
 
@@ -154,7 +154,8 @@ def _net(path: str, layers: list[tuple[Any, dict[str, Any]]], problem: Problem) 
             if dense and place == dense[-1]:
                 size = arguments.setdefault("out_features", problem.outputs)
                 if size != problem.outputs and place == len(layers) - 1:
-                    console.say(f"the last layer gets {problem.outputs} outputs, not {size}")
+                    wanted = counted(problem.outputs, "output")
+                    console.say(f"the last layer gets {wanted}, not {size}")
                     arguments["out_features"] = problem.outputs
             elif kind is layer.Embedding and problem.task.modality.has_vocabulary:
                 arguments.setdefault("num_embeddings", problem.outputs)

@@ -23,6 +23,7 @@ from cysinga._model.scores import BY_CLASS
 from cysinga._ops import random
 from cysinga._utils import system
 from cysinga.data._column_kinds import FreeTextError
+from cysinga.data._paths import counted
 from cysinga.data._preprocessing import Preprocessing, warn_of_other_range
 
 _TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -123,7 +124,7 @@ def make_plan(settings: Settings, resumed: dict[str, Any] | None = None) -> Plan
     title = model or name
     console.say(f"model: {weights.title_of(title) if weights else title}, {_size(net)}")
     console.say(
-        f"training: {length.epochs} epoch{'s' * (length.epochs > 1)} in batches of {batch_size}, "
+        f"training: {counted(length.epochs, 'epoch')} in batches of {batch_size}, "
         f"{type(optimizer).__name__} at up to {lr:g}"
         + (f", augmented by {', '.join(augment)}" if augment else "")
         + f", on {settings.device or 'cpu'}"

@@ -18,6 +18,7 @@ from cysinga._cli.weights import CLASSIFIER_LR_MULT, Weights
 from cysinga._model import Model
 from cysinga._pretrained.checkpoint import Config
 from cysinga.data import Tokenizer
+from cysinga.data._paths import counted
 from cysinga.data._preprocessing import Preprocessing
 
 _TOKENS_PER_STEP, _CHARACTERS_PER_TOKEN = 2048, 4
@@ -90,7 +91,7 @@ class Published(Weights):
             change = "a language model"
         elif not self._has_targets_of(problem):
             change = "added a" if net.head is None else "replaced the"
-            change += f" classifier for {problem.outputs:,} {problem.task.target.outputs_name}"
+            change += f" classifier for {counted(problem.outputs, problem.task.target.output_name)}"
             net, self._is_replaced = net._with_new_head(problem.outputs), True
         if self._settings.lora:
             net.add_lora(self._settings.lora)

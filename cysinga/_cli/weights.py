@@ -19,7 +19,7 @@ from cysinga._io.state import under_prefix
 from cysinga._model import FeedForwardNet, Model, fileformat
 from cysinga._pretrained.checkpoint import Config
 from cysinga._pretrained.preprocessing import of_timm
-from cysinga.data._paths import warn
+from cysinga.data._paths import counted, warn
 from cysinga.data._preprocessing import Preprocessing, inputs_for
 from cysinga.layer._tree import walk
 
@@ -181,7 +181,7 @@ class Weights:
         change = "added a classifier"
         if stored:
             change = f"replaced the classifier, which had {stored[0]:,} other outputs,"
-        change += f" for {problem.outputs:,} {problem.task.target.outputs_name}"
+        change += f" for {counted(problem.outputs, problem.task.target.output_name)}"
         whose = "its config.json's" if _published_config(self.path) else "ImageNet's"
         inputs = f", with {whose} preprocessing" if self.is_foreign else ""
         console.say(f"weights: {self.path}{inputs}; {'kept the classifier' if keeps else change}")

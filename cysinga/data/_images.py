@@ -13,7 +13,7 @@ import numpy as np
 
 from cysinga._utils import validate
 from cysinga.data._dataset import Dataset, Part
-from cysinga.data._paths import PathLike, entries, existing, part_named, spelt_like, warn
+from cysinga.data._paths import PathLike, counted, entries, existing, part_named, spelt_like, warn
 from cysinga.data._preprocessing import Preprocessing, inputs_for
 from cysinga.data._rows import Rows, fits_in_memory
 
@@ -149,8 +149,8 @@ def image_files(folder: PathLike) -> list[str]:
     files = list(_walk(os.fspath(folder), ()))
     if unreadable := [file for file in files if not has_image_name(file)]:
         warn(
-            f"{folder}: left out {len(unreadable)} images of a format that cannot be read, such as "
-            f"{unreadable[0]}; convert them to JPEG or PNG"
+            f"{folder}: left out {counted(len(unreadable), 'image')} of a format that cannot be "
+            f"read, such as {unreadable[0]}; convert them to JPEG or PNG"
         )
     return list(filter(has_image_name, files))
 
@@ -264,7 +264,8 @@ def _classes(folder: Path) -> _Classes:
         found = "its images are not in folders" if loose else "there are no images in it"
         raise ValueError(f"{folder}: {found}; expected a folder of images for each class")
     if loose:
-        warn(f"{folder}: left out {len(loose)} images in no class's folder, such as {loose[0]}")
+        some = counted(len(loose), "image")
+        warn(f"{folder}: left out {some} in no class's folder, such as {loose[0]}")
     for entry in entries(folder):
         if not os.path.exists(entry) or (entry.is_dir() and not entries(entry)):
             warn(f"{entry.path}: left out, as it is an empty folder or a broken link")

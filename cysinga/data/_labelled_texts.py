@@ -103,7 +103,10 @@ def text_columns(table: Table, left_out: Collection[str]) -> list[str]:
     unused = [name for name in others if name not in chosen]
     if unused or len(chosen) > 1:
         rest = f"; left out {listed(unused)}" * bool(unused)
-        warn(f"{table.path}: the text is {listed(chosen)}{rest}. For another, ignore that")
+        warn(
+            f"{table.path}: the text is {listed(chosen)}{rest}. To use another column, ignore "
+            "this one"
+        )
     return chosen
 
 

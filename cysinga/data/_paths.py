@@ -72,6 +72,10 @@ def library_errors(problem: str) -> Iterator[None]:
         raise ValueError(f"{problem}: {error}") from None
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun[-1] == 's' else 's'}"
+
+
 def listed(names: Collection[str]) -> str:
     """The first few, for a message."""
     shown = ", ".join(map(repr, list(names)[:15])) or "(none)"

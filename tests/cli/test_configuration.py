@@ -33,7 +33,7 @@ def test_a_schedule_scales_with_the_epochs_and_the_rate(houses, run):
 
 def test_the_last_layer_follows_the_data(houses, run):
     Path("net.json").write_text('[{"type": "Linear", "out_features": 10}]')
-    assert "gets 1 outputs, not 10" in run("train net.json --data houses.csv --epochs 1").out
+    assert "gets 1 output, not 10" in run("train net.json --data houses.csv --epochs 1").out
     Path("net.json").write_text('["Linear", "Softmax"]')
     assert not run("train net.json --data houses.csv --target size --epochs 1 --out run").err
     assert cs.load("run/model.safetensors")[0].out_features == 2

@@ -8,6 +8,9 @@ import onnx
 from importing import model_of
 from PIL import Image
 
+import cysinga as cs
+from cysinga import layer
+
 
 def test_columns_are_carried_through(houses, run, refusal):
     run("train --data houses.csv --target size --ignore price --epochs 1 --out run")
@@ -18,6 +21,16 @@ def test_columns_are_carried_through(houses, run, refusal):
         ["row", "REF", "debt"], ["1", "007", "-2"], ["2", "'=A1", "3"],
     ]  # fmt: skip
     assert "no column 'id'" in refusal("predict run new.csv --keep id")
+
+
+def test_large_numbers_have_no_exponent(run, refusal):
+    net = cs.FeedForwardNet([layer.Linear(1, 1, bias=False)])
+    net.load_state_dict({"0.weight": np.float32([[1]])})
+    net.save("same.safetensors")
+    Path("new.csv").write_text("x\n1035645.5\n-20000000\n0.25\n")
+    lines = run("predict same.safetensors new.csv --csv").out.splitlines()[1:]
+    assert [line.split(",")[-1] for line in lines] == ["1035645.5", "-20000000.0", "0.25"]
+    assert "the model comes first" in refusal("predict new.csv same.safetensors")
 
 
 def test_an_onnx_model_with_its_channels_last(run):

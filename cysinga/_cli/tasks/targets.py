@@ -47,7 +47,7 @@ class Target(Protocol):
     """
 
     name: str
-    outputs_name: str
+    output_name: str
     split: str
     lists_classes: bool = False
 
@@ -122,7 +122,7 @@ class Target(Protocol):
 
 
 class Numbers(Target):
-    name, outputs_name = "numbers", "outputs"
+    name, output_name = "numbers", "output"
     split = "at random as {share} (seed {seed})"
 
     def describe(self, class_names: Sequence[str], column: str | None) -> str:
@@ -156,7 +156,7 @@ class Numbers(Target):
 
 
 class Classes(Target):
-    name = outputs_name = "classes"
+    name, output_name = "classes", "class"
     split = "at random as {share} of each class (seed {seed})"
     lists_classes = True
     _axis: int | None = None  # that of the classes among the outputs
@@ -275,6 +275,8 @@ def _outputs(saved: Saved, inputs: Inputs, given: Namespace) -> Array:
 
 
 def _number(value: Any, *, exact: bool) -> str:
+    if exact and isinstance(value, np.floating) and 1 <= abs(float(value)) < 1e16:
+        return np.format_float_positional(value, trim="0")  # str gives float32 an exponent from 1e6
     if exact or not isinstance(value, np.floating):
         return str(value)
     return f"{value:.1f}" if abs(value) >= 1e5 else f"{value:#.6g}"
