@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+BENCH := env LD_PRELOAD=$(CURDIR)/build/mkl.so $(BIN)/python
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-cuda lint docs bench wheel wheels check-wheel env clean
@@ -27,21 +28,25 @@ lint: .venv/has-lint
 docs: .venv/has-docs
 	$(BIN)/sphinx-build -q -W docs docs/_build
 
-bench: .venv/has-bench
-	$(BIN)/python benchmarks/published.py
-	$(BIN)/python benchmarks/torch_compile.py --inductor
-	$(BIN)/python benchmarks/products.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/training.py --others
-	$(BIN)/python benchmarks/tables.py
-	$(BIN)/python benchmarks/sprintnet.py
-	$(BIN)/python benchmarks/tensors.py
-	$(BIN)/python benchmarks/operations.py
-	$(BIN)/python benchmarks/examples.py
-	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/ranks.py
-	$(BIN)/python benchmarks/onnx_models.py
-	$(BIN)/python benchmarks/pretrained.py generate
-	$(BIN)/python benchmarks/pretrained.py int8
+bench: .venv/has-bench build/mkl.so
+	$(BENCH) benchmarks/published.py
+	$(BENCH) benchmarks/torch_compile.py --inductor
+	$(BENCH) benchmarks/products.py
+	$(BENCH) benchmarks/training.py
+	$(BENCH) benchmarks/training.py --others
+	$(BENCH) benchmarks/tables.py
+	$(BENCH) benchmarks/sprintnet.py
+	$(BENCH) benchmarks/tensors.py
+	$(BENCH) benchmarks/operations.py
+	$(BENCH) benchmarks/examples.py
+	$(BIN)/mpiexec -n 2 $(BENCH) benchmarks/ranks.py
+	$(BENCH) benchmarks/onnx_models.py
+	$(BENCH) benchmarks/pretrained.py generate
+	$(BENCH) benchmarks/pretrained.py int8
+
+build/mkl.so: benchmarks/mkl.c
+	mkdir -p build
+	$(CC) -shared -fPIC $< -o $@
 
 # These need micromamba, for compilers and Pythons.
 wheel:
