@@ -71,7 +71,7 @@ def check_cysinga(words):
 
 
 def check_make(words):
-    rules = re.findall(r"^([\w% -]+):(?!=)", (ROOT / "Makefile").read_text("utf-8"), re.M)
+    rules = re.findall(r"^([\w%/. -]+):(?!=)", (ROOT / "Makefile").read_text("utf-8"), re.M)
     targets = "|".join(" ".join(rules).split()).replace("%", ".+")
     assert [word for word in words if "=" not in word and not re.fullmatch(targets, word)] == []
 
