@@ -15,7 +15,8 @@ prepare_without_avx() {
     python3 -m venv --clear "$build/venv"
     "$build/venv/bin/pip" install --quiet --no-index --no-deps --find-links dist cysinga
     "$build/venv/bin/pip" install --quiet cysinga pytest hypothesis
-    python=(qemu-x86_64 -cpu Nehalem "$build/venv/bin/python")
+    # A choice of OpenBLAS's kernels for the real processor would not run on this one.
+    python=(qemu-x86_64 -cpu Nehalem -U OPENBLAS_CORETYPE "$build/venv/bin/python")
 }
 
 prepare_aarch64() {
